@@ -1,0 +1,1 @@
+"""What every node has: the control protocol, its sockets, settings and the server loop."""

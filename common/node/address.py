@@ -1,0 +1,30 @@
+"""A host and port."""
+
+import re
+import socket
+from typing import NamedTuple, Self
+
+from common.errors import StartupError
+
+_ADDRESS = re.compile(r"(?:\[([0-9a-fA-F:.]+)\]|(\w[\w.-]*)):([0-9]{1,5})", re.ASCII)
+
+
+class Address(NamedTuple):
+    host: str
+    port: int
+
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        match = _ADDRESS.fullmatch(text)
+        if match is None or not 0 < int(match[3]) < 65_536:
+            raise ValueError(f"{text[:100]!r} is not HOST:PORT")
+        return cls(match[1] or match[2], int(match[3]))
+
+    def listen(self) -> socket.socket:
+        try:
+            return socket.create_server(self, family=socket.AF_INET6 if ":" in self.host else socket.AF_INET)
+        except OSError as error:
+            raise StartupError(f"cannot listen on {self}: {error.strerror}") from error
+
+    def __str__(self) -> str:
+        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"

@@ -1,0 +1,185 @@
+"""Control messages between a router and its nodes.
+
+Frame 0 is one of these. A wire message that belongs to it follows, unchanged, in the later frames.
+"""
+
+from enum import StrEnum
+from typing import Annotated
+
+import msgspec
+
+from common.engine.sampling_params import SamplingParams
+from common.models.identity import ModelId
+from common.transfer.messages import Ack, Ask, Confirm, Fail, Part, Ticket, Transport
+from common.wire import WireError
+
+HEARTBEAT_S = 0.5
+
+
+class Role(StrEnum):
+    ENCODE = "encode"
+    PREFILL = "prefill"
+    DECODE = "decode"
+
+
+class _Message(msgspec.Struct, array_like=True, tag=True):
+    pass
+
+
+class Hello(_Message):
+    """Opens a session. All that a peer starts on a node ends with its session."""
+
+    watch: bool
+    """Whether to send `Status` now and on every change."""
+
+
+class Ping(_Message):
+    pass
+
+
+class Reset(_Message):
+    """The node has no session for this connection, and holds nothing for it."""
+
+    reason: str
+
+
+class HostedModel(msgspec.Struct, frozen=True):
+    id: ModelId
+    variant: str
+    """The dtype and a digest of the weights. Nodes work together only when theirs are equal."""
+    max_tokens: int | None = None
+    """The longest sequence that fits the context and this node's pool."""
+
+
+class Load(msgspec.Struct):
+    running: int = 0
+    waiting: int = 0
+    rooms: int = 0
+    kv_blocks_used: int = 0
+    kv_blocks_cached: int = 0
+    kv_blocks_total: int = 0
+    embedding_pages_used: int = 0
+    embedding_pages_cached: int = 0
+
+
+class Status(_Message):
+    id: str
+    """New at every start, so that a node on the same address is never taken for its former self."""
+    role: Role
+    pid: int
+    state: str
+    engine: str | None
+    device: str | None
+    kernels: str | None
+    fallbacks: list[str]
+    models: list[HostedModel]
+    transport: Transport
+    memory_domain: str | None
+    transports: list[Transport]
+    load: Load
+    counters: dict[str, int]
+
+
+class AttemptMessage(_Message):
+    attempt: int
+
+
+class Work(AttemptMessage):
+    model: ModelId
+
+
+class Generation(Work):
+    token_ids: Annotated[list[Annotated[int, msgspec.Meta(ge=0)]], msgspec.Meta(min_length=1)]
+    """The prompt, then the output of earlier attempts."""
+    prompt_tokens: Annotated[int, msgspec.Meta(ge=1)]
+    sampling: SamplingParams
+    arrival_ns: int
+    """When the request, not this attempt, reached its router. Older requests go first."""
+
+
+class Prefill(Generation):
+    """To prefill, followed by `MultimodalInputs` with an `encode_handshake` on each item."""
+
+    piece_keys: list[bytes]
+    kv: Ticket | None
+    """Where to offer the KV. None when the first token is also the last."""
+
+
+class Admitted(AttemptMessage):
+    """From prefill: the attempt has its blocks."""
+
+    needed_pieces: list[int]
+    cached_tokens: int
+    ticket: bytes
+    """For the decode node's engine. The router does not read it."""
+
+
+class Offer(Work):
+    """To encode: put this piece's embedding in the room."""
+
+    key: bytes
+    rows: Annotated[int, msgspec.Meta(ge=1)]
+    room: int
+
+
+class Miss(AttemptMessage):
+    """From encode: send the features for this room now."""
+
+    room: int
+
+
+class Features(AttemptMessage):
+    """To encode, followed by an `EncodeRequest` with one item."""
+
+
+class Decode(Generation):
+    """To decode: reserve blocks and pull the KV."""
+
+    ticket: bytes
+
+
+class Start(AttemptMessage):
+    """To decode: the token that prefill sampled. It passes the router so that no later one overtakes it."""
+
+    token: Annotated[int, msgspec.Meta(ge=0)]
+
+
+class Tokens(_Message):
+    tokens: list[tuple[int, int, int]]
+    """Attempt, index in the request's output, and token id."""
+
+
+class Preempted(AttemptMessage):
+    """From decode: the pool is full, so the attempt was dropped and should be resumed."""
+
+
+class FailureKind(StrEnum):
+    INVALID = "invalid"
+    OVERLOADED = "overloaded"
+    TRANSFER = "transfer"
+    INTERNAL = "internal"
+
+
+class Failed(AttemptMessage):
+    kind: FailureKind
+    reason: str
+
+
+class Cancel(AttemptMessage):
+    """To every node of an attempt when it ends, however it ends."""
+
+
+Message = (
+    (Hello | Ping | Reset | Status)
+    | (Prefill | Admitted | Offer | Miss | Features | Decode | Start | Tokens | Preempted | Failed | Cancel)
+    | (Ask | Part | Ack | Confirm | Fail)
+)
+
+_decoder: msgspec.msgpack.Decoder[Message] = msgspec.msgpack.Decoder(Message)
+
+
+def read_message(frame: memoryview) -> Message:
+    try:
+        return _decoder.decode(frame)
+    except (msgspec.DecodeError, ValueError, RecursionError) as error:
+        raise WireError(f"malformed message: {error}") from error

@@ -1,0 +1,29 @@
+"""The cores and memory that this process may use, also inside a container."""
+
+import math
+from pathlib import Path
+
+import psutil
+
+_CGROUP = Path("/sys/fs/cgroup")
+
+
+def usable_cores() -> int:
+    process = psutil.Process()
+    cores = psutil.cpu_count(logical=False) or psutil.cpu_count() or 1
+    if hasattr(process, "cpu_affinity"):
+        cores = min(cores, len(process.cpu_affinity()))
+    if quota := _cgroup_limit("cpu.max"):
+        cores = min(cores, math.ceil(quota[0] / quota[1]))
+    return cores
+
+
+def usable_memory_bytes() -> int:
+    return min([psutil.virtual_memory().total, *_cgroup_limit("memory.max")])
+
+
+def _cgroup_limit(name: str) -> list[int]:
+    try:
+        return [int(word) for word in (_CGROUP / name).read_text().split()]
+    except (OSError, ValueError):  # no cgroup, or the word "max"
+        return []

@@ -1,0 +1,60 @@
+"""Settings that several commands have. Each field is a flag, a TRIPTYCH_* variable and a TOML key."""
+
+from enum import StrEnum
+from typing import Annotated
+
+from pydantic import ByteSize, Field
+from pydantic_settings import BaseSettings, SettingsConfigDict
+
+from common.transfer.messages import Transport
+
+Port = Annotated[int, Field(ge=1, le=65_535, description="Port to listen on.")]
+
+
+class Dtype(StrEnum):
+    AUTO = "auto"
+    BFLOAT16 = "bfloat16"
+    FLOAT16 = "float16"
+    FLOAT32 = "float32"
+
+
+class EngineName(StrEnum):
+    TORCH = "torch"
+
+
+class KernelChoice(StrEnum):
+    AUTO = "auto"
+    NATIVE = "native"
+    TORCH = "torch"
+
+
+class LoadFormat(StrEnum):
+    AUTO = "auto"
+    DUMMY = "dummy"
+
+
+class Settings(BaseSettings):
+    model_config = SettingsConfigDict(env_prefix="TRIPTYCH_", env_ignore_empty=True)
+
+    model: str = Field("HuggingFaceTB/SmolVLM2-256M-Video-Instruct", description="Hub id or folder.")
+    revision: str | None = Field(None, description="Branch, tag or commit of a hub model.")
+    host: str = Field("127.0.0.1", description="Address to listen on.")
+    port: Port = 8000
+    transport: Transport = Field(Transport.AUTO, description="How tensors move. auto: shm on one host, else tcp.")
+
+
+class NodeSettings(Settings):
+    dtype: Dtype = Field(Dtype.AUTO, description="Type of the weights and KV. auto: bfloat16 where it is fast.")
+    device: str = Field("auto", pattern=r"^(auto|cpu|cuda(:\d+)?)$", description="auto, cpu, cuda or cuda:N.")
+    engine: EngineName = Field(EngineName.TORCH, description="Engine of prefill and decode nodes.")
+    kernels: KernelChoice = Field(KernelChoice.AUTO, description="auto: native on a CPU with a C compiler.")
+    load_format: LoadFormat = Field(LoadFormat.AUTO, description="dummy: random weights, none downloaded.")
+    threads: int | None = Field(None, ge=1, description="Compute threads of a node. Default: its cores.")
+    nice: int = Field(0, ge=0, le=19, description="How readily computing yields the cores to other processes.")
+    max_waiting: int = Field(4096, ge=1, description="Queue length of a node, in requests or pieces.")
+
+
+class KvSettings(NodeSettings):
+    kv_cache_size: ByteSize | None = Field(
+        None, gt=0, description="Size of a node's KV pool, such as 2GiB. Default: a share of memory."
+    )

@@ -1,0 +1,54 @@
+"""Features in POSIX shared memory, as the wire's `ShmTensorHandle` names them.
+
+The consumer unlinks a segment when it reads it, and the producer again when its request ends.
+"""
+
+import os
+import re
+import secrets
+import time
+from collections.abc import Collection
+from contextlib import suppress
+from pathlib import Path
+
+from common.wire import ShmTensorHandle, Tensor
+
+_FOLDER = Path("/dev/shm")
+_NAME = re.compile(r"triptych-(\d+)-[0-9a-f]{16}")
+_ABANDONED_AFTER_S = 60
+
+
+def publish(tensor: Tensor) -> ShmTensorHandle:
+    """Raises OSError when /dev/shm is full, where writing through a mapping would raise SIGBUS."""
+    handle = ShmTensorHandle(f"triptych-{os.getpid()}-{secrets.token_hex(8)}", tensor.shape, tensor.dtype)
+    try:
+        descriptor = os.open(_FOLDER / handle.shm_name, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
+        with os.fdopen(descriptor, "wb") as file:
+            file.write(tensor.data)
+    except OSError:
+        discard(handle)
+        raise
+    return handle
+
+
+def take(handle: ShmTensorHandle) -> Tensor:
+    name = handle.shm_name.removeprefix("/")
+    if not _NAME.fullmatch(name):
+        raise ValueError("the handle does not name a Triptych segment")
+    try:
+        return Tensor(handle.dtype, handle.shape, (_FOLDER / name).read_bytes())
+    finally:
+        (_FOLDER / name).unlink(missing_ok=True)
+
+
+def discard(handle: ShmTensorHandle) -> None:
+    (_FOLDER / handle.shm_name).unlink(missing_ok=True)
+
+
+def sweep(dead_pids: Collection[int] = ()) -> None:
+    """Remove what crashed producers left. Unlinking cannot harm a reader that has the segment open."""
+    for path in _FOLDER.glob("triptych-*"):
+        with suppress(OSError):  # taken meanwhile, or another user's
+            name = _NAME.fullmatch(path.name)
+            if name and (int(name[1]) in dead_pids or path.stat().st_mtime < time.time() - _ABANDONED_AFTER_S):
+                path.unlink()
