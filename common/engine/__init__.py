@@ -1,0 +1,1 @@
+"""The embedded `torch` engine: one dense decoder over paged KV, for prefill and decode nodes."""

@@ -1,0 +1,79 @@
+"""The runner of prefill and decode nodes: spans in, tokens out."""
+
+import math
+from collections.abc import Callable
+from itertools import accumulate
+
+import torch
+
+from common.engine.blocks import BLOCK_TOKENS
+from common.engine.compute import Compute
+from common.engine.kv_pool import KvPool, block_bytes
+from common.engine.native_decoder import NativeDecoder
+from common.engine.shape import DecoderShape
+from common.engine.span import Span
+from common.engine.torch_decoder import TorchDecoder
+from common.errors import StartupError
+from common.models.checkpoint import Checkpoint
+from common.models.weights import Weights
+from common.node.protocol import Generation
+from common.node.resources import usable_memory_bytes
+
+_DEFAULT_MEMORY_SHARE = 0.125
+
+
+class Engine:
+    def __init__(
+        self, checkpoint: Checkpoint, weights: Weights, compute: Compute, kv_bytes: int | None, *, shared: bool
+    ) -> None:
+        self.shape = shape = DecoderShape(checkpoint)
+        self.compute = compute
+        self.blocks = (kv_bytes or _default_kv_bytes(compute.device)) // block_bytes(shape, compute)
+        if self.blocks < 2:
+            raise StartupError(f"--kv-cache-size must be at least {2 * block_bytes(shape, compute)} bytes")
+        self.max_tokens = min(shape.context, self.blocks * BLOCK_TOKENS)
+        try:
+            self.kv = KvPool(self.blocks, shape, compute, shared)
+        except (OSError, torch.OutOfMemoryError) as error:
+            raise StartupError(f"cannot allocate the KV pool; lower --kv-cache-size: {error}") from error
+        self._embedding = shape.read_embedding(weights).to(compute.device, compute.dtype, copy=True)
+        self._decoder: Callable[[torch.Tensor, list[Span], list[int]], torch.Tensor] = (
+            NativeDecoder(shape, weights, self.kv.tensor, self.max_tokens, compute.kernels)
+            if compute.kernels
+            else TorchDecoder(shape, weights, self.kv.tensor, self.max_tokens)
+        )
+
+    def check(self, work: Generation) -> None:
+        """Refuse at the door what would otherwise fail a whole batch."""
+        if max([*work.token_ids, *work.sampling.logit_bias]) >= self.shape.vocabulary:
+            raise ValueError(f"a token id is outside the vocabulary of {self.shape.vocabulary}")
+        total = work.prompt_tokens + work.sampling.max_tokens
+        if total > self.max_tokens:
+            raise ValueError(f"{total} tokens do not fit the {self.max_tokens} that this node can hold")
+        if not work.prompt_tokens <= len(work.token_ids) < total:
+            raise ValueError("the attempt has no token left to generate")
+
+    def logits(self, spans: list[Span]) -> torch.Tensor:
+        """Run the spans. Returns one row for each that has a sampler."""
+        ids = [token for span in spans for token in span.tokens[span.start : span.end]]
+        x = self._embedding[torch.tensor(ids, device=self.compute.device)].to(self.compute.activation_dtype)
+        ends = list(accumulate(span.end - span.start for span in spans))
+        for span, end in zip(spans, ends, strict=True):
+            for position, rows in span.media:
+                first = end - (span.end - position)
+                x[first : first + len(rows)] = rows
+        return self._decoder(x, spans, [end - 1 for span, end in zip(spans, ends, strict=True) if span.sampler])
+
+    def step(self, spans: list[Span]) -> list[int | None]:
+        """The next token of each span that has a sampler, or None where its logits are not finite."""
+        scores = self.logits(spans)
+        due = [(span.sampler, span.tokens) for span in spans if span.sampler]
+        for row, (sampler, tokens) in zip(scores, due, strict=True):
+            sampler.scores(row, tokens)
+        best, chosen = scores.max(dim=1)
+        return [t if math.isfinite(b) else None for b, t in zip(best.tolist(), chosen.tolist(), strict=True)]
+
+
+def _default_kv_bytes(device: torch.device) -> int:
+    total = torch.cuda.mem_get_info(device)[1] if device.type == "cuda" else usable_memory_bytes()
+    return int(total * _DEFAULT_MEMORY_SHARE)

@@ -1,0 +1,1 @@
+"""Native CPU kernels. Each has a plain torch twin that runs everywhere else."""

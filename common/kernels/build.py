@@ -1,0 +1,44 @@
+"""Compiles kernels.c for this host on first use, so that the package itself needs no compiler."""
+
+import ctypes
+import os
+import shlex
+import subprocess
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+
+from blake3 import blake3
+
+_SOURCE = Path(__file__).with_name("kernels.c")
+_FLAGS = ["-O3", "-march=native", "-ffp-contract=fast", "-fno-math-errno", "-fopenmp", "-fPIC"]
+
+
+class KernelsUnavailableError(Exception):
+    """The native kernels cannot run this model here. The message says why."""
+
+
+def load_library(defines: Sequence[str]) -> ctypes.CDLL:
+    command = [*shlex.split(os.environ.get("CC", "cc")), *_FLAGS, *defines]
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "triptych"
+    try:
+        # The compiler's macros name its version and this processor's features, so hosts can share a cache.
+        macros = _run([*command, "-dM", "-E", "-x", "c", os.devnull])
+        digest = blake3(_SOURCE.read_bytes() + macros + shlex.join(command).encode()).hexdigest(12)
+        library = cache / f"kernels-{digest}.so"
+        if not library.exists():
+            cache.mkdir(parents=True, exist_ok=True)
+            with tempfile.TemporaryDirectory(dir=cache) as folder:
+                built = Path(folder, library.name)
+                _run([*command, "-shared", str(_SOURCE), "-o", str(built), "-lm"])
+                built.replace(library)
+        return ctypes.CDLL(str(library))
+    except OSError as error:
+        raise KernelsUnavailableError(f"they could not be built: {error}") from error
+
+
+def _run(command: list[str]) -> bytes:
+    result = subprocess.run(command, capture_output=True, stdin=subprocess.DEVNULL)
+    if result.returncode:
+        raise OSError(f"{command[0]} failed: {result.stderr.decode(errors='replace').strip()[-300:]}")
+    return result.stdout

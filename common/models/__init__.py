@@ -1,0 +1,1 @@
+"""Checkpoints, and one adapter for each model family."""

@@ -1,0 +1,95 @@
+"""Finds a model's files, in a folder or on the hub, and checks that we can run it."""
+
+import json
+from dataclasses import dataclass
+from functools import cached_property
+from importlib import import_module
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from blake3 import blake3
+from huggingface_hub import snapshot_download
+
+from common.errors import StartupError
+from common.models.identity import ModelId
+from common.node.settings import LoadFormat, NodeSettings, Settings
+
+if TYPE_CHECKING:
+    from common.models.family import Family
+
+# `model_type` in config.json, and its adapter module. The launcher reads this without importing torch.
+_MULTIMODAL = {"idefics3": "idefics3", "smolvlm": "idefics3"}
+_TEXT_ONLY = dict.fromkeys(("llama", "mistral", "qwen2", "qwen3"), "llama")
+_ADAPTERS = _MULTIMODAL | _TEXT_ONLY
+
+_SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model"]
+WEIGHT_FILES = "model*.safetensors"
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    id: ModelId
+    folder: Path
+    model_type: str
+
+    @property
+    def has_tower(self) -> bool:
+        return self.model_type in _MULTIMODAL
+
+    @cached_property
+    def family(self) -> "Family":
+        family: Family = import_module(f"common.models.{_ADAPTERS[self.model_type]}").FAMILY
+        return family
+
+    @cached_property
+    def config(self) -> Any:
+        from transformers import AutoConfig
+
+        return AutoConfig.from_pretrained(self.folder, trust_remote_code=False)
+
+
+def fetch_checkpoint(settings: Settings, *, weights: bool) -> Checkpoint:
+    """The weights come last, so that an unsupported model is refused before they are downloaded."""
+    name = settings.model
+    if Path(name).is_dir():
+        folder = Path(name)
+        return Checkpoint(ModelId(name, _folder_revision(folder)), folder, _model_type(name, folder))
+    folder = _download(name, settings.revision, _SMALL_FILES)
+    checkpoint = Checkpoint(ModelId(name, folder.name), folder, _model_type(name, folder))
+    if weights and isinstance(settings, NodeSettings) and settings.load_format is not LoadFormat.DUMMY:
+        _download(name, checkpoint.id.revision, [WEIGHT_FILES])
+    return checkpoint
+
+
+def _download(name: str, revision: str | None, patterns: list[str]) -> Path:
+    try:
+        return Path(snapshot_download(name, revision=revision, allow_patterns=patterns, ignore_patterns="*/*"))
+    except Exception as error:  # the hub client's errors have no common base
+        cause = " ".join(str(error).split())[:400]
+        raise StartupError(f"{name} is not a folder, and could not be downloaded: {cause}") from error
+
+
+def _folder_revision(folder: Path) -> str:
+    """A digest of all but the weights, which a router need not have. Nodes compare those themselves."""
+    digest = blake3()
+    for name in ("config", "preprocessor_config", "processor_config", "tokenizer"):
+        if (path := folder / f"{name}.json").exists():
+            digest.update(path.read_bytes())
+    return digest.hexdigest(20)
+
+
+def _model_type(name: str, folder: Path) -> str:
+    try:
+        config = dict(json.loads((folder / "config.json").read_text(encoding="utf-8")))
+    except (OSError, ValueError, TypeError) as error:
+        raise StartupError(f"cannot read the config.json of {name}: {error}") from error
+    model_type = str(config.get("model_type"))
+    if model_type not in _ADAPTERS:
+        architecture = ", ".join(config.get("architectures") or ["unnamed"])
+        raise StartupError(
+            f"{name} has the unsupported architecture {architecture} (model type {model_type}). "
+            f"Supported model types: {', '.join(_ADAPTERS)}"
+        )
+    if config.get("quantization_config"):
+        raise StartupError(f"{name} is quantized, which the torch engine does not support")
+    return model_type

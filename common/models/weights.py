@@ -1,0 +1,75 @@
+"""Reads a checkpoint's tensors one at a time, so that a node loads only its own part of the model."""
+
+import zlib
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from blake3 import blake3
+from safetensors import SafetensorError, safe_open
+
+from common.errors import StartupError
+from common.models.checkpoint import WEIGHT_FILES, Checkpoint
+from common.node.settings import LoadFormat
+
+_DIGEST_SAMPLES = 256
+_DIGEST_SAMPLE_BYTES = 4096
+
+
+class Weights:
+    def __init__(self, checkpoint: Checkpoint, load_format: LoadFormat) -> None:
+        self._name = checkpoint.id.name
+        self._dummy = load_format is LoadFormat.DUMMY
+        self._files: dict[str, Any] = {}
+        paths = [] if self._dummy else sorted(checkpoint.folder.glob(WEIGHT_FILES))
+        if not paths and not self._dummy:
+            raise StartupError(f"{self._name} has no safetensors weights")
+        for path in paths:
+            try:
+                file = safe_open(path, "pt")
+            except (SafetensorError, OSError) as error:
+                raise StartupError(f"cannot read {path}: {error}") from error
+            self._files |= dict.fromkeys(file.keys(), file)
+        self.digest = "dummy" if self._dummy else _sampled_digest(paths)
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._files
+
+    def get(self, name: str, shape: Sequence[int]) -> torch.Tensor:
+        if self._dummy:
+            return _random(name, shape)
+        if name not in self._files:
+            raise StartupError(f"the weights of {self._name} lack {name}")
+        tensor: torch.Tensor = self._files[name].get_tensor(name)
+        if list(tensor.shape) != list(shape):
+            raise StartupError(f"{name} has shape {list(tensor.shape)}, but the config implies {list(shape)}")
+        return tensor
+
+    def fill(self, module: torch.nn.Module, prefix: str, dtype: torch.dtype, device: torch.device) -> None:
+        """Give a module that was built on the meta device its tensors."""
+        state = {
+            name: self.get(prefix + name, tensor.shape).to(device, dtype, copy=True)
+            for name, tensor in module.state_dict().items()
+        }
+        module.load_state_dict(state, assign=True)
+        module.requires_grad_(False).eval()
+
+
+def _random(name: str, shape: Sequence[int]) -> torch.Tensor:
+    """Seeded by name, so that every node makes up the same model."""
+    if len(shape) == 1:
+        return torch.zeros(shape) if name.endswith("bias") else torch.ones(shape)
+    return torch.randn(shape, generator=torch.Generator().manual_seed(zlib.crc32(name.encode()))) * 0.02
+
+
+def _sampled_digest(paths: list[Path]) -> str:
+    """Tells one fine-tune from another without reading gigabytes."""
+    digest = blake3()
+    for path in paths:
+        size_bytes = path.stat().st_size
+        with path.open("rb") as file:
+            for sample in range(_DIGEST_SAMPLES):
+                file.seek(size_bytes * sample // _DIGEST_SAMPLES)
+                digest.update(file.read(_DIGEST_SAMPLE_BYTES))
+    return digest.hexdigest(8)
