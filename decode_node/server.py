@@ -1,0 +1,145 @@
+"""The decode node's I/O: KV in, tokens out."""
+
+import logging
+from dataclasses import dataclass
+from functools import partial
+
+import msgspec
+
+from common.engine.blocks import BlockPool, blocks_for
+from common.engine.compute import Compute
+from common.engine.engine import Engine
+from common.engine.sampler import Sampler
+from common.engine.span import Span
+from common.models.checkpoint import Checkpoint
+from common.models.weights import Weights
+from common.node.protocol import AttemptMessage, Decode, FailureKind, Load, Preempted, Role, Start
+from common.node.server import NodeServer, OverloadedError
+from common.transfer.inbox import Destination
+from common.transfer.messages import Ticket
+from decode_node.scheduler import DecodeScheduler, Sequence
+from decode_node.settings import DecodeSettings
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class _Request:
+    work: Decode
+    sequence: Sequence
+    ticket: Ticket
+    sampler: Sampler
+
+
+class DecodeServer(NodeServer):
+    role = Role.DECODE
+
+    def __init__(self, settings: DecodeSettings) -> None:
+        super().__init__(settings)
+        self.settings = settings
+        self._requests: dict[int, _Request] = {}
+
+    async def start(self, checkpoint: Checkpoint, weights: Weights, compute: Compute) -> int:
+        load = partial(Engine, checkpoint, weights, compute, self.settings.kv_cache_size, shared=False)
+        self._engine = await self.on_compute_thread(load)
+        self._scheduler = DecodeScheduler(BlockPool(self._engine.blocks), self.settings.max_batch)
+        return self._engine.max_tokens
+
+    def handle(self, message: AttemptMessage, frames: list[memoryview]) -> None:
+        request = self._requests.get(message.attempt)
+        if isinstance(message, Decode) and request is None:
+            self._add(message)
+        elif isinstance(message, Start) and request and len(request.sequence.tokens) == request.sequence.prefilled:
+            if message.token >= self._engine.shape.vocabulary:
+                raise ValueError("the first token is outside the vocabulary")
+            self._append(request, message.token)
+        else:
+            raise ValueError(f"a decode node did not expect {type(message).__name__}")
+
+    def drop(self, attempt: int, reason: str) -> None:
+        if request := self._requests.pop(attempt, None):
+            self.inbox.leave(request.ticket.bootstrap_room, reason)
+            self._scheduler.release(request.sequence)
+
+    async def step(self) -> bool:
+        self._admit()
+        batch, preempted = self._scheduler.plan()
+        for sequence in preempted:
+            del self._requests[sequence.attempt]
+            self.counters["preemptions"] += 1
+            self.reply(Preempted(sequence.attempt))
+        if not batch:
+            return bool(preempted)
+        spans = [
+            Span(s.tokens, len(s.tokens) - 1, len(s.tokens), s.blocks, self._requests[s.attempt].sampler) for s in batch
+        ]
+        try:
+            tokens = dict(zip(batch, await self.on_compute_thread(partial(self._engine.step, spans)), strict=True))
+        except Exception as error:
+            log.exception("a step failed")
+            for sequence in self._scheduler.apply():
+                self.fail(sequence.attempt, FailureKind.INTERNAL, f"its step failed: {error!r}")
+            return True
+        self.counters.update(steps=1, tokens_computed=len(batch))
+        emitted = []
+        for sequence in self._scheduler.apply():
+            request, token = self._requests[sequence.attempt], tokens[sequence]
+            if token is None:
+                self.fail(sequence.attempt, FailureKind.INTERNAL, "the model's logits are not finite")
+            else:
+                emitted.append((sequence.attempt, len(sequence.tokens) - request.work.prompt_tokens, token))
+                self._append(request, token)
+        self.emit(emitted)
+        return True
+
+    def load(self) -> Load:
+        scheduler = self._scheduler
+        return Load(
+            running=len(scheduler.running),
+            waiting=len(scheduler.waiting),
+            kv_blocks_used=scheduler.pool.used,
+            kv_blocks_total=scheduler.pool.total,
+        )
+
+    def _add(self, work: Decode) -> None:
+        if len(self._scheduler.waiting) >= self.settings.max_waiting:
+            raise OverloadedError
+        self._engine.check(work)
+        try:
+            ticket = msgspec.msgpack.decode(work.ticket, type=Ticket)
+        except msgspec.DecodeError as error:
+            raise ValueError(f"the KV ticket is not from a torch engine: {error}") from error
+        final_length = work.prompt_tokens + work.sampling.max_tokens
+        sequence = Sequence(work.attempt, work.arrival_ns, work.token_ids, len(work.token_ids), final_length)
+        self._requests[work.attempt] = _Request(work, sequence, ticket, Sampler(work.sampling, work.prompt_tokens))
+        self._scheduler.add(sequence)
+        self._admit()
+
+    def _append(self, request: _Request, token: int) -> None:
+        tokens = request.sequence.tokens
+        tokens.append(token)
+        if request.work.sampling.finish_reason(token, len(tokens) - request.work.prompt_tokens):
+            self.drop(request.work.attempt, "the request ended")
+
+    def _admit(self) -> None:
+        for sequence in self._scheduler.admit():
+            try:
+                self._pull(sequence)
+            except ValueError as error:
+                self.fail(sequence.attempt, FailureKind.INVALID, str(error))
+
+    def _pull(self, sequence: Sequence) -> None:
+        kv = self._engine.kv
+
+        def write(index: int, content: memoryview, layout: str) -> None:
+            kv.write(sequence.blocks[index], content, layout)
+
+        def on_closed(failure: str | None) -> None:
+            if failure:
+                self.fail(sequence.attempt, FailureKind.TRANSFER, f"the KV did not arrive: {failure}")
+            else:
+                sequence.has_kv = True
+                self.changed()
+
+        destination = Destination(blocks_for(sequence.prefilled), kv.pages.page_bytes, write, on_closed)
+        self.inbox.pull(self._requests[sequence.attempt].ticket, destination)

@@ -1,0 +1,1 @@
+"""The encode role: runs the tower, and caches embeddings by content."""

@@ -1,0 +1,137 @@
+"""Decides which pieces to fetch and encode, and which embeddings to keep.
+
+Pieces go first come, first served. Features are requested only for the next few, so a burst of images
+waits in the routers as keys and not here as pixels.
+"""
+
+from collections import OrderedDict
+from dataclasses import dataclass, field
+from typing import Generic, TypeVar
+
+F = TypeVar("F")
+
+
+@dataclass(eq=False)
+class Piece(Generic[F]):
+    key: bytes
+    rows: int
+    page_count: int
+    rooms: dict[int, None] = field(default_factory=dict)
+    """Who wants the embedding, oldest first. They pin its pages."""
+    pages: list[int] = field(default_factory=list)
+    supplier: int | None = None
+    """The room whose router was asked for the features."""
+    features: F | None = None
+    running: bool = False
+    encoded: bool = False
+
+
+class EncodeScheduler(Generic[F]):
+    def __init__(self, pages: int, batch: int) -> None:
+        self._total_pages = pages
+        self._batch = batch
+        self._window = 2 * batch + 1  # the next batch arrives while this one runs
+        self._free = list(reversed(range(pages)))
+        self._pieces: dict[tuple[bytes, int], Piece[F]] = {}
+        self._by_room: dict[int, Piece[F]] = {}
+        self._queued: OrderedDict[Piece[F], None] = OrderedDict()
+        self._active: list[Piece[F]] = []  # these have their pages, but no embedding yet
+        self._cached: OrderedDict[Piece[F], None] = OrderedDict()  # encoded and unwanted, oldest first
+        self.cached_pages = 0
+
+    @property
+    def running(self) -> int:
+        return sum(piece.running for piece in self._active)
+
+    @property
+    def waiting(self) -> int:
+        return len(self._queued) + len(self._active) - self.running
+
+    @property
+    def used_pages(self) -> int:
+        return self._total_pages - len(self._free) - self.cached_pages
+
+    def want(self, room: int, key: bytes, rows: int, page_count: int) -> Piece[F]:
+        """Attach a room to its piece, which may be encoded already."""
+        if page_count > self._total_pages:
+            raise ValueError(f"an embedding of {rows} rows does not fit in --embedding-cache-size")
+        if room in self._by_room:
+            raise ValueError(f"room {room} is in use")
+        piece = self._pieces.get((key, rows))
+        if piece is None:
+            piece = self._pieces[key, rows] = Piece(key, rows, page_count)
+            self._queued[piece] = None
+        elif piece in self._cached:
+            del self._cached[piece]
+            self.cached_pages -= piece.page_count
+        piece.rooms[room] = None
+        self._by_room[room] = piece
+        return piece
+
+    def requests(self) -> list[int]:
+        """The rooms whose features should be asked for now."""
+        while self._queued and len(self._active) < self._window:
+            piece = next(iter(self._queued))
+            if piece.page_count > len(self._free) + self.cached_pages:
+                break  # until consumers have taken what pins the pool
+            while piece.page_count > len(self._free):
+                oldest, _ = self._cached.popitem(last=False)
+                self.cached_pages -= oldest.page_count
+                self._forget(oldest)
+            piece.pages = [self._free.pop() for _ in range(piece.page_count)]
+            del self._queued[piece]
+            self._active.append(piece)
+        rooms = []
+        for piece in self._active:
+            if piece.features is None and piece.supplier not in piece.rooms:
+                piece.supplier = next(iter(piece.rooms))
+                rooms.append(piece.supplier)
+        return rooms
+
+    def awaited(self, room: int) -> Piece[F] | None:
+        """The piece whose features this room was asked for, if they are still wanted."""
+        piece = self._by_room.get(room)
+        return piece if piece and piece.supplier == room and not piece.encoded and piece.features is None else None
+
+    def plan(self) -> list[Piece[F]]:
+        batch = [piece for piece in self._active if piece.features is not None][: self._batch]
+        for piece in batch:
+            piece.running = True
+        return batch
+
+    def apply(self, piece: Piece[F], succeeded: bool) -> list[int]:
+        """End a piece's step. Returns the rooms that waited for it; after a failure they are detached."""
+        rooms = list(piece.rooms)
+        self._active.remove(piece)
+        piece.running, piece.encoded, piece.features = False, succeeded, None
+        if not succeeded:
+            for room in rooms:
+                del self._by_room[room]
+            self._forget(piece)
+        elif not rooms:
+            self._keep(piece)
+        return rooms
+
+    def release(self, room: int) -> None:
+        piece = self._by_room.pop(room, None)
+        if piece is None:
+            return
+        del piece.rooms[room]
+        if piece.rooms or piece.running:
+            return
+        if piece.encoded:
+            self._keep(piece)
+            return
+        if piece in self._queued:
+            del self._queued[piece]
+        else:
+            self._active.remove(piece)
+        self._forget(piece)
+
+    def _keep(self, piece: Piece[F]) -> None:
+        self._cached[piece] = None
+        self.cached_pages += piece.page_count
+
+    def _forget(self, piece: Piece[F]) -> None:
+        del self._pieces[piece.key, piece.rows]
+        self._free += piece.pages

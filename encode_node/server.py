@@ -1,0 +1,120 @@
+"""The encode node's I/O: offers and features in, embeddings out through rooms."""
+
+import torch
+
+from common import wire
+from common.engine.compute import Compute
+from common.models.checkpoint import Checkpoint
+from common.models.identity import piece_key
+from common.models.weights import Weights
+from common.node.protocol import AttemptMessage, FailureKind, Features, Load, Miss, Offer, Role
+from common.node.server import NodeServer, OverloadedError
+from common.transfer import segments
+from common.transfer.pages import embedding_pages
+from encode_node.runner import EncodeRunner, Job
+from encode_node.scheduler import EncodeScheduler
+from encode_node.settings import EncodeSettings
+
+_GPU_BATCH = 16
+_THREADS_PER_PIECE = 4  # fewer are kept busy by one piece, and small steps let prefill and cancels in sooner
+
+
+class EncodeServer(NodeServer):
+    role = Role.ENCODE
+
+    def __init__(self, settings: EncodeSettings) -> None:
+        super().__init__(settings)
+        self.settings = settings
+        self._attempt_by_room: dict[int, int] = {}
+        self._rooms_by_attempt: dict[int, list[int]] = {}
+
+    async def start(self, checkpoint: Checkpoint, weights: Weights, compute: Compute) -> None:
+        pool_bytes = self.settings.embedding_cache_size
+        self._model_id = checkpoint.id
+        self._runner = await self.on_compute_thread(lambda: EncodeRunner(checkpoint, weights, compute, pool_bytes))
+        threads = await self.on_compute_thread(torch.get_num_threads)
+        batch = max(1, threads // _THREADS_PER_PIECE) if compute.device.type == "cpu" else _GPU_BATCH
+        pages = len(self._runner.pool.data)
+        self._scheduler = EncodeScheduler[wire.Tensor](pages, self.settings.encode_batch or batch)
+        self._rooms = self.open_outbox(self._runner.pool, self._room_closed).rooms
+
+    def handle(self, message: AttemptMessage, frames: list[memoryview]) -> None:
+        if isinstance(message, Offer):
+            self._take_offer(message)
+        elif isinstance(message, Features):
+            self._take_features(message.attempt, wire.decode(frames, wire.EncodeRequest))
+        self._request_features()
+
+    def drop(self, attempt: int, reason: str) -> None:
+        for room in self._rooms_by_attempt.pop(attempt, []):
+            self._rooms.abort(room, reason)
+            self._release(room)
+
+    async def step(self) -> bool:
+        self._request_features()
+        batch = self._scheduler.plan()
+        if not batch:
+            return False
+        jobs = [Job(piece.features, piece.rows, piece.pages) for piece in batch if piece.features]
+        errors = await self.on_compute_thread(lambda: self._runner.run(jobs))
+        self.counters.update(steps=1, pieces_encoded=errors.count(None))
+        for piece, error in zip(batch, errors, strict=True):
+            for room in self._scheduler.apply(piece, error is None):
+                if error is None:
+                    self._rooms.offer(room, piece.pages, last=True)
+                elif room in self._attempt_by_room:
+                    kind = FailureKind.INVALID if isinstance(error, ValueError) else FailureKind.INTERNAL
+                    self.fail(self._attempt_by_room[room], kind, f"could not encode a piece: {error}")
+        return True
+
+    def load(self) -> Load:
+        scheduler = self._scheduler
+        return Load(
+            running=scheduler.running,
+            waiting=scheduler.waiting,
+            embedding_pages_used=scheduler.used_pages,
+            embedding_pages_cached=scheduler.cached_pages,
+        )
+
+    def _take_offer(self, offer: Offer) -> None:
+        if self._scheduler.waiting >= self.settings.max_waiting:
+            raise OverloadedError
+        piece = self._scheduler.want(offer.room, offer.key, offer.rows, embedding_pages(offer.rows))
+        self._attempt_by_room[offer.room] = offer.attempt
+        self._rooms_by_attempt.setdefault(offer.attempt, []).append(offer.room)
+        self._rooms.open(offer.room)
+        if piece.encoded:
+            self.counters["cache_hits"] += 1
+            self._rooms.offer(offer.room, piece.pages, last=True)
+
+    def _take_features(self, attempt: int, request: wire.EncodeRequest) -> None:
+        if len(request.items) != 1:
+            raise ValueError(f"an EncodeRequest must have one item, not {len(request.items)}")
+        item = request.items[0]
+        try:
+            features = segments.take(item.feature_shm) if item.feature_shm else item.feature
+        except OSError as error:
+            self.fail(attempt, FailureKind.TRANSFER, f"could not read features from shared memory: {error}")
+            return
+        if features is None or (item.feature and item.feature_shm):
+            raise ValueError("an item must have either feature or feature_shm")
+        self.counters["features_shm" if item.feature_shm else "features_inline"] += 1
+        if piece := self._scheduler.awaited(request.bootstrap_room):
+            if piece_key(self._model_id, item.modality, features) != piece.key:
+                raise ValueError("the features do not match their key")  # or they would poison the cache
+            piece.features = features
+
+    def _request_features(self) -> None:
+        for room in self._scheduler.requests():
+            self.reply(Miss(self._attempt_by_room[room], room))
+
+    def _room_closed(self, room: int, failure: str | None) -> None:
+        attempt = self._attempt_by_room.get(room)
+        self._release(room)
+        if failure and attempt is not None:
+            self.fail(attempt, FailureKind.TRANSFER, f"could not hand over an embedding: {failure}")
+        self.changed()
+
+    def _release(self, room: int) -> None:
+        self._attempt_by_room.pop(room, None)
+        self._scheduler.release(room)

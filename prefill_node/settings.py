@@ -1,0 +1,12 @@
+"""Settings of `triptych prefill`."""
+
+from pydantic import Field
+
+from common.node.settings import KvSettings, Port
+
+
+class PrefillSettings(KvSettings):
+    port: Port = 9102
+    chunk_tokens: int | None = Field(
+        None, ge=1, description="Most tokens in one prefill step. Default: 256 on a CPU, 8192 on a GPU."
+    )
