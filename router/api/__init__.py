@@ -1,0 +1,1 @@
+"""The HTTP surface. It translates to and from the one internal request."""

@@ -1,0 +1,209 @@
+"""One try at a request, on one choice of nodes and with its own rooms."""
+
+import asyncio
+import logging
+import secrets
+from collections import Counter
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+
+from common import wire
+from common.engine.sampling_params import SamplingParams
+from common.node import protocol
+from common.node.protocol import AttemptMessage, FailureKind, Role
+from common.transfer import segments
+from common.transfer.arena import memory_domain
+from common.transfer.messages import Ticket, Transport, new_room
+from common.transfer.outbox import choose_transport
+from router.errors import RequestError
+from router.fleet import Team
+from router.node import Node
+from router.placement import place_decode, place_pieces, place_prompt
+from router.request import Piece, Prompt
+
+log = logging.getLogger(__name__)
+
+_AFFINITY_TOKENS = 64
+
+
+class PreemptedError(Exception):
+    """The decode node needed the blocks. Nothing is wrong."""
+
+
+class InterruptedAttemptError(Exception):
+    """A node or a transfer failed. Another attempt may well succeed."""
+
+
+@dataclass(frozen=True)
+class _Placed:
+    piece: Piece
+    position: int
+    encoder: Node
+    ticket: Ticket
+
+    def item(self, **fields: Any) -> wire.MultimodalDataItem:
+        piece, short_hash = self.piece, int.from_bytes(self.piece.key[:8])
+        offsets = [(self.position, self.position + piece.rows - 1)]
+        return wire.MultimodalDataItem(
+            piece.modality, short_hash, piece.modality.pad_value(short_hash), offsets, **fields
+        )
+
+
+class Attempt:
+    """Sends the prompt and the output so far to prefill at once. Call `close` however it ends."""
+
+    def __init__(
+        self,
+        team: Team,
+        prompt: Prompt,
+        output: list[int],
+        sampling: SamplingParams,
+        arrival_ns: int,
+        transport: Transport,
+    ) -> None:
+        self.cached_tokens = 0
+        self._id = secrets.randbits(63)
+        self._team = team
+        self._transport = transport
+        self._first_index = self._next_index = len(output)
+        self._events: asyncio.Queue[int | Exception] = asyncio.Queue()  # at most max_tokens long
+        self._assigned: Counter[Node] = Counter()
+        self._used: set[Node] = set()
+        self._segments: list[wire.ShmTensorHandle] = []
+        self._work = protocol.Generation(
+            self._id, prompt.model, prompt.token_ids + output, len(prompt.token_ids), sampling, arrival_ns
+        )
+        self._prefill = self._choose(Role.PREFILL, place_prompt(_affinity(prompt), self._loads(Role.PREFILL)))
+        self._decode: Node | None = None
+        if len(output) + 1 < sampling.max_tokens:
+            self._decode = self._choose(Role.DECODE, place_decode(self._loads(Role.DECODE)))
+        keys = [piece.key for _, piece in prompt.pieces]
+        encoders = [self._choose(Role.ENCODE, id_) for id_ in place_pieces(keys, self._loads(Role.ENCODE))]
+        self._pieces = [
+            _Placed(piece, position, encoder, Ticket(*encoder.address, new_room()))
+            for (position, piece), encoder in zip(prompt.pieces, encoders, strict=True)
+        ]
+        self._by_room = {placed.ticket.bootstrap_room: placed for placed in self._pieces}
+        items = [placed.item(encode_handshake=msgspec.structs.asdict(placed.ticket)) for placed in self._pieces]
+        kv = Ticket(*self._prefill.address, new_room()) if self._decode else None
+        work = protocol.Prefill(*msgspec.structs.astuple(self._work), keys, kv)
+        self._submit(self._prefill, work, wire.encode(wire.MultimodalInputs(items)))
+
+    async def next_token(self, timeout_s: float) -> int:
+        if self._events.empty():
+            timeout = RequestError(f"no token came for {timeout_s:g} s", status=504, code="stalled")
+            timer = asyncio.get_running_loop().call_later(timeout_s, self._events.put_nowait, timeout)
+            try:
+                event = await self._events.get()
+            finally:
+                timer.cancel()
+        else:
+            event = self._events.get_nowait()
+        if isinstance(event, Exception):
+            raise event
+        return event
+
+    def close(self) -> None:
+        for node in list(self._assigned):
+            self._unassign(node)
+        for node in self._used:
+            del node.attempts[self._id]
+            node.send(protocol.Cancel(self._id))
+        for handle in self._segments:
+            segments.discard(handle)
+
+    def on_message(self, node: Node, message: AttemptMessage) -> None:
+        match message:
+            case protocol.Admitted():
+                self._on_admitted(message)
+            case protocol.Miss(room=room) if room in self._by_room:
+                self._send_features(self._by_room[room])
+            case protocol.Preempted():
+                self._events.put_nowait(PreemptedError())
+            case protocol.Failed(kind=FailureKind.TRANSFER):
+                self._events.put_nowait(InterruptedAttemptError(f"on {node}, {message.reason}"))
+            case protocol.Failed(kind=kind):
+                status = 503 if kind is FailureKind.OVERLOADED else 500
+                error = RequestError(f"{node} failed the request: {message.reason}", status=status, code=kind)
+                self._events.put_nowait(error)
+
+    def on_token(self, index: int, token: int) -> None:
+        if index != self._next_index:
+            self._events.put_nowait(InterruptedAttemptError(f"token {index} came in place of {self._next_index}"))
+            return
+        self._next_index += 1
+        self._events.put_nowait(token)
+        if index == self._first_index:
+            for placed in self._pieces:
+                self._unassign(placed.encoder)
+            if self._decode:
+                self._decode.send(protocol.Start(self._id, token))
+        elif index == self._first_index + 1:
+            self._unassign(self._prefill)
+
+    def on_lost(self, node: Node, reason: str) -> None:
+        if node in self._assigned:  # else it has done its part
+            self._events.put_nowait(InterruptedAttemptError(f"{node} {reason}"))
+
+    def _on_admitted(self, admitted: protocol.Admitted) -> None:
+        """Decode hears of an attempt only now. Otherwise each pool could fill with what the other has queued."""
+        self.cached_tokens = admitted.cached_tokens
+        needed = set(admitted.needed_pieces)
+        for index, placed in enumerate(self._pieces):
+            if index in needed:
+                piece, room = placed.piece, placed.ticket.bootstrap_room
+                self._submit(placed.encoder, protocol.Offer(self._id, self._work.model, piece.key, piece.rows, room))
+        if self._decode:
+            self._submit(self._decode, protocol.Decode(*msgspec.structs.astuple(self._work), admitted.ticket))
+
+    def _send_features(self, placed: _Placed) -> None:
+        encoder, ticket = placed.encoder, placed.ticket
+        try:
+            handle = self._share(placed.piece.features, encoder)
+        except (ValueError, OSError) as error:
+            self._events.put_nowait(RequestError(f"cannot send features to {encoder}: {error}", status=500))
+            return
+        item = placed.item(feature_shm=handle) if handle else placed.item(feature=placed.piece.features)
+        request_id = f"{self._id:x}-{placed.position}"
+        request = wire.EncodeRequest(request_id=request_id, items=[item], **msgspec.structs.asdict(ticket))
+        encoder.send(protocol.Features(self._id), wire.encode(request))
+
+    def _share(self, features: wire.Tensor, encoder: Node) -> wire.ShmTensorHandle | None:
+        transports = self._transport, encoder.status.transport
+        can_share = memory_domain() is not None and memory_domain() == encoder.status.memory_domain
+        if choose_transport(*transports, can_share) is Transport.TCP:
+            return None
+        try:
+            self._segments.append(segments.publish(features))
+        except OSError as error:
+            if Transport.SHM in transports:
+                raise
+            log.warning("sending features over tcp, because /dev/shm cannot take them: %s", error)
+            return None
+        return self._segments[-1]
+
+    def _loads(self, role: Role) -> dict[str, int]:
+        return {id_: node.load for id_, node in self._team.nodes[role].items()}
+
+    def _choose(self, role: Role, node_id: str) -> Node:
+        node = self._team.nodes[role][node_id]
+        node.assigned += 1
+        self._assigned[node] += 1
+        return node
+
+    def _unassign(self, node: Node) -> None:
+        node.assigned -= self._assigned.pop(node, 0)
+
+    def _submit(self, node: Node, work: protocol.Work, frames: list[wire.Frame] | None = None) -> None:
+        self._used.add(node)
+        node.attempts[self._id] = self
+        node.send(work, frames or ())
+        if node.lost:  # since it was chosen
+            self.on_lost(node, node.lost)
+
+
+def _affinity(prompt: Prompt) -> bytes:
+    """What a follow-up question has in common with the turns before it."""
+    return prompt.pieces[0][1].key if prompt.pieces else msgspec.msgpack.encode(prompt.token_ids[:_AFFINITY_TOKENS])

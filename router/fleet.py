@@ -1,0 +1,127 @@
+"""The nodes that this router can reach, and which of them can serve a model together."""
+
+import asyncio
+import logging
+import socket
+from contextlib import suppress
+from dataclasses import dataclass
+
+from common.models.identity import ModelId
+from common.node.address import Address
+from common.node.protocol import Role
+from router.errors import RequestError
+from router.node import Node
+
+log = logging.getLogger(__name__)
+
+_RESOLVE_PERIOD_S = 2
+_RECONNECT_DELAY_S = 0.1
+
+
+@dataclass(frozen=True)
+class Team:
+    """Ready nodes, by role and id, that have the same weights in the same dtype."""
+
+    nodes: dict[Role, dict[str, Node]]
+    max_tokens: int
+
+
+class Fleet:
+    def __init__(self, names: list[Address], node_wait_s: float) -> None:
+        self._resolved: dict[Address, set[Address]] = {name: set() for name in names}
+        self._node_wait_s = node_wait_s
+        self._nodes: dict[Address, Node] = {}
+        self._teams: dict[ModelId, list[Team]] = {}
+        self._changed = asyncio.Event()
+
+    @property
+    def nodes(self) -> list[Node]:
+        """Those that answer, each once even if it has several addresses."""
+        answering = (node for node in self._nodes.values() if node.has_answered and not node.lost)
+        return list({node.status.id: node for node in answering}.values())
+
+    async def discover(self) -> None:
+        """Follow the addresses of every name, for ever."""
+        await asyncio.gather(*map(self._follow, self._resolved))
+
+    def team(self, model: ModelId, needs_encoder: bool) -> Team:
+        """Raises a 503 that says what is missing."""
+        roles = [role for role in Role if needs_encoder or role is not Role.ENCODE]
+        if model not in self._teams:
+            self._teams[model] = self._form_teams(model)
+        for team in self._teams[model]:
+            if all(team.nodes[role] for role in roles):
+                return team
+        raise RequestError(self._explain(model, roles), status=503, code="no_nodes")
+
+    async def wait_for_team(self, model: ModelId, needs_encoder: bool) -> Team:
+        with suppress(TimeoutError):
+            async with asyncio.timeout(self._node_wait_s):
+                while True:
+                    with suppress(RequestError):
+                        return self.team(model, needs_encoder)
+                    await self._changed.wait()
+        return self.team(model, needs_encoder)
+
+    def _form_teams(self, model: ModelId) -> list[Team]:
+        by_variant: dict[str, list[tuple[Node, int | None]]] = {}
+        for node in self.nodes:
+            if hosted := node.hosted(model):
+                by_variant.setdefault(hosted.variant, []).append((node, hosted.max_tokens))
+        return [
+            Team(
+                {role: {n.status.id: n for n, _ in members if n.status.role is role} for role in Role},
+                min((limit for _, limit in members if limit), default=0),
+            )
+            for members in sorted(by_variant.values(), key=len, reverse=True)
+        ]
+
+    def _explain(self, model: ModelId, roles: list[Role]) -> str:
+        serving = [(node, hosted) for node in self.nodes if (hosted := node.hosted(model))]
+        missing = [role for role in roles if not any(node.status.role is role for node, _ in serving)]
+        if not missing:
+            variants = "; ".join(f"{node} has {hosted.variant}" for node, hosted in serving)
+            return f"the nodes differ in dtype or weights: {variants}"
+        others = [
+            f"; {node} serves {node.status.models[0].id}" if node.status.models else f"; {node} is loading"
+            for node in self.nodes
+            if node.status.role in missing
+        ]
+        return f"no {' or '.join(missing)} node is ready for {model}{''.join(others)}"
+
+    async def _follow(self, name: Address) -> None:
+        resolves = True
+        while True:
+            try:
+                found = await asyncio.to_thread(socket.getaddrinfo, *name, type=socket.SOCK_STREAM)
+                self._resolved[name], resolves = ({Address(str(entry[4][0]), name.port) for entry in found}, True)
+            except (OSError, UnicodeError) as error:  # keep the addresses we have: their nodes may be fine
+                if resolves:
+                    log.warning("cannot resolve %s: %s", name.host, error)
+                resolves = False
+            self._reconcile()
+            await asyncio.sleep(_RESOLVE_PERIOD_S)
+
+    def _reconcile(self) -> None:
+        wanted = set[Address]().union(*self._resolved.values())
+        for address, node in list(self._nodes.items()):
+            if node.lost or (address not in wanted and not node.attempts):
+                self._nodes.pop(address).close()
+                self._note_change()
+        for address in wanted - self._nodes.keys():
+            self._nodes[address] = Node(address, self._on_status, self._on_lost)
+
+    def _on_status(self, node: Node) -> None:
+        log.debug("%s is %s", node, node.status.state)
+        self._note_change()
+
+    def _on_lost(self, node: Node, reason: str) -> None:
+        if node.has_answered:
+            log.warning("%s %s", node, reason)
+        self._note_change()
+        asyncio.get_running_loop().call_later(_RECONNECT_DELAY_S, self._reconcile)
+
+    def _note_change(self) -> None:
+        self._teams.clear()
+        self._changed.set()
+        self._changed = asyncio.Event()

@@ -1,0 +1,1 @@
+"""From chat messages and media URLs to token ids and pieces."""

@@ -1,0 +1,43 @@
+"""Settings of `triptych router`."""
+
+from typing import Annotated
+
+from pydantic import ByteSize, Field, field_validator
+from pydantic_settings import NoDecode
+
+from common.node.address import Address
+from common.node.settings import Settings
+
+
+class ServingSettings(Settings):
+    """What `triptych up` passes on to its router."""
+
+    api_key: str | None = Field(None, description="Require this bearer token on all routes but the probes.")
+    max_requests: int = Field(1024, ge=1, description="Requests in progress. More get a 503.")
+    max_body_size: ByteSize = Field(
+        ByteSize(128 << 20), gt=0, description="Size of a request, and of its downloads together. Default: 128MiB."
+    )
+    max_images: int = Field(256, ge=1, description="Images in one request.")
+    max_image_pixels: int = Field(120_000_000, ge=1, description="Pixels in one image.")
+    media_timeout_s: float = Field(20, gt=0, description="Time to download one image.")
+    media_cache_size: ByteSize = Field(
+        ByteSize(256 << 20), ge=0, description="Size of the router's cache of cut images. Default: 256MiB."
+    )
+    node_wait_s: float = Field(30, ge=0, description="Time that a request waits for a missing role.")
+    stall_timeout_s: float = Field(600, gt=0, description="Time that a request may go without a token.")
+
+
+class RouterSettings(ServingSettings):
+    node: Annotated[list[str], NoDecode] = Field(
+        min_length=1, description="A node's HOST:PORT. Repeat it for each. A name stands for all its addresses."
+    )
+
+    @field_validator("node", mode="before")
+    @classmethod
+    def _split(cls, value: object) -> object:
+        return value.replace(",", " ").split() if isinstance(value, str) else value
+
+    @field_validator("node")
+    @classmethod
+    def _check(cls, value: list[str]) -> list[str]:
+        return [str(Address.parse(text)) for text in value]

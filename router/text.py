@@ -1,0 +1,48 @@
+"""Turns tokens into text that can be sent at once: whole characters, and nothing of a stop string."""
+
+from collections.abc import Callable, Sequence
+
+_INCOMPLETE = "\ufffd"
+
+
+class Detokenizer:
+    """Decodes new tokens behind the ones before them, since a token's text can depend on those."""
+
+    def __init__(self, decode: Callable[[list[int]], str]) -> None:
+        self._decode = decode
+        self._tokens: list[int] = []
+        self._told_tokens = 0
+        self._told_text = ""
+
+    def add(self, token: int, last: bool) -> str:
+        self._tokens.append(token)
+        text = self._decode(self._tokens)
+        if not last and (text.endswith(_INCOMPLETE) or len(text) <= len(self._told_text)):
+            return ""
+        new_text = text[len(self._told_text) :]
+        del self._tokens[: self._told_tokens]
+        self._told_tokens, self._told_text = len(self._tokens), self._decode(self._tokens)
+        return new_text
+
+    def flush(self) -> str:
+        """What was held back in the hope that the next token would complete a character."""
+        return self._decode(self._tokens)[len(self._told_text) :]
+
+
+class StopFilter:
+    def __init__(self, stops: Sequence[str]) -> None:
+        self._stops = stops
+        self._held = ""
+        self.stopped = False
+
+    def add(self, text: str, last: bool) -> str:
+        """The text that is safe to send. What may be the beginning of a stop string is held back."""
+        text = self._held + text
+        if found := [index for stop in self._stops if (index := text.find(stop)) >= 0]:
+            self.stopped = True
+            return text[: min(found)]
+        safe = len(text)
+        if self._stops and not last:
+            safe = next(i for i in range(len(text) + 1) if any(stop.startswith(text[i:]) for stop in self._stops))
+        self._held = text[safe:]
+        return text[:safe]
