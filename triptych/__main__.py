@@ -1,0 +1,3 @@
+from triptych.cli import app
+
+app(prog_name="triptych")

@@ -1,0 +1,72 @@
+"""Sends one streamed chat completion and records when its text arrived."""
+
+import json
+from dataclasses import dataclass
+from itertools import pairwise
+from time import perf_counter
+from typing import Any
+
+import httpx
+
+from triptych.bench.inputs import BenchError
+
+
+@dataclass
+class Timing:
+    sent_s: float
+    arrivals_s: list[float]
+    ended_s: float
+    prompt_tokens: int
+    output_tokens: int
+
+    @property
+    def ttft_s(self) -> float:
+        return self.arrivals_s[0] - self.sent_s
+
+    @property
+    def worst_gap_s(self) -> float:
+        return max((later - earlier for earlier, later in pairwise(self.arrivals_s)), default=0.0)
+
+
+@dataclass
+class Client:
+    http: httpx.AsyncClient
+    model: str
+    silent_tokens: list[int]
+    """Tokens that print nothing. They are forbidden, because they would look like a stall."""
+
+    async def stream(self, parts: list[str], max_tokens: int) -> Timing:
+        """Send one user message. A part that is a data URL is an image, any other is text."""
+        body = {
+            "model": self.model,
+            "messages": [{"role": "user", "content": [_content_part(part) for part in parts]}],
+            "max_tokens": max_tokens,
+            "temperature": 0,
+            "ignore_eos": True,
+            "logit_bias": dict.fromkeys(self.silent_tokens, -100),
+            "stream": True,
+            "stream_options": {"include_usage": True},
+        }
+        arrivals_s, usage = [], None
+        sent_s = perf_counter()
+        async with self.http.stream("POST", "/v1/chat/completions", json=body) as response:
+            if response.status_code != 200:
+                raise BenchError(f"status {response.status_code}: {(await response.aread())[:300]!r}")
+            async for line in response.aiter_lines():
+                if not line.startswith("data:") or line.endswith("[DONE]"):
+                    continue
+                chunk = json.loads(line.removeprefix("data:"))
+                if "error" in chunk:
+                    raise BenchError(f"the stream failed: {chunk['error']}")
+                if chunk["choices"] and chunk["choices"][0]["delta"].get("content"):
+                    arrivals_s.append(perf_counter())
+                usage = chunk.get("usage") or usage
+        if not arrivals_s or usage is None or usage["completion_tokens"] != max_tokens:
+            raise BenchError(f"asked for {max_tokens} tokens, but got {len(arrivals_s)} chunks and usage {usage}")
+        return Timing(sent_s, arrivals_s, perf_counter(), usage["prompt_tokens"], max_tokens)
+
+
+def _content_part(part: str) -> dict[str, Any]:
+    if part.startswith("data:"):
+        return {"type": "image_url", "image_url": {"url": part}}
+    return {"type": "text", "text": part}

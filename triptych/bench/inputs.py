@@ -1,0 +1,57 @@
+"""Seeded photos and texts. No two are alike, so that a cache helps only where a workload means it to."""
+
+import base64
+import importlib.util
+import io
+import random
+from pathlib import Path
+
+from PIL import Image
+
+_PHOTO_SIZE = (640, 480)
+_PHOTOGRAPHS = ("astronaut.png", "chelsea.png", "coffee.png", "motorcycle_left.png", "rocket.jpg")
+_CHAT_WORDS = 44
+_WORDS = """
+    river garden window market winter engine letter bridge forest kitchen planet doctor music island paper
+    mountain village camera silver teacher morning ocean bread station museum horse candle desert library
+    storm flower machine castle summer friend road glass harbor story cloud farm clock stone train
+""".split()  # noqa: SIM905
+
+
+class BenchError(Exception):
+    """The benchmark cannot go on. The message says why."""
+
+
+def sample_photographs() -> list[Path]:
+    """The real photographs that scikit-image ships."""
+    package = importlib.util.find_spec("skimage")
+    if package is None or package.origin is None:
+        raise BenchError("the photographs come from scikit-image: install it, or Triptych's `bench` extra")
+    return [Path(package.origin).with_name("data") / name for name in _PHOTOGRAPHS]
+
+
+class Inputs:
+    def __init__(self, seed: int) -> None:
+        self._random = random.Random(seed)
+        self._photographs = [Image.open(path).convert("RGB") for path in sample_photographs()]
+
+    def photo(self) -> str:
+        """A data URL of a new 4:3 crop, scaled to 640x480."""
+        source = self._random.choice(self._photographs)
+        width = min(source.width, source.height * 4 / 3) * self._random.uniform(0.7, 0.95)
+        height = width * 3 / 4
+        left = self._random.uniform(0, source.width - width)
+        top = self._random.uniform(0, source.height - height)
+        crop = source.resize(_PHOTO_SIZE, box=(left, top, left + width, top + height))
+        file = io.BytesIO()
+        crop.save(file, "JPEG", quality=90)
+        return "data:image/jpeg;base64," + base64.b64encode(file.getvalue()).decode()
+
+    def question(self) -> str:
+        return f"{self._words(3).capitalize()}?"
+
+    def chat(self) -> str:
+        return f"{self._words(_CHAT_WORDS).capitalize()}. Tell a story with these words."
+
+    def _words(self, count: int) -> str:
+        return " ".join(self._random.choices(_WORDS, k=count))

@@ -1,0 +1,42 @@
+"""A run's result, as stored in JSON and as a side-by-side table."""
+
+import msgspec
+from rich.table import Table
+from rich.text import Text
+
+_ROWS = {  # figure: title, format, whether more is better
+    "cold_image_ttft_s": ("Cold image TTFT", "{:.3g} s", False),
+    "seen_image_ttft_s": ("Seen image TTFT", "{:.3g} s", False),
+    "follow_up_ttft_s": ("Follow-up TTFT", "{:.3g} s", False),
+    "decode_1_tokens_per_s": ("Decode, 1 stream", "{:.1f} tok/s", True),
+    "decode_16_tokens_per_s": ("Decode, 16 streams", "{:.1f} tok/s", True),
+    "mixed_worst_chat_ttft_s": ("Mixed: worst chat TTFT", "{:.3g} s", False),
+    "mixed_worst_chat_gap_s": ("Mixed: worst chat gap", "{:.3g} s", False),
+    "mixed_worst_photo_ttft_s": ("Mixed: worst photo TTFT", "{:.3g} s", False),
+    "mixed_goodput": ("Mixed: goodput", "{:.2f}", True),
+}
+
+
+class Result(msgspec.Struct):
+    label: str
+    model: str
+    seed: int
+    figures: dict[str, float]
+
+
+def table(results: list[Result]) -> Table:
+    """One column per result. Beside each other's figure stands how many times better the first is."""
+    caption = Text(f"In brackets: how many times better {results[0].label} is") if len(results) > 1 else None
+    out = Table("Figure", caption=caption)
+    for result in results:
+        out.add_column(Text(result.label), justify="right")
+    for name, (title, template, more_is_better) in _ROWS.items():
+        values = [result.figures.get(name) for result in results]
+        cells = ["-" if value is None else template.format(value) for value in values]
+        first = values[0]
+        for i, other in enumerate(values[1:], start=1):
+            if first and other:
+                cells[i] += f" ({first / other if more_is_better else other / first:.2f}x)"
+        if any(value is not None for value in values):
+            out.add_row(title, *cells)
+    return out

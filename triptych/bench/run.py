@@ -1,0 +1,62 @@
+"""Runs the chosen workloads against one server."""
+
+from pathlib import Path
+
+import httpx
+from huggingface_hub import hf_hub_download
+from rich.progress import Progress
+from tokenizers import Tokenizer
+
+from triptych.bench.client import Client, Timing
+from triptych.bench.inputs import BenchError, Inputs
+from triptych.bench.report import Result
+from triptych.bench.workloads import WORKLOADS, warm_up
+
+_READ_TIMEOUT_S = 1800
+
+
+async def measure(
+    url: str,
+    *,
+    label: str,
+    workloads: list[str],
+    seed: int,
+    model: str | None,
+    tokenizer: str | None,
+    api_key: str | None,
+    progress: Progress,
+) -> Result:
+    inputs = Inputs(seed)
+    task = progress.add_task(f"{label}: warm-up", total=sum(WORKLOADS[name].requests for name in workloads))
+    http = httpx.AsyncClient(
+        base_url=url.rstrip("/").removesuffix("/v1"),
+        headers={"Authorization": f"Bearer {api_key}"} if api_key else {},
+        timeout=httpx.Timeout(_READ_TIMEOUT_S, connect=10),
+        limits=httpx.Limits(max_keepalive_connections=0),  # reusing one that the server just closed would fail
+    )
+
+    async def send(parts: list[str], max_tokens: int) -> Timing:
+        timing = await client.stream(parts, max_tokens)
+        progress.advance(task)
+        return timing
+
+    try:
+        async with http:
+            model = model or (await http.get("/v1/models")).raise_for_status().json()["data"][0]["id"]
+            client = Client(http, model, _added_tokens(tokenizer or model))
+            await warm_up(client, inputs, any(WORKLOADS[name].has_images for name in workloads))
+            result = Result(label, model, seed, {})
+            for name in workloads:
+                progress.update(task, description=f"{label}: {name}")
+                result.figures |= await WORKLOADS[name].run(send, inputs)
+            return result
+    except httpx.HTTPError as error:
+        raise BenchError(f"{url}: {error!r}") from error
+
+
+def _added_tokens(source: str) -> list[int]:
+    try:
+        path = f"{source}/tokenizer.json" if Path(source).is_dir() else hf_hub_download(source, "tokenizer.json")
+        return sorted(Tokenizer.from_file(path).get_added_tokens_decoder())
+    except Exception as error:  # tokenizers raises plain Exception
+        raise BenchError(f"cannot load the tokenizer of {source}; name one with --tokenizer: {error}") from error

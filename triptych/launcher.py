@@ -1,0 +1,138 @@
+"""`triptych up`: runs every role as its own process, restarts those that die, and leaves nothing behind."""
+
+import os
+import signal
+import subprocess
+import sys
+import time
+from contextlib import suppress
+from typing import Any
+
+import httpx
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
+
+from common.errors import StartupError
+from common.models.checkpoint import fetch_checkpoint
+from common.node.address import Address
+from common.node.process import LAUNCHER_VARIABLE
+from common.transfer import segments
+from triptych.plan import Child, plan_cluster
+from triptych.settings import UpSettings
+
+_POLL_S = 0.2
+_STOP_GRACE_S = 5
+_STABLE_AFTER_S = 60
+_MAX_RESTART_DELAY_S = 30
+
+console = Console(stderr=True, markup=False, highlight=False, soft_wrap=True)
+
+
+class _Process:
+    def __init__(self, child: Child, api_key: str | None) -> None:
+        self.name = child.name
+        self._command = [sys.executable, "-P", "-m", "triptych", *child.arguments]
+        self._environment = {name: value for name, value in os.environ.items() if not name.startswith("TRIPTYCH_")}
+        self._environment |= {LAUNCHER_VARIABLE: child.name, "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
+        if api_key and child.name == "router":
+            self._environment["TRIPTYCH_API_KEY"] = api_key
+        self._restart_delay_s = 0.0
+        self._restart_at_s: float | None = None
+        self._start()
+
+    def keep_alive(self) -> None:
+        """Restart the process if it has ended, with a growing delay while it keeps ending."""
+        now_s = time.monotonic()
+        if self._restart_at_s is None and self.popen.poll() is not None:
+            self.clean_up()
+            if now_s - self._started_s > _STABLE_AFTER_S:
+                self._restart_delay_s = 0
+            console.print(f"{self.name} ended with status {self.popen.returncode}; restarting it")
+            self._restart_at_s = now_s + self._restart_delay_s
+            self._restart_delay_s = min(_MAX_RESTART_DELAY_S, 2 * self._restart_delay_s + 0.5)
+        if self._restart_at_s is not None and now_s >= self._restart_at_s:
+            self._restart_at_s = None
+            self._start()
+
+    def clean_up(self) -> None:
+        if self.popen.stdin:
+            self.popen.stdin.close()
+        segments.sweep([self.popen.pid])
+
+    def _start(self) -> None:
+        # Its own process group keeps the terminal's Ctrl-C from it. Its own session would also give it its
+        # own scheduling group on Linux, where `nice` would no longer rank it against the others.
+        self.popen = subprocess.Popen(self._command, env=self._environment, stdin=subprocess.PIPE, process_group=0)
+        self._started_s = time.monotonic()
+
+
+def launch(settings: UpSettings) -> None:
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        if number is not signal.SIGHUP or signal.getsignal(number) is not signal.SIG_IGN:  # as under nohup
+            signal.signal(number, signal.default_int_handler)
+    processes: list[_Process] = []
+    try:
+        # Before the download, and so that another server's /ready is not taken for ours.
+        Address(settings.host, settings.port).listen().close()
+        console.print(f"Fetching {settings.model}")
+        for child in plan_cluster(settings, fetch_checkpoint(settings, weights=True)):
+            processes.append(_Process(child, settings.api_key))
+        url = _wait_until_ready(settings, processes)
+        console.print(f"Triptych is serving {settings.model} at {url}/v1. Press Ctrl-C to stop.", style="bold")
+        while True:
+            time.sleep(_POLL_S)
+            for process in processes:
+                process.keep_alive()
+    except KeyboardInterrupt:
+        pass
+    finally:
+        _stop(processes)
+
+
+def _wait_until_ready(settings: UpSettings, processes: list[_Process]) -> str:
+    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(settings.host, settings.host)
+    url = f"http://{Address(host, settings.port)}"
+    headers = {"Authorization": f"Bearer {settings.api_key}".encode()} if settings.api_key else {}
+    columns = (
+        SpinnerColumn(),
+        TextColumn("{task.description}"),
+        BarColumn(),
+        MofNCompleteColumn(),
+        TimeElapsedColumn(),
+    )
+    console.print(f"Starting {', '.join(process.name for process in processes)}")
+    with (
+        httpx.Client(base_url=url, headers=headers, timeout=0.5, trust_env=False) as http,
+        Progress(*columns, console=console, transient=True, refresh_per_second=4) as progress,
+    ):
+        task = progress.add_task("Loading", total=len(processes))
+        ready: set[str] = set()
+        while True:
+            for process in processes:
+                if process.popen.poll() is not None:
+                    raise StartupError(f"{process.name} ended with status {process.popen.returncode} while starting")
+            with suppress(httpx.HTTPError):
+                nodes: dict[int, Any] = {node["pid"]: node for node in http.get("/v1/fleet").json()["nodes"]}
+                for process in processes:
+                    node = nodes.get(process.popen.pid, {})
+                    if process.name == "router" or node.get("state") == "ready":
+                        ready.add(process.name)
+                progress.update(task, completed=len(ready))
+                if len(ready) == len(processes):
+                    if (response := http.get("/ready")).is_error:
+                        raise StartupError(response.json()["error"]["message"])
+                    return url
+            time.sleep(_POLL_S)
+
+
+def _stop(processes: list[_Process]) -> None:
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, signal.SIG_IGN)  # a second Ctrl-C must not cut the clean-up short
+    deadline_s = time.monotonic() + _STOP_GRACE_S
+    for process in processes:  # the router first, so that it does not report the nodes as lost
+        process.popen.terminate()
+        with suppress(subprocess.TimeoutExpired):
+            process.popen.wait(max(0, deadline_s - time.monotonic()))
+        process.popen.kill()
+        process.popen.wait()
+        process.clean_up()

@@ -1,0 +1,91 @@
+"""Makes a command from a settings class. A flag beats a TRIPTYCH_* variable, which beats the TOML file."""
+
+import inspect
+import tomllib
+from collections.abc import Callable
+from enum import Enum
+from pathlib import Path
+from typing import Annotated, Any, NoReturn, TypeVar, get_args, get_origin
+
+import typer
+from pydantic import ByteSize, ValidationError
+from pydantic.fields import FieldInfo
+from pydantic_settings import EnvSettingsSource
+
+from common.errors import StartupError
+from common.node.settings import Settings
+from router.settings import RouterSettings
+from triptych.settings import UpSettings
+
+S = TypeVar("S", bound=Settings)
+
+_ALL_KEYS = UpSettings.model_fields.keys() | RouterSettings.model_fields.keys()  # one file serves every command
+
+
+def flag(field: str) -> str:
+    return "--" + field.replace("_", "-")
+
+
+def with_settings(kind: type[S]) -> Callable[[Callable[[S], None]], Callable[..., None]]:
+    def decorate(run: Callable[[S], None]) -> Callable[..., None]:
+        def command(config: Path | None, **flags: Any) -> None:
+            try:
+                run(load_settings(kind, flags, config))
+            except StartupError as error:
+                _fail(error)
+
+        config_option = typer.Option(
+            envvar="TRIPTYCH_CONFIG", show_envvar=False, help="TOML file with any of these keys."
+        )
+        parameters = [_parameter(name, field) for name, field in kind.model_fields.items()]
+        parameters.append(_keyword("config", Annotated[Path | None, config_option]))
+        command.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+        command.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+        command.__name__, command.__doc__ = run.__name__, run.__doc__
+        return command
+
+    return decorate
+
+
+def load_settings(kind: type[S], flags: dict[str, Any], config: Path | None) -> S:
+    from_file = {key: value for key, value in _read_config(config).items() if key in kind.model_fields}
+    given = {name: value for name, value in flags.items() if value is not None}
+    try:
+        return kind(**(from_file | EnvSettingsSource(kind)() | given))
+    except ValidationError as error:
+        problems = (f"{flag(str(problem['loc'][0]))}: {problem['msg']}" for problem in error.errors())
+        raise StartupError("; ".join(problems)) from error
+
+
+def _read_config(path: Path | None) -> dict[str, Any]:
+    if path is None:
+        return {}
+    try:
+        table = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except (OSError, ValueError) as error:
+        raise StartupError(f"cannot read {path} as UTF-8 TOML: {error}") from error
+    values = {key.replace("-", "_"): value for key, value in table.items()}
+    if unknown := values.keys() - _ALL_KEYS:
+        raise StartupError(f"{path} has unknown keys: {', '.join(sorted(unknown))}")
+    return values
+
+
+def _parameter(name: str, field: FieldInfo) -> inspect.Parameter:
+    kind: Any = field.annotation
+    if get_origin(kind) is not list:
+        kind = (get_args(kind) or (kind,))[0]
+    default = field.default.value if isinstance(field.default, Enum) else field.default
+    shown = False if field.is_required() or default is None or kind is ByteSize else str(default)
+    option = typer.Option(
+        flag(name), help=field.description, show_default=shown, metavar="SIZE" if kind is ByteSize else None
+    )
+    return _keyword(name, Annotated[(str if kind is ByteSize else kind) | None, option])
+
+
+def _keyword(name: str, annotation: object) -> inspect.Parameter:
+    return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
+
+
+def _fail(error: StartupError) -> NoReturn:
+    typer.echo(f"error: {error}", err=True)
+    raise typer.Exit(1)

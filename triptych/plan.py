@@ -1,0 +1,73 @@
+"""Works out the processes of a local cluster: their ports, and their shares of cores and memory."""
+
+import socket
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Any
+
+from common.errors import StartupError
+from common.models.checkpoint import Checkpoint
+from common.node.address import Address
+from common.node.protocol import Role
+from common.node.resources import usable_cores, usable_memory_bytes
+from common.node.settings import Settings
+from decode_node.settings import DecodeSettings
+from encode_node.settings import EncodeSettings
+from prefill_node.settings import PrefillSettings
+from router.settings import RouterSettings
+from triptych.options import flag
+from triptych.settings import UpSettings
+
+_LOOPBACK = "127.0.0.1"
+_KV_MEMORY_SHARE = 0.25
+# The roles share all cores, because any of them may be the only one with work. Priority decides between
+# them: a token that is due goes before a prompt, and a prompt before a tile. Nobody starves.
+_ROLES: dict[Role, tuple[type[Settings], int]] = {
+    Role.ENCODE: (EncodeSettings, 15),
+    Role.PREFILL: (PrefillSettings, 0),
+    Role.DECODE: (DecodeSettings, 0),
+}
+
+
+@dataclass(frozen=True)
+class Child:
+    name: str
+    arguments: list[str]
+
+
+def plan_cluster(settings: UpSettings, checkpoint: Checkpoint) -> list[Child]:
+    if checkpoint.has_tower and settings.encode == 0:
+        raise StartupError(f"{settings.model} has a vision tower, so --encode must be at least 1")
+    counts = {
+        Role.ENCODE: settings.encode if checkpoint.has_tower else 0,
+        Role.PREFILL: settings.prefill,
+        Role.DECODE: settings.decode,
+    }
+    # The revision is pinned so that a restarted node cannot pick up a newer one. The key stays out of `ps`.
+    shared = dict(settings) | {"revision": checkpoint.id.revision, "api_key": None}
+    if settings.kv_cache_size is None and settings.device in ("auto", "cpu"):
+        kv_nodes = settings.prefill + settings.decode
+        shared["kv_cache_size"] = int(usable_memory_bytes() * _KV_MEMORY_SHARE / kv_nodes)
+    ports = _free_ports(sum(counts.values()))
+    nodes = [str(Address(_LOOPBACK, port)) for port in ports]
+    children = [Child("router", ["router", *_flags(RouterSettings, shared | {"node": nodes})])]
+    for role, (kind, nice) in _ROLES.items():
+        for index in range(counts[role]):
+            threads = settings.threads or max(1, usable_cores() // counts[role])
+            own = {"host": _LOOPBACK, "port": ports.pop(), "threads": threads, "nice": min(19, settings.nice + nice)}
+            children.append(Child(f"{role}-{index + 1}", [role, *_flags(kind, shared | own)]))
+    return children
+
+
+def _flags(kind: type[Settings], values: dict[str, Any]) -> list[str]:
+    return [
+        f"{flag(name)}={value}"
+        for name, field in kind.model_fields.items()
+        if values[name] is not None and values[name] != field.default
+        for value in (values[name] if isinstance(values[name], list) else [values[name]])
+    ]
+
+
+def _free_ports(count: int) -> list[int]:
+    with ExitStack() as stack:
+        return [stack.enter_context(socket.create_server((_LOOPBACK, 0))).getsockname()[1] for _ in range(count)]
