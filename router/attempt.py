@@ -88,7 +88,7 @@ class Attempt:
         self._by_room = {placed.ticket.bootstrap_room: placed for placed in self._pieces}
         items = [placed.item(encode_handshake=msgspec.structs.asdict(placed.ticket)) for placed in self._pieces]
         kv = Ticket(*self._prefill.address, new_room()) if self._decode else None
-        work = protocol.Prefill(*msgspec.structs.astuple(self._work), keys, kv)
+        work = protocol.Prefill(**msgspec.structs.asdict(self._work), piece_keys=keys, kv=kv)
         self._submit(self._prefill, work, wire.encode(wire.MultimodalInputs(items)))
 
     async def next_token(self, timeout_s: float) -> int:
@@ -156,7 +156,7 @@ class Attempt:
                 piece, room = placed.piece, placed.ticket.bootstrap_room
                 self._submit(placed.encoder, protocol.Offer(self._id, self._work.model, piece.key, piece.rows, room))
         if self._decode:
-            self._submit(self._decode, protocol.Decode(*msgspec.structs.astuple(self._work), admitted.ticket))
+            self._submit(self._decode, protocol.Decode(**msgspec.structs.asdict(self._work), ticket=admitted.ticket))
 
     def _send_features(self, placed: _Placed) -> None:
         encoder, ticket = placed.encoder, placed.ticket

@@ -92,7 +92,7 @@ def launch(settings: UpSettings) -> None:
 def _wait_until_ready(settings: UpSettings, processes: list[_Process]) -> str:
     host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(settings.host, settings.host)
     url = f"http://{Address(host, settings.port)}"
-    headers = {"Authorization": f"Bearer {settings.api_key}".encode()} if settings.api_key else {}
+    headers = {b"Authorization": f"Bearer {settings.api_key}".encode()} if settings.api_key else {}
     columns = (
         SpinnerColumn(),
         TextColumn("{task.description}"),

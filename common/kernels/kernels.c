@@ -28,7 +28,7 @@
 #endif
 #endif
 
-#ifdef __AVX512BF16__
+#ifdef __AVX2__
 #include <immintrin.h>
 #endif
 #ifndef PAIRED_DOT /* whether one instruction multiplies two pairs of bfloat16 */
@@ -47,8 +47,16 @@ typedef uint32_t __attribute__((aligned(2), may_alias)) word;
 #define AT(pointer) (*(floats *)(pointer))
 
 INLINE floats splat(float x) { return x - (floats){0}; }
-INLINE floats pick(ints mask, floats yes, floats no) { return (floats)((mask & (ints)yes) | (~mask & (ints)no)); }
-INLINE floats larger(floats a, floats b) { return pick(a > b, a, b); }
+
+INLINE floats larger(floats a, floats b) { /* b if either is NaN */
+#if LANES == 16 && defined(__AVX512F__)
+    return _mm512_max_ps(a, b);
+#elif LANES == 8 && defined(__AVX2__)
+    return _mm256_max_ps(a, b);
+#else
+    return (floats)(((a > b) & (ints)a) | (~(a > b) & (ints)b));
+#endif
+}
 
 INLINE float total(floats v) {
     float sum = 0;
@@ -56,18 +64,21 @@ INLINE float total(floats v) {
     return sum;
 }
 
-/* e^x as 2^n * e^r with |r| <= ln(2)/2. Below -87 it gives about 1e-38; a NaN stays a NaN. */
-INLINE floats exponential(floats x) {
-    x = pick(x < -87.0f, splat(-87.0f), x);
-    floats shifted = x * 1.44269504f + 12582912.0f; /* adding 1.5 * 2^23 rounds to an integer */
-    floats n = shifted - 12582912.0f;
-    floats r = x - n * 0.693359375f + n * 2.12194440e-4f;
-    floats tail = 1 / 6.0f + r * (1 / 24.0f + r * (1 / 120.0f + r * (1 / 720.0f)));
-    return (1.0f + r * (1.0f + r * (0.5f + r * tail))) * (floats)(((words)shifted + 127) << 23);
+#define LOG2_E 1.44269504f
+
+/* 2^x for |x| < 126, as 2^n * 2^r with |r| <= 1/2. The series stops where the dtype's precision does. */
+INLINE floats power_of_two(floats x) {
+    floats shifted = x + (12582912.0f + 127); /* adding 1.5 * 2^23 rounds to an integer; 127 is the exponent's bias */
+    floats r = x - (shifted - (12582912.0f + 127));
+    floats tail = splat(9.61812911e-3f);
+    if (!BFLOAT16) tail += r * (1.33335581e-3f + r * 1.54035304e-4f);
+    return (1.0f + r * (0.693147181f + r * (0.240226507f + r * (5.55041087e-2f + r * tail)))) * (floats)((words)shifted << 23);
 }
 
 /* x * sigmoid(gate). The gate is bounded so that the result is never subnormal, which is slow. */
-INLINE floats gated(floats x, floats gate) { return x / (1.0f + exponential(pick(gate < -40.0f, splat(40.0f), -gate))); }
+INLINE floats gated(floats x, floats gate) {
+    return x / (1.0f + power_of_two(larger(splat(-60), larger(splat(-40), gate) * -LOG2_E)));
+}
 
 /* ---- Element types: weight_t is stored (weights and KV), input_t is multiplied with it. ---- */
 
@@ -128,6 +139,13 @@ typedef struct {
     int depth, slab_depth; /* both even */
 } Matrix;
 
+/* Has a sum computed here and now. The compiler would otherwise put it off, and run out of registers. */
+#if (LANES == 8 && defined(__AVX2__)) || (LANES == 16 && defined(__AVX512F__))
+#define PIN(sum) __asm__ volatile("" : "+v"(sum))
+#else
+#define PIN(sum)
+#endif
+
 INLINE void accumulate(const int rows, const int panels, floats sums[ROWS][4 * VECTORS], const input_t *a,
                        long a_stride, const weight_t *const w[4], long k) {
     floats column[4 * VECTORS];
@@ -151,7 +169,10 @@ INLINE void accumulate(const int rows, const int panels, floats sums[ROWS][4 * V
         }
         UNROLL for (int r = 0; r < rows; r++) {
             floats x = splat(a[r * a_stride + k + half]);
-            UNROLL for (int v = 0; v < panels * VECTORS; v++) sums[r][v] += x * column[v];
+            UNROLL for (int v = 0; v < panels * VECTORS; v++) {
+                sums[r][v] += x * column[v];
+                PIN(sums[r][v]);
+            }
         }
         __asm__ volatile("" ::: "memory"); /* load the pair again: keeping it would spill a sum */
     }
@@ -329,8 +350,8 @@ static float softmax(float *scores, int visible, int padded, float scale, input_
     float high = highs[0];
     for (int i = 1; i < LANES; i++) high = highs[i] > high ? highs[i] : high;
     for (int i = 0; i < padded; i += LANES) {
-        floats x = (AT(scores + i) - high) * scale;
-        floats e = pick(x < -60.0f, splat(0), exponential(x));
+        floats x = (AT(scores + i) - high) * (scale * LOG2_E);
+        floats e = (floats)((ints)power_of_two(x) & ~(x < -80.0f));
         sums += e;
         store_inputs(weights + i, e);
     }

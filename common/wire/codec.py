@@ -1,7 +1,7 @@
 """Messages to frames and back. Frame 0 is MessagePack; large tensors follow it, uncopied."""
 
 from collections.abc import Sequence
-from typing import Any, TypeVar, cast
+from typing import Any, TypeVar
 
 import msgspec
 from msgspec.msgpack import Ext
@@ -42,7 +42,7 @@ def decode(frames: Sequence[Any], kind: type[T]) -> T:
         match value:
             case [str(dtype), list(shape), data] if all(type(extent) is int for extent in shape):
                 if isinstance(data, Ext):
-                    return Tensor(dtype, shape, data.data)
+                    return Tensor(dtype, shape, bytes(data.data))
                 if type(data) is int and 0 < data < len(frames):
                     return Tensor(dtype, shape, frames[data])
                 raise ValueError("tensor data is neither inline nor the number of a frame")
@@ -51,7 +51,7 @@ def decode(frames: Sequence[Any], kind: type[T]) -> T:
     if not frames:
         raise WireError("a message has at least one frame")
     try:
-        return cast(T, msgspec.msgpack.decode(frames[0], type=kind, dec_hook=read_tensor, ext_hook=_read_ext))
+        return msgspec.msgpack.decode(frames[0], type=kind, dec_hook=read_tensor, ext_hook=_read_ext)
     except (msgspec.DecodeError, ValueError, TypeError, OverflowError, RecursionError) as error:
         raise WireError(f"malformed message: {error}") from error
 
