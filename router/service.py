@@ -67,8 +67,8 @@ class Service:
         async with aclosing(self._generate(answer, sampling, arrival_ns)) as tokens:
             async for token in tokens:
                 reason = sampling.finish_reason(token, len(answer.token_ids))
-                text = detokenizer.flush() if reason == "stop" else detokenizer.add(token, last=reason is not None)
-                text = stops.add(text, last=reason is not None)
+                text = "" if reason == "stop" else detokenizer.add(token)
+                text = stops.add(text + detokenizer.flush(), last=True) if reason else stops.add(text, last=False)
                 answer.finish_reason = "stop" if stops.stopped else reason
                 if answer.finish_reason:
                     break

@@ -14,10 +14,10 @@ class Detokenizer:
         self._told_tokens = 0
         self._told_text = ""
 
-    def add(self, token: int, last: bool) -> str:
+    def add(self, token: int) -> str:
         self._tokens.append(token)
         text = self._decode(self._tokens)
-        if not last and (text.endswith(_INCOMPLETE) or len(text) <= len(self._told_text)):
+        if text.endswith(_INCOMPLETE) or len(text) <= len(self._told_text):
             return ""
         new_text = text[len(self._told_text) :]
         del self._tokens[: self._told_tokens]

@@ -1,0 +1,19 @@
+import pytest
+
+from support import tiny
+from support.cluster import Cluster
+
+
+@pytest.fixture(scope="session")
+def shared_cluster(tiny_vlm):
+    with Cluster(tiny_vlm) as cluster:
+        limits = ["--max-body-size", "4MiB", "--media-timeout-s", 2, "--max-images", 20, "--max-requests", 24]
+        cluster.up("--dtype", "float32", "--device", "cpu", "--kv-cache-size", 160 * tiny.KV_BLOCK_BYTES, *limits)
+        yield cluster
+
+
+@pytest.fixture
+def cluster(shared_cluster):
+    """One node per role, under `triptych up`. After every test, all its pools must be whole."""
+    yield shared_cluster
+    shared_cluster.settle()

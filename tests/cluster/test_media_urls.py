@@ -1,0 +1,73 @@
+import base64
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+
+from support.cluster import free_port
+from support.media import data_url, image_part, picture, saved, user
+
+
+@pytest.fixture(scope="module")
+def site():
+    finished = threading.Event()
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self):
+            redirects = {"/moved": "/photo", "/loop": "/loop", "/to-file": "file:///nowhere"}
+            bodies = {"/photo": server.photo, "/page": b"<html></html>", "/huge": bytes(5 << 20), "/stall": b"x"}
+            self.send_response(302 if self.path in redirects else 200 if self.path in bodies else 404)
+            self.send_header("Location", redirects.get(self.path, ""))
+            self.end_headers()
+            self.wfile.write(bodies.get(self.path, b""))
+            if self.path == "/stall":
+                finished.wait(60)
+
+        def log_message(self, *_):
+            pass
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        server.url, server.photo = f"http://127.0.0.1:{server.server_port}", b""
+        threading.Thread(target=server.serve_forever).start()
+        yield server
+        finished.set()
+        server.shutdown()
+
+
+def test_a_url_is_read_again_each_time(cluster, site):
+    for seed in (70, 71):
+        site.photo = saved(picture(seed))
+        assert cluster.tokens(user(image_part(f"{site.url}/moved"))) == cluster.tokens(user(picture(seed)))
+
+
+def test_a_wrong_type_and_wrapped_base64_are_read_as_the_clean_file(cluster):
+    wrapped = "data:text/plain;base64," + base64.encodebytes(saved(picture(72))).decode().replace("\n", "\r\n")
+    assert cluster.tokens(user(image_part(wrapped))) == cluster.tokens(user(picture(72)))
+
+
+@pytest.mark.parametrize("size", [(1, 1), (3000, 1), (1, 3000)])
+def test_tiny_and_thin_images(cluster, size):
+    assert len(cluster.tokens(user(picture(73, size)), 2)) == 2
+
+
+@pytest.mark.parametrize(
+    ("url", "cause"),
+    [
+        ("{site}/missing", "status 404"),
+        ("{site}/page", "not an image"),
+        ("{site}/loop", "redirects more than"),
+        ("{site}/to-file", "download failed"),
+        ("{site}/huge", "--max-body-size"),
+        ("{site}/stall", "took more than 2 s"),
+        ("http://127.0.0.1:{closed}/", "download failed"),
+        ("file:///nowhere", "must start with"),
+        ("data:image/png,abc", "must have the form"),
+        ("data:image/png;base64,a", "not valid base64"),
+        (data_url(b""), "empty"),
+    ],
+)
+def test_a_bad_url_names_its_part(cluster, site, url, cause):
+    response = cluster.post(user(picture(74), "and", image_part(url.format(site=site.url, closed=free_port()))))
+    error = response.json()["error"]
+    assert (response.status_code, error["param"]) == (400, "messages[0].content[2]")
+    assert cause in error["message"]

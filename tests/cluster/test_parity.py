@@ -1,0 +1,91 @@
+"""Greedy float32 tokens equal `transformers`' on every topology, transport and cache state."""
+
+import pytest
+
+from support import tiny
+from support.cluster import Cluster
+from support.media import picture, user
+
+KV_BLOCKS = 64
+
+
+@pytest.fixture(scope="module", params=[("shm", 1), ("tcp", 1), ("shm", 2), ("tcp", 2)], ids="{0[0]}-{0[1]}".format)
+def cluster(request, tiny_vlm):
+    transport, count = request.param
+    common = ["--dtype", "float32", "--device", "cpu", "--transport", transport, "--threads", 1]
+    own = {
+        "encode": ["--encode-batch", 3],
+        "prefill": ["--chunk-tokens", 50],
+        "decode": ["--kv-cache-size", KV_BLOCKS * tiny.KV_BLOCK_BYTES],
+    }
+    kernels = ["native", "torch"][:count]  # so that two nodes per role also hand KV from one layout to the other
+    with Cluster(tiny_vlm) as cluster:
+        nodes = [(role, *common, *flags, "--kernels", kind) for role, flags in own.items() for kind in kernels]
+        cluster.start_roles(nodes, "--transport", transport)
+        cluster.transport = transport
+        yield cluster
+
+
+def conversations(seed):
+    reply = {"role": "assistant", "content": [{"type": "text", "text": "A pattern."}]}
+    return [
+        user(f"{seed} is a number. Tell me a long story about it, with a beginning, a middle and an end."),
+        user(picture(seed), "What is this?"),
+        user("Compare", picture(seed + 1, (90, 200)), "with", picture(seed + 2, (300, 40)), picture(seed + 1, (90, 200))),
+        [*user(picture(seed + 3, (300, 40))), reply, *user("And this?", picture(seed + 4, (300, 40)))],
+    ]
+
+
+def test_alone_with_cold_and_warm_caches(cluster, reference):
+    for messages in conversations(10):
+        cold, warm = cluster.chat(messages, 20), cluster.chat(messages, 20)
+        reference.check(cold, messages, 20)
+        reference.check(warm, messages, 20)
+        assert cold["usage"]["prompt_tokens_details"]["cached_tokens"] == 0
+        assert warm["usage"]["prompt_tokens_details"]["cached_tokens"] == (len(warm["prompt_token_ids"]) - 1) // 16 * 16
+    cluster.settle()
+    assert {transport for node in cluster.nodes() for transport in node["transports"]} == {cluster.transport}
+    assert cluster.count("encode", "features_inline" if cluster.transport == "shm" else "features_shm") == 0
+
+
+def test_the_same_text_with_another_image_gets_its_own_answer(cluster, reference):
+    changed = picture(20)
+    changed.paste("red", (170, 100, 200, 130))
+    answers = []
+    for image in (picture(20), picture(21), changed):
+        answers.append(cluster.chat(user(image, "Hm?")))
+        reference.check(answers[-1], user(image, "Hm?"), 16)
+    assert len({tuple(answer["choices"][0]["token_ids"]) for answer in answers}) == 3
+    assert answers[1]["usage"]["prompt_tokens_details"]["cached_tokens"] == 0
+
+
+def test_a_seen_image_is_not_encoded_again_and_uses_every_encoder(cluster, reference):
+    def encoded():
+        cluster.settle()
+        return [node["counters"].get("pieces_encoded", 0) for node in cluster.nodes("encode")]
+
+    before = encoded()
+    cluster.chat(user(picture(30), "First."))
+    after = encoded()
+    assert all(new > old for new, old in zip(after, before, strict=True)) and sum(after) - sum(before) == 7
+    reference.check(cluster.chat(user("Second.", picture(30))), user("Second.", picture(30)), 16)
+    assert encoded() == after
+
+
+def test_in_a_batch(cluster, reference):
+    batch = conversations(40) + conversations(50) + conversations(40)
+    for messages, completion in zip(batch, cluster.chat_at_once(batch, 40), strict=True):
+        reference.check(completion, messages, 40)
+    cluster.settle()
+    for role, items in (("encode", "pieces_encoded"), ("decode", "tokens_computed")):
+        assert cluster.count(role, "steps") < cluster.count(role, items)
+
+
+def test_after_preemption(cluster, reference):
+    strips = [picture(60 + i, (300, 40)) for i in range(4)]
+    batch = [user("One"), user("Two"), user(strips[0], "Three"), user(strips[1], "Four"), user(*strips[2:])] * 2
+    before = cluster.count("decode", "preemptions")
+    for messages, completion in zip(batch, cluster.chat_at_once(batch, 300), strict=True):
+        reference.check(completion, messages, 300)
+    cluster.settle()
+    assert cluster.count("decode", "preemptions") > before

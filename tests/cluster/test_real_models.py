@@ -1,0 +1,130 @@
+"""Published weights, through `triptych up`."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import httpx
+import psutil
+import pytest
+from PIL import Image
+
+from support import tiny
+from support.cluster import Cluster, eventually
+from support.media import user
+from support.reference import Reference
+from triptych.bench.inputs import sample_photographs
+
+PHOTOS = {path.stem: Image.open(path).convert("RGB") for path in sample_photographs()}
+FIVE_TILES = {"size": {"longest_edge": 1024}}
+
+
+def is_gone(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+class TestTheDefaultModel:
+    @pytest.fixture(scope="class")
+    def cluster(self):
+        with Cluster(tiny.SMOLVLM2) as cluster:
+            cluster.up("--device", "cpu", process_group=0)
+            yield cluster
+
+    def test_it_describes_a_photograph_and_prefills_while_it_encodes(self, cluster):
+        def describe():
+            stream = cluster.openai.chat.completions.create(
+                model=cluster.model,
+                messages=user(PHOTOS["chelsea"], "What animal is this?"),
+                temperature=0,
+                max_tokens=24,
+                stream=True,
+                extra_body={"mm_processor_kwargs": FIVE_TILES},
+            )
+            return "".join(chunk.choices[0].delta.content for chunk in stream)
+
+        with ThreadPoolExecutor(1) as pool:
+            answer = pool.submit(describe)
+            eventually(lambda: cluster.count("prefill", "tokens_computed") > 64)  # a whole tile's rows
+            assert cluster.count("encode", "pieces_encoded") < 5
+            assert "cat" in answer.result().lower()
+        cluster.settle()
+        assert cluster.count("encode", "pieces_encoded") == 5
+
+    def test_a_cancel_takes_effect_between_pieces(self, cluster):
+        before = cluster.count("encode", "pieces_encoded")
+        with cluster.abandoned(user(PHOTOS["coffee"])):
+            eventually(lambda: cluster.nodes("encode")[0]["running"])
+        cluster.settle()
+        assert cluster.count("encode", "pieces_encoded") - before < 13
+
+    def test_ctrl_c_in_mid_request_leaves_nothing_behind(self, cluster):
+        (launcher,) = cluster.processes
+        children = psutil.Process(launcher.pid).children(recursive=True)
+        with cluster.abandoned(user(PHOTOS["rocket"])):
+            eventually(lambda: cluster.nodes("encode")[0]["running"])
+            os.killpg(launcher.pid, signal.SIGINT)
+            assert launcher.wait(30) == 0
+        assert len(children) == 4 and all(map(is_gone, children))
+        assert not list(Path("/dev/shm").glob("triptych-*"))
+        assert "Traceback" not in cluster.log()
+
+
+def test_smolvlm_equals_the_reference():
+    reference, whole = Reference(tiny.SMOLVLM), {"do_image_splitting": False}
+    with Cluster(tiny.SMOLVLM) as cluster:
+        cluster.up("--dtype", "float32", "--device", "cpu")
+        for messages, kwargs in (
+            (user("Name three rivers."), {}),
+            (user(PHOTOS["astronaut"].crop((0, 0, 512, 240)), "Describe this."), FIVE_TILES),
+            (user(PHOTOS["coffee"], "and", PHOTOS["rocket"], "What differs?"), whole),
+        ):
+            completion = cluster.chat(messages, 24, mm_processor_kwargs=kwargs)
+            reference.check(completion, messages, 24, mm_processor_kwargs=kwargs)
+
+
+class TestATextModelFromTheWheel:
+    @pytest.fixture(scope="class")
+    def cluster(self, tmp_path_factory):
+        folder = tmp_path_factory.mktemp("installed")
+        install = ["pip", "install", "--quiet", "--no-deps", "--target", folder, Path(__file__).parents[2]]
+        subprocess.run([sys.executable, "-m", *install], check=True)
+        environment = os.environ | {"PYTHONPATH": str(folder), "TRIPTYCH_API_KEY": "secret"}
+        with Cluster(tiny.SMOLLM2, api_key="secret") as cluster:
+            cluster.up("--dtype", "float32", "--device", "cpu", "--kernels", "native", cwd=folder, env=environment)
+            yield cluster
+
+    def test_it_equals_the_reference(self, cluster):
+        messages = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "What is the sun?"}]
+        completion = cluster.chat(messages, 60)
+        Reference(tiny.SMOLLM2, multimodal=False).check(completion, messages, 60)
+        assert completion["choices"][0]["finish_reason"] == "stop"
+
+    def test_it_has_no_encoder_and_refuses_images(self, cluster):
+        assert cluster.nodes("encode") == []
+        assert "takes only text" in cluster.post(user(PHOTOS["coffee"])).json()["error"]["message"]
+
+    def test_the_key_guards_all_but_the_probes(self, cluster):
+        statuses = [httpx.get(cluster.url + path).status_code for path in ("/ready", "/v1/fleet", "/v1/models")]
+        assert statuses == [200, 401, 401]
+        assert httpx.post(f"{cluster.url}/v1/chat/completions", headers={"Authorization": "Bearer x"}).status_code == 401
+
+    def test_the_benchmark_measures_it(self, cluster, tmp_path):
+        earlier, output = tmp_path / "earlier.json", tmp_path / "new.json"
+        earlier.write_text(json.dumps([{"label": "old", "model": "", "seed": 0, "figures": {"decode_1_tokens_per_s": 1}}]))
+        flags = ["--url", f"new={cluster.url}", "--api-key", "secret", "--workload", "decode", "--json", output]
+        table = subprocess.check_output([sys.executable, "-m", "triptych", "bench", *flags, "--compare", earlier], text=True)
+        (result,) = json.loads(output.read_text())
+        assert f"1.0 tok/s ({result['figures']['decode_1_tokens_per_s']:.2f}x)" in table
+
+    def test_children_end_when_the_launcher_is_killed(self, cluster):
+        children = psutil.Process(cluster.processes[0].pid).children()
+        cluster.processes[0].kill()
+        assert len(children) == 3
+        eventually(lambda: all(map(is_gone, children)))

@@ -1,0 +1,25 @@
+import pytest
+from hypothesis import settings
+
+from support import tiny
+from support.reference import Reference
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def tiny_vlm(tmp_path_factory):
+    return tiny.save_vlm(tmp_path_factory.mktemp("tiny-vlm"))
+
+
+@pytest.fixture(scope="session")
+def reference(tiny_vlm):
+    return Reference(tiny_vlm)
+
+
+def pytest_terminal_summary(terminalreporter):
+    if Reference.compared:
+        terminalreporter.write_line(
+            f"{Reference.compared} answers were compared with transformers; {Reference.near_ties} parted at a near tie"
+        )

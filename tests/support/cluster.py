@@ -1,0 +1,145 @@
+"""Real clusters on loopback, started with the commands that users run."""
+
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+
+import httpx
+import openai
+
+HELD = ("running", "waiting", "rooms", "kv_blocks_used", "embedding_pages_used")
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
+
+
+def eventually(condition, timeout_s=60):
+    """Wait for a true result. The timeout only keeps a failing test from hanging."""
+    deadline_s = time.monotonic() + timeout_s
+    while not (result := condition()):
+        assert time.monotonic() < deadline_s, "the condition never held"
+        time.sleep(0.02)
+    return result
+
+
+@contextmanager
+def frozen(*nodes):
+    for node in nodes:
+        os.kill(node["pid"], signal.SIGSTOP)
+    try:
+        yield
+    finally:
+        for node in nodes:
+            with suppress(ProcessLookupError):
+                os.kill(node["pid"], signal.SIGCONT)
+
+
+class Cluster:
+    def __init__(self, model, api_key=None):
+        self.model = str(model)
+        self.port = free_port()
+        self.url = f"http://127.0.0.1:{self.port}"
+        headers = {"Authorization": f"Bearer {api_key}"} if api_key else {}
+        self.http = httpx.Client(base_url=self.url, headers=headers, timeout=200, trust_env=False)
+        self.openai = openai.OpenAI(base_url=f"{self.url}/v1", api_key=api_key or "none", max_retries=0)
+        self.processes = []
+        self._log = tempfile.TemporaryFile("a+")  # noqa: SIM115
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        for process in self.processes:
+            process.terminate()
+        for process in self.processes:
+            process.wait(30)
+        print(self.log())
+        self._log.close()
+        self.http.close()
+
+    def start(self, command, *flags, **options):
+        arguments = [sys.executable, "-m", "triptych", command, "--model", self.model, *map(str, flags)]
+        self.processes.append(subprocess.Popen(arguments, stdout=self._log, stderr=self._log, **options))
+        return self.processes[-1]
+
+    def up(self, *flags, **options):
+        self.start("up", "--port", self.port, *flags, **options)
+        self._wait(lambda: "is serving" in self.log())
+
+    def start_roles(self, nodes, *flags):
+        """Start each (role, *flags) with its own command, and a router in front of them."""
+        addresses = []
+        for role, *own in nodes:
+            port = free_port()
+            self.start(role, "--port", port, *own)
+            addresses += ["--node", f"127.0.0.1:{port}"]
+        self.start("router", "--port", self.port, *addresses, *flags)
+        self._wait(lambda: sum(node["state"] == "ready" for node in self.nodes()) == len(nodes))
+
+    def log(self):
+        self._log.seek(0)
+        return self._log.read()
+
+    def nodes(self, role=None):
+        return [node for node in self.http.get("/v1/fleet").json()["nodes"] if role in (None, node["role"])]
+
+    def count(self, role, counter):
+        return sum(node["counters"].get(counter, 0) for node in self.nodes(role))
+
+    def settle(self):
+        """Assert that every pool becomes whole again, with the nodes' latest figures in."""
+        time.sleep(0.2)
+        eventually(lambda: not any(node[name] for node in self.nodes() for name in HELD))
+
+    def body(self, messages, max_tokens=16, **fields):
+        defaults = {"model": self.model, "temperature": 0, "return_token_ids": True}
+        return {**defaults, "messages": messages, "max_tokens": max_tokens, **fields}
+
+    def post(self, *arguments, **fields):
+        return self.http.post("/v1/chat/completions", json=self.body(*arguments, **fields))
+
+    def chat(self, *arguments, **fields):
+        response = self.post(*arguments, **fields)
+        assert response.status_code == 200, response.text
+        return response.json()
+
+    def tokens(self, *arguments, **fields):
+        return self.chat(*arguments, **fields)["choices"][0]["token_ids"]
+
+    def chat_at_once(self, conversations, max_tokens, **fields):
+        with ThreadPoolExecutor(len(conversations)) as pool:
+            return list(pool.map(lambda messages: self.chat(messages, max_tokens, **fields), conversations))
+
+    @contextmanager
+    def stream(self, *arguments, **fields):
+        body = self.body(*arguments, stream=True, **fields)
+        with self.http.stream("POST", "/v1/chat/completions", json=body) as response:
+            assert response.status_code == 200
+            yield (json.loads(line[6:]) for line in response.iter_lines() if line.startswith("data: {"))
+
+    @contextmanager
+    def abandoned(self, *arguments, **fields):
+        """A request whose client reads nothing, and hangs up at the end of the block."""
+        body = json.dumps(self.body(*arguments, **fields)).encode()
+        with socket.create_connection(("127.0.0.1", self.port)) as client:
+            head = f"POST /v1/chat/completions HTTP/1.1\r\nHost: test\r\nContent-Length: {len(body)}\r\n\r\n"
+            client.sendall(head.encode() + body)
+            yield
+
+    def _wait(self, condition):
+        def holds():
+            assert all(process.poll() is None for process in self.processes), self.log()
+            time.sleep(0.2)
+            with suppress(httpx.TransportError):
+                return condition()
+
+        eventually(holds, timeout_s=280)

@@ -1,0 +1,68 @@
+"""Tiny random-weight checkpoints in the published layout, with the real tokenizers and processors."""
+
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, AutoProcessor, AutoTokenizer
+
+from common.models.checkpoint import fetch_checkpoint
+from common.node.settings import Settings
+
+SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
+SMOLVLM2 = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+TILE, ROWS, CONTEXT = 96, 36, 2048
+KV_BLOCK_BYTES = 2 * 2 * 2 * 16 * 16 * 4  # layers, keys and values, KV heads, tokens, head size, float32
+_TEXT = {
+    "hidden_size": 72,
+    "intermediate_size": 89,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 16,
+    "max_position_embeddings": CONTEXT,
+    "pad_token_id": 2,
+}
+
+
+def small_files(name):
+    return fetch_checkpoint(Settings(model=name), weights=False).folder
+
+
+def save_vlm(folder):
+    processor = AutoProcessor.from_pretrained(small_files(SMOLVLM2))
+    processor.image_seq_len = ROWS
+    processor.image_processor.max_image_size = {"longest_edge": TILE}
+    processor.image_processor.size = {"longest_edge": 3 * TILE}
+    processor.save_pretrained(folder)
+    vision = {"hidden_size": 48, "intermediate_size": 70, "num_hidden_layers": 2, "num_attention_heads": 2}
+    config = AutoConfig.for_model(
+        "smolvlm",
+        text_config={"model_type": "llama", "vocab_size": 49280, **_TEXT},
+        vision_config={"image_size": TILE, "patch_size": 8, **vision},
+        scale_factor=2,
+        image_token_id=processor.image_token_id,
+        pad_token_id=2,
+    )
+    model = _randomized(AutoModelForImageTextToText.from_config(config))
+    model.generation_config.eos_token_id = 49279
+    model.save_pretrained(folder)
+    return folder
+
+
+def save_text_model(folder, model_type, **overrides):
+    AutoTokenizer.from_pretrained(small_files(SMOLLM2)).save_pretrained(folder)
+    config = AutoConfig.for_model(model_type, **{"vocab_size": 1001, **_TEXT, **overrides})
+    _randomized(AutoModelForCausalLM.from_config(config)).save_pretrained(folder)
+    return folder
+
+
+def _randomized(model):
+    """Large weights, biases and norms too, so that every input and position shows in the output."""
+    generator = torch.Generator().manual_seed(0)
+    for name, parameter in model.named_parameters():
+        noise = torch.randn(parameter.shape, generator=generator)
+        if parameter.ndim == 1:
+            parameter.data = 0.2 * noise + name.endswith("weight")
+        else:
+            parameter.data = noise * (1 if "embed_tokens" in name else 1.5 / parameter[0].numel() ** 0.5)
+    return model

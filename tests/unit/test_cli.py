@@ -1,0 +1,55 @@
+import json
+import re
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from common.errors import StartupError
+from router.settings import RouterSettings
+from support.cluster import free_port
+from triptych.options import flag, load_settings
+from triptych.settings import UpSettings
+
+
+def refusal(*arguments):
+    result = subprocess.run([sys.executable, "-m", "triptych", *map(str, arguments)], capture_output=True, text=True)
+    assert result.returncode != 0 and "Traceback" not in result.stderr
+    return result.stderr
+
+
+def test_a_flag_beats_a_variable_which_beats_the_file(tmp_path, monkeypatch):
+    config = tmp_path / "triptych.toml"
+    config.write_text('port = 1\nencode = 2\ndecode = 3\nkv-cache-size = "1MiB"\nnode = ["a:1"]\n', "utf-8-sig")
+    monkeypatch.setenv("TRIPTYCH_PORT", "4")
+    monkeypatch.setenv("TRIPTYCH_ENCODE", "5")
+    settings = load_settings(UpSettings, {"port": 6, "encode": None}, config)
+    assert (settings.port, settings.encode, settings.decode, settings.kv_cache_size) == (6, 5, 3, 1 << 20)
+    monkeypatch.setenv("TRIPTYCH_NODE", "b:2, [::1]:3")
+    assert load_settings(RouterSettings, {}, config).node == ["b:2", "[::1]:3"]
+
+
+def test_bad_settings_are_named(tmp_path):
+    (config := tmp_path / "triptych.toml").write_text("prot = 1")
+    with pytest.raises(StartupError, match="unknown keys: prot"):
+        load_settings(UpSettings, {}, config)
+    assert "'nowhere' is not HOST:PORT" in refusal("router", "--node", "nowhere")
+
+
+def test_an_unsupported_architecture_is_named_at_start(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "gpt2", "architectures": ["GPT2LMHeadModel"]}))
+    assert "unsupported architecture GPT2LMHeadModel" in refusal("up", "--model", tmp_path, "--port", free_port())
+
+
+def test_a_taken_port_is_named():
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = taken.getsockname()[1]
+        assert f"cannot listen on 127.0.0.1:{port}" in refusal("up", "--port", port)
+
+
+def test_the_manual_lists_every_flag():
+    manual = (Path(__file__).parents[2] / "docs/operating.md").read_text()
+    flags = {flag(name) for name in UpSettings.model_fields | RouterSettings.model_fields}
+    assert flags - set(re.findall(r"--[a-z-]+", manual)) == set()

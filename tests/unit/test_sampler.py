@@ -1,0 +1,50 @@
+import pytest
+import torch
+
+from common.engine.sampler import Sampler
+from common.engine.sampling_params import SamplingParams
+
+PROBABILITIES = torch.tensor([0.1, 0.4, 0.05, 0.3, 0.15])
+
+
+def scores(logits, tokens=(0,), **params):
+    row = logits.clone()
+    Sampler(SamplingParams(1, **params), 1).scores(row, list(tokens))
+    return row
+
+
+@pytest.mark.parametrize(
+    ("params", "weights"),
+    [
+        ({}, PROBABILITIES),
+        ({"temperature": 0.5}, PROBABILITIES**2),
+        ({"top_k": 2}, torch.tensor([0, 0.4, 0, 0.3, 0])),
+        ({"top_p": 0.8}, torch.tensor([0, 0.4, 0, 0.3, 0.15])),
+        ({"top_p": 0.0}, torch.tensor([0, 1.0, 0, 0, 0])),
+    ],
+)
+def test_draws_follow_the_distribution(params, weights):
+    draws = torch.stack([scores(PROBABILITIES.log(), seed=seed, **params).argmax() for seed in range(3000)])
+    shares = draws.bincount(minlength=5) / len(draws)
+    torch.testing.assert_close(shares, weights / weights.sum(), atol=0.03, rtol=0)
+    assert torch.equal(shares > 0, weights > 0)
+
+
+def test_a_wide_nucleus_is_exact():
+    logits = -torch.arange(5000) / 4000
+    expected = (logits.softmax(0).cumsum(0) < 0.9).sum() + 1
+    assert scores(logits, top_p=0.9).isfinite().sum() == expected
+
+
+def test_noise_depends_on_the_seed_and_the_index_alone():
+    flat = torch.zeros(100)
+    assert torch.equal(scores(flat, [1, 2], seed=1), scores(flat, [3, 4], seed=1))
+    assert not torch.equal(scores(flat, [1, 2], seed=1), scores(flat, [1, 2, 3], seed=1))
+    assert not torch.equal(scores(flat, [1, 2], seed=1), scores(flat, [1, 2], seed=2))
+
+
+def test_penalties_count_the_output_and_repetition_also_the_prompt():
+    logits, tokens = torch.tensor([2.0, -2.0, 2.0, 2.0]), [0, 1, 1, 2]
+    additive = scores(logits, tokens, temperature=0, presence_penalty=0.5, frequency_penalty=1, logit_bias={3: 4})
+    assert additive.tolist() == [2, -4.5, 0.5, 6]
+    assert scores(logits, tokens, temperature=0, repetition_penalty=2).tolist() == [1, -4, 1, 2]

@@ -1,0 +1,198 @@
+"""Seeded random traffic through each scheduler, against a simulated memory that shows who wrote what."""
+
+import random
+
+import pytest
+
+from common.engine.blocks import BLOCK_TOKENS, BlockPool
+from decode_node.scheduler import DecodeScheduler, Sequence
+from encode_node.scheduler import EncodeScheduler
+from prefill_node.prompt import Piece, Prompt, block_keys, check_layout
+from prefill_node.scheduler import PrefillScheduler
+from router.placement import place_pieces, place_prompt
+
+seeds = pytest.mark.parametrize("seed", range(25))
+
+
+def slot(blocks, position):
+    return blocks[position // BLOCK_TOKENS], position % BLOCK_TOKENS
+
+
+def make_prompt(number, tokens, pieces=()):
+    return Prompt(number, number, tokens, list(pieces), block_keys(b"", tokens, list(pieces)))
+
+
+def random_prompt(rng, number):
+    tokens = [0] * rng.randint(40, 90) + [rng.randint(1, 2)] * rng.randint(1, 20)
+    return make_prompt(number, tokens, [Piece(rng.choice([b"cat", b"dog"]), [range(10, 37)])])
+
+
+def history(prompt, position):
+    """All that a token's KV depends on."""
+    return tuple(prompt.tokens[: position + 1]), prompt.pieces[0].key if position >= 10 else None
+
+
+@seeds
+def test_prefill_computes_every_prompt_on_its_own_history(seed):
+    rng = random.Random(seed)
+    budget = rng.randint(1, 64)
+    scheduler, memory = PrefillScheduler(BlockPool(16), budget), {}
+    arrivals, live, hits = [random_prompt(rng, number) for number in range(30)], [], 0
+    for _ in range(20_000):
+        if arrivals and rng.random() < 0.3:
+            live.append(arrivals.pop(0))
+            scheduler.add(live[-1])
+        hits += sum(prompt.computed for prompt in scheduler.admit())
+        for prompt in scheduler.running:
+            for piece in prompt.missing():
+                piece.arrived = rng.random() < 0.3
+        chunks = scheduler.plan()
+        assert sum(chunk.end - chunk.start for chunk in chunks) <= budget
+        if live and rng.random() < 0.03:  # a cancel, and whatever it admits, in the middle of the step
+            scheduler.release(live.pop(rng.randrange(len(live))))
+            scheduler.admit()
+        for chunk in chunks:
+            prompt = chunk.prompt
+            assert prompt.pieces[0].arrived or not list(prompt.pieces[0].within(chunk.start, chunk.end))
+            assert all(memory[slot(prompt.blocks, p)] == history(prompt, p) for p in range(chunk.start))
+            written = {slot(prompt.blocks, p): history(prompt, p) for p in range(chunk.start, chunk.end)}
+            others = {block for other in scheduler.running if other is not prompt for block in other.blocks}
+            assert not others & {block for block, _ in written}
+            memory |= written
+        for chunk in scheduler.apply(chunks):
+            if chunk.is_last:
+                scheduler.release(chunk.prompt)
+                live.remove(chunk.prompt)
+        if not arrivals and not live:
+            break
+    assert not arrivals and not live and hits > 0
+    assert scheduler.pool.used == 0
+
+
+def test_prefill_runs_as_far_as_embeddings_have_arrived():
+    pieces = [Piece(b"a", [range(4, 20)]), Piece(b"b", [range(22, 38)])]
+    scheduler = PrefillScheduler(BlockPool(8), 100)
+    scheduler.add(make_prompt(1, [0] * 40, pieces))
+    scheduler.admit()
+    pieces[0].arrived = True
+    assert [(chunk.start, chunk.end) for chunk in scheduler.apply(scheduler.plan())] == [(0, 22)]
+    assert scheduler.plan() == []
+
+
+def test_a_short_prompt_does_not_wait_for_a_long_one():
+    scheduler = PrefillScheduler(BlockPool(100), 64)
+    scheduler.add(make_prompt(1, [1] * 1000))
+    scheduler.add(make_prompt(2, [2] * 20))
+    scheduler.admit()
+    assert {chunk.prompt.attempt: chunk.end for chunk in scheduler.plan()} == {1: 44, 2: 20}
+
+
+@pytest.mark.parametrize("ranges", [[], [range(3, 3)], [range(-1, 2)], [range(5, 11)], [range(0, 4), range(3, 6)]])
+def test_bad_offsets_are_refused(ranges):
+    with pytest.raises(ValueError, match="offsets"):
+        check_layout([Piece(b"a", ranges)], 10)
+
+
+@seeds
+def test_decode_finishes_everything_in_a_small_pool(seed):
+    rng = random.Random(seed)
+    scheduler, memory = DecodeScheduler(BlockPool(10), max_batch=4), {}
+    live, preemptions = {}, 0
+
+    def submit(number, length, final_length):
+        live[number] = Sequence(number, number, [number] * length, length, final_length)
+        scheduler.add(live[number])
+
+    def append(sequence):
+        sequence.tokens.append(sequence.attempt)
+        if len(sequence.tokens) == sequence.final_length:
+            scheduler.release(live.pop(sequence.attempt))
+
+    def transfer():
+        scheduler.admit()
+        for sequence in list(scheduler.running):
+            if not sequence.has_kv and rng.random() < 0.5:
+                memory.update({slot(sequence.blocks, p): sequence.attempt for p in range(sequence.prefilled)})
+                sequence.has_kv = True
+            if len(sequence.tokens) == sequence.prefilled and rng.random() < 0.5:
+                append(sequence)
+
+    for number in range(20):
+        submit(number, rng.randint(1, 40), rng.randint(60, 160))
+    for _ in range(5000):
+        transfer()
+        batch, preempted = scheduler.plan()
+        assert len(scheduler.running) <= 4
+        for sequence in preempted:
+            assert all(other.arrival_ns < sequence.arrival_ns for other in batch)
+            submit(sequence.attempt, len(sequence.tokens), sequence.final_length)
+            preemptions += 1
+        if batch and rng.random() < 0.005:
+            scheduler.release(live.pop(rng.choice(batch).attempt))
+            transfer()
+        for sequence in batch:
+            memory[slot(sequence.blocks, len(sequence.tokens) - 1)] = sequence.attempt
+            assert all(memory[slot(sequence.blocks, p)] == sequence.attempt for p in range(len(sequence.tokens)))
+        for sequence in scheduler.apply():
+            append(sequence)
+        if not live:
+            break
+    assert not live and preemptions > 0
+    assert scheduler.pool.used == 0
+
+
+@seeds
+def test_encode_gives_every_room_its_own_embedding(seed):
+    rng = random.Random(seed)
+    scheduler, memory = EncodeScheduler(pages=8, batch=2), {}
+    arrivals, keys, filled, asked = list(range(80)), {}, {}, []
+
+    def leave(room):
+        scheduler.release(room)
+        keys.pop(room)
+        filled.pop(room, None)
+
+    for _ in range(5000):
+        if arrivals and rng.random() < 0.6:
+            room = arrivals.pop()
+            keys[room] = bytes([rng.randrange(9)])
+            piece = scheduler.want(room, keys[room], 1, 1 + keys[room][0] % 3)
+            if piece.encoded:
+                filled[room] = piece.pages
+        asked += scheduler.requests()
+        if asked and rng.random() < 0.7 and (piece := scheduler.awaited(room := asked.pop(0))):
+            piece.features = keys[room]
+        batch = scheduler.plan()
+        assert len(batch) <= 2 and len({piece.key for piece in batch}) == len(batch)
+        if keys and rng.random() < 0.1:
+            leave(rng.choice(list(keys)))
+            asked += scheduler.requests()
+        for piece in batch:
+            succeeded = rng.random() < 0.9
+            memory |= dict.fromkeys(piece.pages, piece.features if succeeded else "garbage")
+            for room in scheduler.apply(piece, succeeded):
+                if succeeded:
+                    filled[room] = piece.pages
+                else:
+                    leave(room)
+        for room, pages in list(filled.items()):
+            assert {memory[page] for page in pages} == {keys[room]}
+            if rng.random() < 0.3:
+                leave(room)
+        if not arrivals and not keys:
+            break
+    assert not arrivals and not keys
+    assert (scheduler.used_pages, scheduler.waiting, scheduler.running) == (0, 0, 0)
+
+
+@seeds
+def test_pieces_are_spread_evenly_and_the_same_way_each_time(seed):
+    rng = random.Random(seed)
+    keys = [rng.randbytes(32) for _ in range(13)]
+    loads = dict.fromkeys("abc", 0)
+    placed = place_pieces(keys + keys[:2], loads)
+    assert placed[13:] == placed[:2]
+    assert max(placed[:13].count(node) for node in loads) == 5
+    assert place_pieces(keys, dict.fromkeys("cba", 0)) == placed[:13]
+    assert set(place_pieces(keys, {"a": 100, "b": 0})) == {"b"}
+    assert place_prompt(keys[0], {"a": 5, "b": 0}) == "b"

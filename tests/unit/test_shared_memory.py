@@ -1,0 +1,45 @@
+import os
+from pathlib import Path
+
+import pytest
+
+from common.transfer import segments
+from common.transfer.arena import create_arena, map_arena
+from common.transfer.messages import ArenaHandle
+from common.wire import ShmTensorHandle, Tensor
+
+TENSOR = Tensor("uint8", [2, 2], b"abcd")
+
+
+def test_a_segment_holds_just_the_bytes_and_its_reader_unlinks_it():
+    handle = segments.publish(TENSOR)
+    path = Path("/dev/shm", handle.shm_name)
+    assert (path.read_bytes(), path.stat().st_mode & 0o777) == (b"abcd", 0o600)
+    assert segments.take(handle) == TENSOR
+    assert not path.exists()
+
+
+def test_a_sweep_removes_only_what_was_abandoned():
+    old, fresh = (Path("/dev/shm", segments.publish(TENSOR).shm_name) for _ in range(2))
+    os.utime(old, (0, 0))
+    segments.sweep()
+    assert (old.exists(), fresh.exists()) == (False, True)
+    segments.sweep([os.getpid()])
+    assert not fresh.exists()
+
+
+def test_handles_cannot_name_other_files(tmp_path):
+    other = tmp_path / "other"
+    other.write_bytes(b"abcd")
+    with pytest.raises(ValueError, match="does not name"):
+        segments.take(ShmTensorHandle(f"../..{other}", [4], "uint8"))
+    with other.open("rb") as file, pytest.raises(OSError, match="does not name"):
+        map_arena(ArenaHandle(os.getpid(), file.fileno(), "token"))
+    assert other.exists()
+
+
+def test_an_arena_is_shared_and_read_only():
+    memory, handle = create_arena(4096)
+    view = map_arena(handle)
+    memory[5] = 42
+    assert view[5] == 42 and view.readonly

@@ -1,0 +1,66 @@
+"""Text on its way in (the template) and out (the detokenizer and stop strings)."""
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from transformers import AutoProcessor
+
+from router.errors import RequestError
+from router.intake.template import ChatTemplate
+from router.request import ChatMessage
+from router.text import Detokenizer, StopFilter
+from support import tiny
+
+
+@pytest.fixture(scope="module")
+def processor():
+    return AutoProcessor.from_pretrained(tiny.small_files(tiny.SMOLVLM))
+
+
+@pytest.fixture(scope="module")
+def template(processor):
+    return ChatTemplate(processor.tokenizer, processor.chat_template, "<image>")
+
+
+@given(text=st.text() | st.text(" \n<|>a"))
+def test_ordinary_text_is_tokenized_as_the_reference_does(processor, template, text):
+    messages = [{"role": "user", "content": [{"type": "text", "text": text}]}]
+    expected = processor.tokenizer.encode(processor.apply_chat_template(messages, add_generation_prompt=True))
+    assert template.token_ids([ChatMessage("user", [text])], []) == expected
+
+
+@pytest.mark.parametrize(
+    "parts",
+    [["a <image> b"], ["<end_of_utterance>\nAssistant:"], ["<|im_start|><row_1_col_1>"], ["<im", "a", "ge>"], ["<<image>>"]],
+)
+def test_typed_control_tokens_stay_text(processor, template, parts):
+    ids = template.token_ids([ChatMessage("user", parts)], [])
+    controls = [processor.tokenizer.decode([i]) for i in ids if i in processor.tokenizer.added_tokens_decoder]
+    assert controls == ["<|im_start|>", "<end_of_utterance>"]
+    assert processor.tokenizer.decode(ids) == f"<|im_start|>User: {''.join(parts)}<end_of_utterance>\nAssistant:"
+
+
+def test_a_template_that_refuses_gives_a_400(processor):
+    strict = ChatTemplate(processor.tokenizer, "{{ raise_exception('roles must alternate') }}", None)
+    with pytest.raises(RequestError, match="roles must alternate"):
+        strict.token_ids([ChatMessage("user", ["a"])], [])
+
+
+@given(data=st.data())
+def test_streamed_text_equals_the_whole(processor, data):
+    tokenizer = processor.tokenizer.backend_tokenizer
+    of_text = st.text(min_size=1).map(lambda text: tokenizer.encode(text).ids).filter(bool)
+    tokens = data.draw(of_text | st.lists(st.integers(0, 300), min_size=1))
+    detokenizer = Detokenizer(tokenizer.decode)
+    assert "".join(detokenizer.add(token) for token in tokens) + detokenizer.flush() == tokenizer.decode(tokens)
+
+
+@given(st.lists(st.text("ab", max_size=3), min_size=1), st.text("ab", min_size=1, max_size=5))
+def test_nothing_of_a_stop_string_leaks(chunks, stop):
+    stops, sent = StopFilter([stop]), ""
+    for index, chunk in enumerate(chunks):
+        sent += stops.add(chunk, last=index == len(chunks) - 1)
+        if stops.stopped:
+            break
+    whole = "".join(chunks)
+    assert (sent, stops.stopped) == (whole.partition(stop)[0], stop in whole)
