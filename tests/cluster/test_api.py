@@ -26,7 +26,9 @@ def test_probes_models_and_fleet(cluster):
 def test_the_openai_client_streams_what_it_gets_whole(cluster):
     request = {"model": cluster.model, "messages": user(picture(1), "Hi"), "max_completion_tokens": 60, "seed": 5}
     whole = cluster.openai.chat.completions.create(**request)
-    *chunks, last = cluster.openai.chat.completions.create(**request, stream=True, stream_options={"include_usage": True})
+    *chunks, last = cluster.openai.chat.completions.create(
+        **request, stream=True, stream_options={"include_usage": True}
+    )
     assert "".join(chunk.choices[0].delta.content for chunk in chunks) == whole.choices[0].message.content
     assert chunks[0].choices[0].delta.role == "assistant"
     assert [chunk.choices[0].finish_reason for chunk in chunks] == [None] * (len(chunks) - 1) + ["length"]
@@ -39,7 +41,10 @@ def test_the_openai_client_streams_what_it_gets_whole(cluster):
 def test_the_first_tokens_count(cluster, reference, max_tokens):
     completion = cluster.chat(HELLO, max_tokens)
     reference.check(completion, HELLO, max_tokens)
-    assert (completion["usage"]["completion_tokens"], completion["choices"][0]["finish_reason"]) == (max_tokens, "length")
+    assert (completion["usage"]["completion_tokens"], completion["choices"][0]["finish_reason"]) == (
+        max_tokens,
+        "length",
+    )
 
 
 def test_stop_strings_also_in_the_first_token_and_across_tokens(cluster, reference):
@@ -61,7 +66,9 @@ def test_logit_bias_and_ignore_eos(cluster):
 def test_sampling_parameters(cluster):
     greedy = cluster.tokens(HELLO)
     assert cluster.tokens(HELLO, temperature=1, top_k=1) == cluster.tokens(HELLO, temperature=1, top_p=1e-9) == greedy
-    seeded = [cluster.tokens(HELLO, temperature=1, top_k=-1, seed=seed) for seed in (2**64 - 1, 2**64 - 1, -1, None, None)]
+    seeded = [
+        cluster.tokens(HELLO, temperature=1, top_k=-1, seed=seed) for seed in (2**64 - 1, 2**64 - 1, -1, None, None)
+    ]
     assert seeded[0] == seeded[1] and len(set(map(tuple, seeded))) == 4
 
 

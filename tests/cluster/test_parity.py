@@ -31,7 +31,9 @@ def conversations(seed):
     return [
         user(f"{seed} is a number. Tell me a long story about it, with a beginning, a middle and an end."),
         user(picture(seed), "What is this?"),
-        user("Compare", picture(seed + 1, (90, 200)), "with", picture(seed + 2, (300, 40)), picture(seed + 1, (90, 200))),
+        user(
+            "Compare", picture(seed + 1, (90, 200)), "with", picture(seed + 2, (300, 40)), picture(seed + 1, (90, 200))
+        ),
         [*user(picture(seed + 3, (300, 40))), reply, *user("And this?", picture(seed + 4, (300, 40)))],
     ]
 

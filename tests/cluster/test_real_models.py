@@ -101,7 +101,7 @@ class TestATextModelFromTheWheel:
             yield cluster
 
     def test_it_equals_the_reference(self, cluster):
-        messages = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "What is the sun?"}]
+        messages = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "What is 2 + 2?"}]
         completion = cluster.chat(messages, 60)
         Reference(tiny.SMOLLM2, multimodal=False).check(completion, messages, 60)
         assert completion["choices"][0]["finish_reason"] == "stop"
@@ -113,13 +113,19 @@ class TestATextModelFromTheWheel:
     def test_the_key_guards_all_but_the_probes(self, cluster):
         statuses = [httpx.get(cluster.url + path).status_code for path in ("/ready", "/v1/fleet", "/v1/models")]
         assert statuses == [200, 401, 401]
-        assert httpx.post(f"{cluster.url}/v1/chat/completions", headers={"Authorization": "Bearer x"}).status_code == 401
+        assert (
+            httpx.post(f"{cluster.url}/v1/chat/completions", headers={"Authorization": "Bearer x"}).status_code == 401
+        )
 
     def test_the_benchmark_measures_it(self, cluster, tmp_path):
         earlier, output = tmp_path / "earlier.json", tmp_path / "new.json"
-        earlier.write_text(json.dumps([{"label": "old", "model": "", "seed": 0, "figures": {"decode_1_tokens_per_s": 1}}]))
+        earlier.write_text(
+            json.dumps([{"label": "old", "model": "", "seed": 0, "figures": {"decode_1_tokens_per_s": 1}}])
+        )
         flags = ["--url", f"new={cluster.url}", "--api-key", "secret", "--workload", "decode", "--json", output]
-        table = subprocess.check_output([sys.executable, "-m", "triptych", "bench", *flags, "--compare", earlier], text=True)
+        table = subprocess.check_output(
+            [sys.executable, "-m", "triptych", "bench", *flags, "--compare", earlier], text=True
+        )
         (result,) = json.loads(output.read_text())
         assert f"1.0 tok/s ({result['figures']['decode_1_tokens_per_s']:.2f}x)" in table
 

@@ -5,7 +5,7 @@ from PIL import Image
 from router.intake.images import decode_image
 from support.media import picture, saved
 
-PICTURE = picture(0, (40, 24))
+PICTURE = picture(0, (120, 80))
 
 
 def decoded(data):
@@ -14,7 +14,16 @@ def decoded(data):
 
 @pytest.mark.parametrize(
     ("kind", "mode"),
-    [("PNG", "L"), ("PNG", "P"), ("GIF", "P"), ("BMP", "RGB"), ("TIFF", "CMYK"), ("JPEG", "CMYK"), ("WEBP", "RGB"), ("AVIF", "RGB")],
+    [
+        ("PNG", "L"),
+        ("PNG", "P"),
+        ("GIF", "P"),
+        ("BMP", "RGB"),
+        ("TIFF", "CMYK"),
+        ("JPEG", "CMYK"),
+        ("WEBP", "RGB"),
+        ("AVIF", "RGB"),
+    ],
 )
 def test_formats_and_modes_give_rgb(kind, mode):
     image = PICTURE.convert(mode)

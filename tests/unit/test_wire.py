@@ -95,7 +95,9 @@ def test_malformed_frames_are_refused(frames):
 
 i64, u64 = st.integers(-(2**63), 2**63 - 1), st.integers(0, 2**64 - 1)
 tensors = st.integers(0, 150).flatmap(
-    lambda n: st.builds(Tensor, st.sampled_from(["bfloat16", "<i2"]), st.just([n]), st.binary(min_size=2 * n, max_size=2 * n))
+    lambda n: st.builds(
+        Tensor, st.sampled_from(["bfloat16", "<i2"]), st.just([n]), st.binary(min_size=2 * n, max_size=2 * n)
+    )
 )
 items = st.builds(
     MultimodalDataItem,
