@@ -81,7 +81,7 @@ def test_penalties(cluster, reference):
 
 
 def test_a_seeded_answer_survives_preemption(cluster):
-    fields = {"temperature": 0.9, "top_p": 0.9, "seed": 3, "frequency_penalty": 0.5, "ignore_eos": True}
+    fields = {"temperature": 0.9, "top_k": 50, "top_p": 0.9, "seed": 3, "frequency_penalty": 0.5, "ignore_eos": True}
     alone, before = cluster.tokens(HELLO, 500, **fields), cluster.count("decode", "preemptions")
     assert [c["choices"][0]["token_ids"] for c in cluster.chat_at_once([HELLO] * 8, 500, **fields)] == [alone] * 8
     cluster.settle()

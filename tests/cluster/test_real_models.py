@@ -32,7 +32,8 @@ def is_gone(process):
 
 class TestTheDefaultModel:
     @pytest.fixture(scope="class")
-    def cluster(self):
+    @classmethod
+    def cluster(cls):
         with Cluster(tiny.SMOLVLM2) as cluster:
             cluster.up("--device", "cpu", process_group=0)
             yield cluster
@@ -91,7 +92,8 @@ def test_smolvlm_equals_the_reference():
 
 class TestATextModelFromTheWheel:
     @pytest.fixture(scope="class")
-    def cluster(self, tmp_path_factory):
+    @classmethod
+    def cluster(cls, tmp_path_factory):
         folder = tmp_path_factory.mktemp("installed")
         install = ["pip", "install", "--quiet", "--no-deps", "--target", folder, Path(__file__).parents[2]]
         subprocess.run([sys.executable, "-m", *install], check=True)

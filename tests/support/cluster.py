@@ -14,6 +14,8 @@ from contextlib import contextmanager, suppress
 import httpx
 import openai
 
+from support.forked import ForkedCommand
+
 HELD = ("running", "waiting", "rooms", "kv_blocks_used", "embedding_pages_used")
 
 
@@ -52,7 +54,7 @@ class Cluster:
         self.http = httpx.Client(base_url=self.url, headers=headers, timeout=200, trust_env=False)
         self.openai = openai.OpenAI(base_url=f"{self.url}/v1", api_key=api_key or "none", max_retries=0)
         self.processes = []
-        self._log = tempfile.TemporaryFile("a+")  # noqa: SIM115
+        self._log = tempfile.NamedTemporaryFile("a+")  # noqa: SIM115
 
     def __enter__(self):
         return self
@@ -66,13 +68,12 @@ class Cluster:
         self._log.close()
         self.http.close()
 
-    def start(self, command, *flags, **options):
-        arguments = [sys.executable, "-m", "triptych", command, "--model", self.model, *map(str, flags)]
-        self.processes.append(subprocess.Popen(arguments, stdout=self._log, stderr=self._log, **options))
-        return self.processes[-1]
+    def start(self, command, *flags):
+        self.processes.append(ForkedCommand([command, "--model", self.model, *map(str, flags)], self._log.name))
 
     def up(self, *flags, **options):
-        self.start("up", "--port", self.port, *flags, **options)
+        arguments = [sys.executable, "-m", "triptych", "up", "--model", self.model, "--port", self.port, *flags]
+        self.processes.append(subprocess.Popen(map(str, arguments), stdout=self._log, stderr=self._log, **options))
         self._wait(lambda: "is serving" in self.log())
 
     def start_roles(self, nodes, *flags):
