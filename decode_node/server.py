@@ -30,6 +30,10 @@ class _Request:
     ticket: Ticket
     sampler: Sampler
 
+    def span(self) -> Span:
+        tokens, blocks, delta = self.sequence.tokens, self.sequence.blocks, self.work.position_delta
+        return Span(tokens, len(tokens) - 1, len(tokens), blocks, self.sampler, position_delta=delta)
+
 
 class DecodeServer(NodeServer):
     role = Role.DECODE
@@ -70,9 +74,7 @@ class DecodeServer(NodeServer):
             self.reply(Preempted(sequence.attempt))
         if not batch:
             return bool(preempted)
-        spans = [
-            Span(s.tokens, len(s.tokens) - 1, len(s.tokens), s.blocks, self._requests[s.attempt].sampler) for s in batch
-        ]
+        spans = [self._requests[sequence.attempt].span() for sequence in batch]
         try:
             tokens = dict(zip(batch, await self.on_compute_thread(partial(self._engine.step, spans)), strict=True))
         except Exception as error:

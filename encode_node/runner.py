@@ -24,10 +24,10 @@ class Job:
 
 class EncodeRunner:
     def __init__(self, checkpoint: Checkpoint, weights: Weights, compute: Compute, pool_bytes: int) -> None:
-        if checkpoint.family.tower is None:
+        if not checkpoint.has_tower:
             raise StartupError(f"{checkpoint.id.name} is text-only, so it needs no encode node")
         self._tower = checkpoint.family.tower(checkpoint, weights, compute)
-        self._width: int = checkpoint.config.get_text_config().hidden_size
+        self._width = checkpoint.embedding_width
         page_bytes = EMBEDDING_ROWS_PER_PAGE * self._width * compute.dtype.itemsize
         self.pool = Pages(max(1, pool_bytes // page_bytes), page_bytes, torch.device("cpu"), shared=True)
         self._rows = self.pool.data.view(compute.dtype).view(-1, EMBEDDING_ROWS_PER_PAGE, self._width)

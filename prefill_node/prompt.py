@@ -4,7 +4,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 import msgspec
+import numpy as np
 from blake3 import blake3
+from numpy.typing import NDArray
 
 from common.engine.blocks import BLOCK_TOKENS
 
@@ -60,8 +62,10 @@ def check_layout(pieces: list[Piece], tokens: int) -> None:
             end = positions.stop
 
 
-def block_keys(salt: bytes, tokens: list[int], pieces: list[Piece]) -> list[bytes]:
-    """A key for each full block. It covers all tokens and all media up to the block's end."""
+def block_keys(
+    salt: bytes, tokens: list[int], pieces: list[Piece], mrope_positions: NDArray[np.int64] | None = None
+) -> list[bytes]:
+    """A key for each full block. It covers all tokens, media and positions up to the block's end."""
     media: dict[int, list[tuple[bytes, int, int]]] = {}
     for piece in pieces:
         for positions in piece.ranges:
@@ -69,7 +73,9 @@ def block_keys(salt: bytes, tokens: list[int], pieces: list[Piece]) -> list[byte
                 media.setdefault(index, []).append((piece.key, positions.start, positions.stop))
     keys, key = [], salt
     for index in range(len(tokens) // BLOCK_TOKENS):
-        block = tokens[index * BLOCK_TOKENS : (index + 1) * BLOCK_TOKENS]
-        key = blake3(msgspec.msgpack.encode((key, block, media.get(index)))).digest()
+        block = slice(index * BLOCK_TOKENS, (index + 1) * BLOCK_TOKENS)
+        # The same frames at another rate have other positions. Text before the first piece has the usual ones.
+        places = mrope_positions[:, block].tobytes() if mrope_positions is not None and index in media else None
+        key = blake3(msgspec.msgpack.encode((key, tokens[block], media.get(index), places))).digest()
         keys.append(key)
     return keys

@@ -5,7 +5,9 @@ from dataclasses import dataclass, field
 from functools import partial
 
 import msgspec
+import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from common import wire
 from common.engine.blocks import BLOCK_TOKENS, BlockPool
@@ -34,6 +36,7 @@ class _Request:
     work: Prefill
     prompt: Prompt
     tickets: dict[Piece, Ticket]
+    mrope_positions: NDArray[np.int64] | None
     embeddings: dict[Piece, torch.Tensor] = field(default_factory=dict)
     offered_blocks: int = 0
 
@@ -50,6 +53,7 @@ class PrefillServer(NodeServer):
     async def start(self, checkpoint: Checkpoint, weights: Weights, compute: Compute) -> int:
         load = partial(Engine, checkpoint, weights, compute, self.settings.kv_cache_size, shared=True)
         self._engine = engine = await self.on_compute_thread(load)
+        self._embedding_width = checkpoint.embedding_width
         self._salt = msgspec.msgpack.encode((checkpoint.id, compute.dtype_name, weights.digest))
         chunk_tokens = self.settings.chunk_tokens or _CHUNK_TOKENS[compute.device.type]
         self._scheduler = PrefillScheduler(BlockPool(engine.blocks), chunk_tokens)
@@ -62,13 +66,14 @@ class PrefillServer(NodeServer):
         if len(self._scheduler.waiting) >= self.settings.max_waiting:
             raise OverloadedError
         self._engine.check(message)
-        tickets = _read_pieces(message, wire.decode(frames, wire.MultimodalInputs))
+        inputs = wire.decode(frames, wire.MultimodalInputs)
+        tickets, positions = _read_pieces(message, inputs), _read_positions(message, inputs)
         if message.kv:
             self._rooms.open(message.kv.bootstrap_room)
             self._attempt_by_room[message.kv.bootstrap_room] = message.attempt
-        keys = block_keys(self._salt, message.token_ids, list(tickets))
+        keys = block_keys(self._salt, message.token_ids, list(tickets), positions)
         prompt = Prompt(message.attempt, message.arrival_ns, message.token_ids, list(tickets), keys)
-        self._requests[message.attempt] = _Request(message, prompt, tickets)
+        self._requests[message.attempt] = _Request(message, prompt, tickets, positions)
         self._scheduler.add(prompt)
         self._admit()
 
@@ -131,7 +136,7 @@ class PrefillServer(NodeServer):
                 self._offer_kv(request)
 
     def _pull(self, request: _Request, piece: Piece) -> None:
-        dtype, width = self._engine.compute.dtype, self._engine.shape.hidden
+        dtype, width = self._engine.compute.dtype, self._embedding_width
         count, page_bytes = embedding_pages(piece.rows), EMBEDDING_ROWS_PER_PAGE * width * dtype.itemsize
         pages = Pages(count, page_bytes, torch.device("cpu"))
 
@@ -154,7 +159,8 @@ class PrefillServer(NodeServer):
             for position, rows in piece.within(chunk.start, chunk.end)
         ]
         sampler = Sampler(request.work.sampling, request.work.prompt_tokens) if chunk.is_last else None
-        return Span(chunk.prompt.tokens, chunk.start, chunk.end, chunk.prompt.blocks, sampler, media)
+        positions = None if request.mrope_positions is None else request.mrope_positions[:, chunk.start : chunk.end]
+        return Span(chunk.prompt.tokens, chunk.start, chunk.end, chunk.prompt.blocks, sampler, media, positions)
 
     def _finish(self, request: _Request, token: int | None) -> None:
         work = request.work
@@ -196,3 +202,12 @@ def _read_pieces(work: Prefill, inputs: wire.MultimodalInputs) -> dict[Piece, Ti
         tickets[Piece(key, [range(first, last + 1) for first, last in item.offsets or []])] = ticket
     check_layout(list(tickets), len(work.token_ids))
     return tickets
+
+
+def _read_positions(work: Prefill, inputs: wire.MultimodalInputs) -> NDArray[np.int64] | None:
+    positions = inputs.mrope_positions
+    if positions is None:
+        return None
+    if (positions.dtype, positions.shape) != ("int64", [3, len(work.token_ids)]):
+        raise ValueError(f"mrope_positions must be int64 of shape [3, {len(work.token_ids)}], not {positions}")
+    return np.frombuffer(positions.data, np.int64).reshape(3, -1)

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import msgspec
+import numpy as np
 
 from common import wire
 from common.engine.sampling_params import SamplingParams
@@ -67,6 +68,7 @@ class Attempt:
         self._id = secrets.randbits(63)
         self._team = team
         self._transport = transport
+        self._position_delta = prompt.position_delta
         self._first_index = self._next_index = len(output)
         self._events: asyncio.Queue[int | Exception] = asyncio.Queue()  # at most max_tokens long
         self._assigned: Counter[Node] = Counter()
@@ -89,7 +91,7 @@ class Attempt:
         items = [placed.item(encode_handshake=msgspec.structs.asdict(placed.ticket)) for placed in self._pieces]
         kv = Ticket(*self._prefill.address, new_room()) if self._decode else None
         work = protocol.Prefill(**msgspec.structs.asdict(self._work), piece_keys=keys, kv=kv)
-        self._submit(self._prefill, work, wire.encode(wire.MultimodalInputs(items)))
+        self._submit(self._prefill, work, wire.encode(_inputs(items, prompt, len(output))))
 
     async def next_token(self, timeout_s: float) -> int:
         if self._events.empty():
@@ -156,7 +158,9 @@ class Attempt:
                 piece, room = placed.piece, placed.ticket.bootstrap_room
                 self._submit(placed.encoder, protocol.Offer(self._id, self._work.model, piece.key, piece.rows, room))
         if self._decode:
-            self._submit(self._decode, protocol.Decode(**msgspec.structs.asdict(self._work), ticket=admitted.ticket))
+            work = msgspec.structs.asdict(self._work)
+            decode = protocol.Decode(**work, ticket=admitted.ticket, position_delta=self._position_delta)
+            self._submit(self._decode, decode)
 
     def _send_features(self, placed: _Placed) -> None:
         encoder, ticket = placed.encoder, placed.ticket
@@ -202,6 +206,18 @@ class Attempt:
         node.send(work, frames or ())
         if node.lost:  # since it was chosen
             self.on_lost(node, node.lost)
+
+
+def _inputs(items: list[wire.MultimodalDataItem], prompt: Prompt, output_tokens: int) -> wire.MultimodalInputs:
+    if prompt.mrope_positions is None:
+        return wire.MultimodalInputs(items)
+    later = np.arange(output_tokens) + len(prompt.token_ids) + prompt.position_delta
+    positions = np.hstack([prompt.mrope_positions, np.tile(later, (3, 1))])
+    return wire.MultimodalInputs(
+        items,
+        mrope_positions=wire.Tensor("int64", positions.shape, positions.data),
+        mrope_position_delta_scalar=prompt.position_delta,
+    )
 
 
 def _affinity(prompt: Prompt) -> bytes:

@@ -11,10 +11,11 @@ from common.models.checkpoint import fetch_checkpoint
 from common.node.address import Address
 from common.transfer import segments
 from router.api.app import create_app
+from router.chat_model import ChatModel
 from router.fleet import Fleet
-from router.model import ServedModel
 from router.service import Service
 from router.settings import RouterSettings
+from router.speech_model import SpeechModel
 
 log = logging.getLogger(__name__)
 
@@ -27,7 +28,8 @@ async def serve(settings: RouterSettings) -> None:
     listener = address.listen()
     torch.set_num_threads(1)  # media workers are the router's parallelism
     segments.sweep()
-    model = ServedModel(fetch_checkpoint(settings, weights=False), settings)
+    checkpoint = fetch_checkpoint(settings, weights=False)
+    model = SpeechModel(checkpoint, settings) if checkpoint.transcribes else ChatModel(checkpoint, settings)
     fleet = Fleet([Address.parse(node) for node in settings.node], settings.node_wait_s)
     config = uvicorn.Config(
         create_app(Service([model], fleet, settings), settings),

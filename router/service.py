@@ -1,44 +1,30 @@
-"""The life of a request, from its messages to its last token, over as many attempts as it takes."""
+"""What the router does, whichever API asks."""
 
-import asyncio
-import logging
 import secrets
 import time
 from collections.abc import AsyncGenerator
-from contextlib import aclosing
-from dataclasses import dataclass, field
+from contextlib import aclosing, closing
 from typing import Any
 
 from common.engine.sampling_params import SamplingParams
-from router.attempt import Attempt, InterruptedAttemptError, PreemptedError
+from router.chat_model import ChatModel
 from router.errors import RequestError, too_long
 from router.fleet import Fleet
-from router.model import ServedModel
-from router.request import ChatRequest, Prompt
+from router.generation import Answer, Generator
+from router.request import ChatRequest, SpeechRequest
 from router.settings import ServingSettings
+from router.speech_model import SpeechModel
 from router.text import Detokenizer, StopFilter
+from router.transcription import Transcription
 
-log = logging.getLogger(__name__)
-
-_MAX_INTERRUPTIONS = 3  # so that a request that crashes nodes cannot take the fleet down
-_RETRY_DELAY_S = 0.05  # a peer may report a dead node just before we notice it ourselves
-
-
-@dataclass
-class Answer:
-    """A request's progress so far."""
-
-    prompt: Prompt
-    token_ids: list[int] = field(default_factory=list)
-    cached_tokens: int = 0
-    finish_reason: str | None = None
+ServedModel = ChatModel | SpeechModel
 
 
 class Service:
     def __init__(self, models: list[ServedModel], fleet: Fleet, settings: ServingSettings) -> None:
         self.models = {model.id.name: model for model in models}
         self.fleet = fleet
-        self._settings = settings
+        self._generator = Generator(fleet, settings)
 
     def check_ready(self) -> None:
         for model in self.models.values():
@@ -60,11 +46,13 @@ class Service:
         """Yields once for each token, with the text that it adds. Closing this cancels the work on every node."""
         arrival_ns = time.time_ns()
         model = self.model(request.model)
+        if not isinstance(model, ChatModel):
+            raise RequestError(f"{request.model} is a speech model; use /v1/audio/transcriptions", param="model")
         limit = (await self.fleet.wait_for_team(model.id, needs_encoder=False)).max_tokens
         answer = Answer(await model.prompt(request, limit))
         sampling = _sampling(request, model, len(answer.prompt.token_ids), limit)
         detokenizer, stops = Detokenizer(model.tokenizer.decode), StopFilter(request.stop)
-        async with aclosing(self._generate(answer, sampling, arrival_ns)) as tokens:
+        async with aclosing(self._generator.tokens(answer, sampling, arrival_ns)) as tokens:
             async for token in tokens:
                 reason = sampling.finish_reason(token, len(answer.token_ids))
                 text = "" if reason == "stop" else detokenizer.add(token)
@@ -75,33 +63,21 @@ class Service:
                 yield text, answer
         yield text, answer  # after the nodes were told, so that a slow reader holds nothing of theirs
 
-    async def _generate(self, answer: Answer, sampling: SamplingParams, arrival_ns: int) -> AsyncGenerator[int, None]:
-        """Preemption and failover are one operation: submit the prompt and the output so far again."""
-        prompt, output, settings = answer.prompt, answer.token_ids, self._settings
-        interruptions = 0
-        while True:
-            team = await self.fleet.wait_for_team(prompt.model, needs_encoder=bool(prompt.pieces))
-            attempt = Attempt(team, prompt, output, sampling, arrival_ns, settings.transport)
-            try:
-                while True:
-                    output.append(await attempt.next_token(settings.stall_timeout_s))
-                    if len(output) == 1:
-                        answer.cached_tokens = attempt.cached_tokens
-                    yield output[-1]
-            except PreemptedError:
-                continue
-            except InterruptedAttemptError as error:
-                interruptions += 1
-                if interruptions > _MAX_INTERRUPTIONS:
-                    message = f"the request failed {interruptions} times; last: {error}"
-                    raise RequestError(message, status=503, code="interrupted") from error
-                log.warning("resuming a request: %s", error)
-            finally:
-                attempt.close()
-            await asyncio.sleep(_RETRY_DELAY_S * interruptions)
+    async def transcribe(self, request: SpeechRequest) -> AsyncGenerator[tuple[str, float], None]:
+        """Yields at least once, with new text and the sound's duration in seconds."""
+        arrival_ns = time.time_ns()
+        model = self.model(request.model)
+        if not isinstance(model, SpeechModel):
+            raise RequestError(f"{request.model} is a chat model; use /v1/chat/completions", param="model")
+        limit = (await self.fleet.wait_for_team(model.id, needs_encoder=True)).max_tokens
+        transcription = Transcription(model, self._generator, request, limit, arrival_ns)
+        with closing(await model.read(request.file)) as sound:
+            async with aclosing(transcription.texts(sound)) as texts:
+                async for text in texts:
+                    yield text, sound.duration_s
 
 
-def _sampling(request: ChatRequest, model: ServedModel, prompt_tokens: int, limit: int) -> SamplingParams:
+def _sampling(request: ChatRequest, model: ChatModel, prompt_tokens: int, limit: int) -> SamplingParams:
     max_tokens = request.max_tokens or limit - prompt_tokens
     if prompt_tokens + max_tokens > limit:
         raise too_long(f"the prompt's {prompt_tokens} tokens and max_tokens {max_tokens} exceed the limit of {limit}")

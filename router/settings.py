@@ -14,14 +14,21 @@ class ServingSettings(Settings):
 
     api_key: str | None = Field(None, description="Require this bearer token on all routes but the probes.")
     max_requests: int = Field(1024, ge=1, description="Requests in progress. More get a 503.")
-    max_body_size: ByteSize = Field(
-        ByteSize(128 << 20), gt=0, description="Size of a request, and of its downloads together. Default: 128MiB."
+    max_body_size: ByteSize = Field(ByteSize(1 << 30), gt=0, description="Size of a JSON body. Default: 1GiB.")
+    body_buffer_size: ByteSize = Field(
+        ByteSize(2 << 30), gt=0, description="Size of all large JSON bodies in progress. Default: 2GiB."
     )
-    max_images: int = Field(256, ge=1, description="Images in one request.")
-    max_image_pixels: int = Field(120_000_000, ge=1, description="Pixels in one image.")
-    media_timeout_s: float = Field(20, gt=0, description="Time to download one image.")
+    max_media_size: ByteSize = Field(
+        ByteSize(4 << 30), gt=0, description="Size of a request's media files together. Default: 4GiB."
+    )
+    max_items: int = Field(256, ge=1, description="Images, videos and sounds in one request.")
+    max_pixels: int = Field(210_000_000, ge=1, description="Pixels in one image or frame.")
+    max_video_frames: int = Field(1024, ge=1, description="Frames sampled from one video.")
+    max_duration_s: float = Field(3 * 3600, gt=0, description="Length of one video or sound.")
+    media_timeout_s: float = Field(20, gt=0, description="Time that a download may stall.")
+    decoder_timeout_s: float = Field(60, gt=0, le=86_400, description="Time that a decoder may make no progress.")
     media_cache_size: ByteSize = Field(
-        ByteSize(256 << 20), ge=0, description="Size of the router's cache of cut images. Default: 256MiB."
+        ByteSize(256 << 20), ge=0, description="Size of the router's cache of cut media. Default: 256MiB."
     )
     node_wait_s: float = Field(30, ge=0, description="Time that a request waits for a missing role.")
     stall_timeout_s: float = Field(600, gt=0, description="Time that a request may go without a token.")

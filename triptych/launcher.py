@@ -55,8 +55,10 @@ class _Process:
             self._start()
 
     def clean_up(self) -> None:
-        if self.popen.stdin:
+        if self.popen.stdin and not self.popen.stdin.closed:
             self.popen.stdin.close()
+            with suppress(ProcessLookupError, PermissionError):
+                os.killpg(self.popen.pid, signal.SIGKILL)  # a router's decoders
         segments.sweep([self.popen.pid])
 
     def _start(self) -> None:

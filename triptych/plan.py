@@ -37,7 +37,7 @@ class Child:
 
 def plan_cluster(settings: UpSettings, checkpoint: Checkpoint) -> list[Child]:
     if checkpoint.has_tower and settings.encode == 0:
-        raise StartupError(f"{settings.model} has a vision tower, so --encode must be at least 1")
+        raise StartupError(f"{settings.model} has a tower for media, so --encode must be at least 1")
     counts = {
         Role.ENCODE: settings.encode if checkpoint.has_tower else 0,
         Role.PREFILL: settings.prefill,

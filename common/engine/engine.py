@@ -2,17 +2,16 @@
 
 import math
 from collections.abc import Callable
-from itertools import accumulate
 
 import torch
 
 from common.engine.blocks import BLOCK_TOKENS
 from common.engine.compute import Compute
+from common.engine.dense_model import DenseModel
 from common.engine.kv_pool import KvPool, block_bytes
-from common.engine.native_decoder import NativeDecoder
 from common.engine.shape import DecoderShape
 from common.engine.span import Span
-from common.engine.torch_decoder import TorchDecoder
+from common.engine.whisper_model import WhisperModel, WhisperShape
 from common.errors import StartupError
 from common.models.checkpoint import Checkpoint
 from common.models.weights import Weights
@@ -26,7 +25,7 @@ class Engine:
     def __init__(
         self, checkpoint: Checkpoint, weights: Weights, compute: Compute, kv_bytes: int | None, *, shared: bool
     ) -> None:
-        self.shape = shape = DecoderShape(checkpoint)
+        self.shape = shape = WhisperShape(checkpoint) if checkpoint.transcribes else DecoderShape(checkpoint)
         self.compute = compute
         self.blocks = (kv_bytes or _default_kv_bytes(compute.device)) // block_bytes(shape, compute)
         if self.blocks < 2:
@@ -36,16 +35,15 @@ class Engine:
             self.kv = KvPool(self.blocks, shape, compute, shared)
         except (OSError, torch.OutOfMemoryError) as error:
             raise StartupError(f"cannot allocate the KV pool; lower --kv-cache-size: {error}") from error
-        self._embedding = shape.read_embedding(weights).to(compute.device, compute.dtype, copy=True)
-        self._decoder: Callable[[torch.Tensor, list[Span], list[int]], torch.Tensor] = (
-            NativeDecoder(shape, weights, self.kv.tensor, self.max_tokens, compute.kernels)
-            if compute.kernels
-            else TorchDecoder(shape, weights, self.kv.tensor, self.max_tokens)
+        self._model: Callable[[list[Span]], torch.Tensor] = (
+            WhisperModel(shape, weights, self.kv.tensor, compute)
+            if isinstance(shape, WhisperShape)
+            else DenseModel(shape, weights, self.kv.tensor, compute)
         )
 
     def check(self, work: Generation) -> None:
         """Refuse at the door what would otherwise fail a whole batch."""
-        if max([*work.token_ids, *work.sampling.logit_bias]) >= self.shape.vocabulary:
+        if max([*work.token_ids, *work.sampling.named_tokens]) >= self.shape.vocabulary:
             raise ValueError(f"a token id is outside the vocabulary of {self.shape.vocabulary}")
         total = work.prompt_tokens + work.sampling.max_tokens
         if total > self.max_tokens:
@@ -55,14 +53,7 @@ class Engine:
 
     def logits(self, spans: list[Span]) -> torch.Tensor:
         """Run the spans. Returns one row for each that has a sampler."""
-        ids = [token for span in spans for token in span.tokens[span.start : span.end]]
-        x = self._embedding[torch.tensor(ids, device=self.compute.device)].to(self.compute.activation_dtype)
-        ends = list(accumulate(span.end - span.start for span in spans))
-        for span, end in zip(spans, ends, strict=True):
-            for position, rows in span.media:
-                first = end - (span.end - position)
-                x[first : first + len(rows)] = rows
-        return self._decoder(x, spans, [end - 1 for span, end in zip(spans, ends, strict=True) if span.sampler])
+        return self._model(spans)
 
     def step(self, spans: list[Span]) -> list[int | None]:
         """The next token of each span that has a sampler, or None where its logits are not finite."""

@@ -1,17 +1,24 @@
 """The memory of a node's KV blocks."""
 
+from typing import Protocol
+
 import numpy as np
 
 from common.engine.blocks import BLOCK_TOKENS
 from common.engine.compute import Compute
-from common.engine.shape import DecoderShape
 from common.kernels.native import PANEL
 from common.transfer.pages import Pages
 
 _ROWS, _PANELS = "rows", "panels"
 
 
-def block_bytes(shape: DecoderShape, compute: Compute) -> int:
+class KvShape(Protocol):
+    layers: int
+    kv_heads: int
+    head_dim: int
+
+
+def block_bytes(shape: KvShape, compute: Compute) -> int:
     return shape.layers * 2 * shape.kv_heads * BLOCK_TOKENS * shape.head_dim * compute.dtype.itemsize
 
 
@@ -21,7 +28,7 @@ class KvPool:
     A tile is [token][head_dim] for the torch decoder, and panels (docs/kernels.md) for the native one.
     """
 
-    def __init__(self, blocks: int, shape: DecoderShape, compute: Compute, shared: bool) -> None:
+    def __init__(self, blocks: int, shape: KvShape, compute: Compute, shared: bool) -> None:
         layout = _PANELS if compute.kernels else _ROWS
         self.pages = Pages(blocks, block_bytes(shape, compute), compute.device, layout=layout, shared=shared)
         self.tensor = self.pages.data.view(compute.dtype).view(

@@ -6,7 +6,7 @@ from ctypes import c_float, c_int32, c_void_p
 
 import torch
 
-from common.engine.blocks import BLOCK_TOKENS, blocks_for
+from common.engine.native_attention import CBatch
 from common.engine.shape import DecoderShape, Linear
 from common.engine.span import Span
 from common.kernels.native import PANEL, CLinear, Kernels
@@ -24,16 +24,14 @@ class _CDecoder(ctypes.Structure):
     _fields_ = (
         ("layers", ctypes.POINTER(_CLayer)),
         ("head", CLinear),
-        *((name, c_void_p) for name in ("norm", "rotations", "kv")),
-        *((name, c_int32) for name in ("layer_count", "hidden", "heads", "kv_heads", "head_dim")),
+        ("norm", c_void_p),
+        *((name, c_int32) for name in ("hidden", "heads")),
         ("epsilon", c_float),
     )
 
 
 class NativeDecoder:
-    def __init__(
-        self, shape: DecoderShape, weights: Weights, kv: torch.Tensor, positions: int, kernels: Kernels
-    ) -> None:
+    def __init__(self, shape: DecoderShape, weights: Weights, kv: torch.Tensor, kernels: Kernels) -> None:
         self._kernels, self._kv, self._vocabulary = kernels, kv, shape.vocabulary
         layers = [
             _CLayer(
@@ -49,25 +47,17 @@ class NativeDecoder:
             (_CLayer * len(layers))(*layers),
             kernels.pack(shape.read_head(weights), None),
             kernels.keep(shape.read_norm(weights)),
-            kernels.keep(shape.rotations(positions)),
-            kv.data_ptr(),
-            *(shape.layers, shape.hidden, shape.heads, shape.kv_heads, shape.head_dim, shape.epsilon),
+            *(shape.hidden, shape.heads, shape.epsilon),
         )
 
-    def __call__(self, x: torch.Tensor, spans: list[Span], picks: list[int]) -> torch.Tensor:
-        """As `TorchDecoder`, but it overwrites `x`, which is contiguous float32."""
-        runs, tables, picked, row = array("i"), array("i"), array("i", picks), 0
-        for span in spans:
-            for block in range(span.start // BLOCK_TOKENS, blocks_for(span.end)):
-                start, end = max(span.start, block * BLOCK_TOKENS), min(span.end, (block + 1) * BLOCK_TOKENS)
-                runs.extend((row, end - start, start, len(tables)))
-                row += end - start
-            tables.extend(span.blocks)
-        logits = torch.empty(len(picks), self._vocabulary)
+    def __call__(
+        self, x: torch.Tensor, rotations: torch.Tensor, deepstack: torch.Tensor, spans: list[Span], picks: list[int]
+    ) -> torch.Tensor:
+        """As `TorchDecoder`, but it overwrites `x`. All three tensors are contiguous float32."""
+        logits, picked = torch.empty(len(picks), self._vocabulary), array("i", picks)
         self._kernels.library.run_decoder(
-            ctypes.byref(self._model),
-            *(x.data_ptr(), row),
-            *(runs.buffer_info()[0], len(runs) // 4, tables.buffer_info()[0]),
+            *(ctypes.byref(self._model), ctypes.byref(CBatch(self._kv, spans))),
+            *(x.data_ptr(), len(x), rotations.data_ptr(), deepstack.data_ptr(), len(deepstack)),
             *(picked.buffer_info()[0], len(picks), logits.data_ptr()),
             torch.get_num_threads(),
         )

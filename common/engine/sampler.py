@@ -27,6 +27,11 @@ class Sampler:
         if params.logit_bias:
             self._bias = self._bias or _sparse(params.logit_bias, logits)
             logits.index_add_(0, *self._bias)
+        if params.banned_first_tokens and len(tokens) == self._prompt_tokens:
+            logits[list(params.banned_first_tokens)] = -torch.inf
+        if allowed := list(params.allowed_tokens):
+            kept = logits[allowed]
+            logits.fill_(-torch.inf)[allowed] = kept
         if params.temperature < _GREEDY_BELOW:
             return
         logits /= params.temperature

@@ -5,6 +5,8 @@ from typing import Annotated, Literal
 import msgspec
 from msgspec import Meta
 
+_Token = Annotated[int, Meta(ge=0)]
+
 
 class SamplingParams(msgspec.Struct, frozen=True):
     max_tokens: Annotated[int, Meta(ge=1)]
@@ -16,8 +18,16 @@ class SamplingParams(msgspec.Struct, frozen=True):
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
     repetition_penalty: Annotated[float, Meta(gt=0)] = 1.0
-    logit_bias: dict[Annotated[int, Meta(ge=0)], float] = {}
+    logit_bias: dict[_Token, float] = {}
     stop_token_ids: frozenset[int] = frozenset()
+    allowed_tokens: tuple[_Token, ...] = ()
+    """If there are any, no other token is chosen."""
+    banned_first_tokens: tuple[_Token, ...] = ()
+
+    @property
+    def named_tokens(self) -> list[int]:
+        """Those that the sampler looks up in the logits."""
+        return [*self.logit_bias, *self.allowed_tokens, *self.banned_first_tokens]
 
     def finish_reason(self, token: int, output_tokens: int) -> Literal["stop", "length"] | None:
         """Why the output ends with `token`, its nth. The router and the decode node both go by this."""

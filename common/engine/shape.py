@@ -5,14 +5,14 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from common.errors import StartupError
 from common.models.checkpoint import Checkpoint
 from common.models.weights import Weights
 
-_TEXT_MODEL_TYPES = ("llama", "mistral", "qwen2", "qwen3")
+_TEXT_MODEL_TYPES = ("llama", "mistral", "qwen2", "qwen3", "qwen2_5_vl_text", "qwen3_vl_text")
 _ROPE_TYPES = ("default", "linear", "dynamic", "llama3", "yarn")  # within the context, none depends on length
+_EMBEDDING, _HEAD = "embed_tokens.weight", "lm_head.weight"
 
 Linear = tuple[torch.Tensor, torch.Tensor | None]
 """A weight and its bias."""
@@ -33,9 +33,8 @@ class LayerWeights:
 class DecoderShape:
     def __init__(self, checkpoint: Checkpoint) -> None:
         config: Any = checkpoint.config.get_text_config()
-        self._config = config
-        self._tied: bool = checkpoint.config.tie_word_embeddings
-        self._prefix = checkpoint.family.decoder_prefix
+        self.config = config
+        self._tied = any(getattr(c, "tie_word_embeddings", False) for c in (checkpoint.config, config))
         _require("language model", config.model_type, _TEXT_MODEL_TYPES)
         _require("activation", config.hidden_act, ("silu",))
         _require("RoPE type", config.rope_parameters["rope_type"], _ROPE_TYPES)
@@ -45,36 +44,27 @@ class DecoderShape:
         self.kv_heads: int = config.num_key_value_heads
         self.head_dim: int = getattr(config, "head_dim", None) or self.hidden // self.heads
         self.vocabulary: int = config.vocab_size
+        self.deepstack_levels = checkpoint.embedding_width // self.hidden - 1
         self.epsilon: float = config.rms_norm_eps
         # Up to its width, a sliding window is the same as the full attention that we compute.
         window = getattr(config, "sliding_window", None) or config.max_position_embeddings
         self.context: int = min(config.max_position_embeddings, window)
 
-    def rotations(self, positions: int) -> torch.Tensor:
-        """RoPE's table, [positions, (cos, sin), head_dim / 2] in float32."""
-        rope = self._config.rope_parameters
-        if rope["rope_type"] == "default":
-            frequencies = 1.0 / rope["rope_theta"] ** (torch.arange(0, self.head_dim, 2).float() / self.head_dim)
-            scale = 1.0
-        else:
-            frequencies, scale = ROPE_INIT_FUNCTIONS[rope["rope_type"]](self._config)
-        angles = torch.arange(positions).float()[:, None] * frequencies
-        return torch.stack((angles.cos(), angles.sin()), dim=1) * scale
-
     def read_embedding(self, weights: Weights) -> torch.Tensor:
-        return weights.get(f"{self._prefix}embed_tokens.weight", (self.vocabulary, self.hidden))
+        return weights.get(_prefix(weights) + _EMBEDDING, (self.vocabulary, self.hidden))
 
     def read_norm(self, weights: Weights) -> torch.Tensor:
-        return weights.get(f"{self._prefix}norm.weight", (self.hidden,))
+        return weights.get(f"{_prefix(weights)}norm.weight", (self.hidden,))
 
     def read_head(self, weights: Weights) -> torch.Tensor:
-        if self._tied and "lm_head.weight" not in weights:
+        name = weights.prefix("", _HEAD) + _HEAD
+        if self._tied and name not in weights:
             return self.read_embedding(weights)
-        return weights.get("lm_head.weight", (self.vocabulary, self.hidden))
+        return weights.get(name, (self.vocabulary, self.hidden))
 
     def read_layers(self, weights: Weights) -> Iterator[LayerWeights]:
         for index in range(self.layers):
-            yield self._read_layer(weights, f"{self._prefix}layers.{index}.")
+            yield self._read_layer(weights, f"{_prefix(weights)}layers.{index}.")
 
     def _read_layer(self, weights: Weights, prefix: str) -> LayerWeights:
         def linear(inputs: int, **parts: int) -> Linear:
@@ -85,10 +75,10 @@ class DecoderShape:
             return weight, torch.cat([weights.get(f"{name}bias", (n,)) for name, n in names.items()])
 
         def head_norm(name: str) -> torch.Tensor | None:
-            has_norm = self._config.model_type == "qwen3"
+            has_norm = self.config.model_type.startswith("qwen3")
             return weights.get(f"{prefix}self_attn.{name}.weight", (self.head_dim,)) if has_norm else None
 
-        q, kv, inner = (self.heads * self.head_dim, self.kv_heads * self.head_dim, self._config.intermediate_size)
+        q, kv, inner = (self.heads * self.head_dim, self.kv_heads * self.head_dim, self.config.intermediate_size)
         return LayerWeights(
             qkv=linear(self.hidden, self_attn__q=q, self_attn__k=kv, self_attn__v=kv),
             out=linear(q, self_attn__o=self.hidden),
@@ -99,6 +89,10 @@ class DecoderShape:
             q_norm=head_norm("q_norm"),
             k_norm=head_norm("k_norm"),
         )
+
+
+def _prefix(weights: Weights) -> str:
+    return weights.prefix("", _EMBEDDING)
 
 
 def _require(what: str, value: str, supported: tuple[str, ...]) -> None:

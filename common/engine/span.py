@@ -3,7 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from common.engine.sampler import Sampler
 
@@ -19,3 +21,7 @@ class Span:
     """Set when the span ends the sequence, so that a token is due."""
     media: Sequence[tuple[int, torch.Tensor]] = ()
     """Embedding rows that replace tokens, each run with its first position. They lie within the span."""
+    mrope_positions: NDArray[np.int64] | None = None
+    """Time, height and width of each token in the span, [3, tokens]."""
+    position_delta: int = 0
+    """Without `mrope_positions`, a token's rotary position is its index plus this."""

@@ -442,6 +442,78 @@ void run_attention(const float *q, const float *k, const float *v, int tokens, i
     }
 }
 
+/* ---- Paged attention ---- */
+
+/* Consecutive tokens of one sequence within one KV block. */
+typedef struct {
+    int32_t row, count, position, table_start;
+} Run;
+
+typedef struct {
+    weight_t *kv; /* [block][layer][keys, values][kv head][PANEL * head_dim] */
+    const Run *runs;
+    const int32_t *tables;
+    int32_t run_count, layer_count, kv_heads, head_dim;
+} Batch;
+
+static Head kv_head(const Batch *batch, int layer, int head, Run run) {
+    long size = PANEL * batch->head_dim, side = size * batch->kv_heads;
+    weight_t *keys = batch->kv + 2 * layer * side + head * size;
+    return (Head){keys, keys + side, batch->tables + run.table_start, 2 * side * batch->layer_count, batch->head_dim};
+}
+
+/* Each query sees the first `fixed` tokens or, if that is 0, those up to its own. Results go to `out`,
+ * or to `staged` as the input of a linear layer. */
+static void paged_attention(Worker *worker, const Batch *batch, int layer, const float *q, long q_stride, int heads,
+                            int fixed, float *out, input_t *staged) {
+    int dim = batch->head_dim, share = heads / batch->kv_heads;
+    long out_stride = out ? heads * dim : input_stride(heads * dim);
+    PHASE(task, (long)batch->run_count * batch->kv_heads) { /* queries that share a KV head share a tile */
+        Run run = batch->runs[task % batch->run_count];
+        int h = task / batch->run_count;
+        Head head = kv_head(batch, layer, h, run);
+        float *scores = score_scratch(fixed ? fixed : run.position + run.count);
+        for (int first = 0; first < run.count * share; first += ROWS) {
+            int rows = MIN(ROWS, run.count * share - first), visible[ROWS];
+            const float *queries[ROWS];
+            long targets[ROWS];
+            _Alignas(64) float result[ROWS][MAX_HEAD_DIM];
+            for (int r = 0; r < rows; r++) {
+                long t = (first + r) / share, column = (h * share + (first + r) % share) * dim;
+                queries[r] = q + (run.row + t) * q_stride + column;
+                targets[r] = (run.row + t) * out_stride + column;
+                visible[r] = fixed ? fixed : run.position + t + 1;
+            }
+            attend(&head, rows, queries, visible, dim, 1 / sqrtf(dim), scores, result);
+            for (int r = 0; r < rows; r++)
+                for (int d = 0; d < dim; d += LANES) {
+                    if (out) AT(out + targets[r] + d) = AT(result[r] + d);
+                    else store_inputs(staged + targets[r] + d, AT(result[r] + d));
+                }
+        }
+    }
+}
+
+/* k and v are [row][kv head][head_dim]. */
+void run_store(const Batch *batch, int layer, const float *k, const float *v, int threads) {
+#pragma omp parallel for num_threads(threads)
+    for (long task = 0; task < (long)batch->run_count * batch->kv_heads; task++) {
+        Run run = batch->runs[task / batch->kv_heads];
+        Head head = kv_head(batch, layer, task % batch->kv_heads, run);
+        for (long t = 0; t < run.count; t++) {
+            long at = ((run.row + t) * batch->kv_heads + task % batch->kv_heads) * batch->head_dim;
+            store_token(&head, run.position + t, k + at, v + at, batch->head_dim);
+        }
+    }
+}
+
+/* q and out are [row][head][head_dim]. */
+void run_paged_attention(const Batch *batch, int layer, const float *q, int heads, int fixed, float *out, int threads) {
+    Progress progress = {0};
+#pragma omp parallel num_threads(threads)
+    paged_attention(&(Worker){&progress, 0}, batch, layer, q, heads * batch->head_dim, heads, fixed, out, NULL);
+}
+
 /* ---- The decoder ---- */
 
 typedef struct {
@@ -453,28 +525,15 @@ typedef struct {
     const Layer *layers;
     Linear head;
     const float *norm;
-    const float *rotations; /* [position][cos, sin][head_dim / 2] */
-    weight_t *kv;           /* [block][layer][keys, values][kv head][PANEL * head_dim] */
-    int32_t layer_count, hidden, heads, kv_heads, head_dim;
+    int32_t hidden, heads;
     float epsilon;
 } Decoder;
 
-/* Consecutive tokens of one sequence within one KV block. */
-typedef struct {
-    int32_t row, count, position, table_start;
-} Run;
-
-static Head kv_head(const Decoder *model, int layer, int head, const int32_t *blocks) {
-    long size = PANEL * model->head_dim, side = size * model->kv_heads;
-    weight_t *keys = model->kv + 2 * layer * side + head * size;
-    return (Head){keys, keys + side, blocks, 2 * side * model->layer_count, model->head_dim};
-}
-
-static void rotate(const Decoder *model, float *x, const float *norm, long position) {
-    int dim = model->head_dim, half = dim / 2;
-    const float *cos = model->rotations + position * dim, *sin = cos + half;
+static void rotate(float *x, int dim, const float *norm, float epsilon, const float *cos) {
+    int half = dim / 2;
+    const float *sin = cos + half;
     if (norm) {
-        float scale = inverse_rms(x, dim, model->epsilon);
+        float scale = inverse_rms(x, dim, epsilon);
         for (int d = 0; d < dim; d++) x[d] *= scale * norm[d];
     }
     for (int d = 0; d < half; d++) {
@@ -484,47 +543,28 @@ static void rotate(const Decoder *model, float *x, const float *norm, long posit
     }
 }
 
-static void self_attention(Worker *worker, const Decoder *model, int index, const Run *runs, int run_count,
-                           const int32_t *tables, float *qkv, input_t *out) {
+static void rotate_and_store(Worker *worker, const Decoder *model, const Batch *batch, int index,
+                             const float *rotations, float *qkv) {
     const Layer *layer = model->layers + index;
-    int dim = model->head_dim, share = model->heads / model->kv_heads;
-    long width = layer->qkv.outputs, out_stride = input_stride(model->heads * dim);
-    PHASE(task, (long)run_count * model->kv_heads) {
-        Run run = runs[task / model->kv_heads];
-        int h = task % model->kv_heads;
-        Head head = kv_head(model, index, h, tables + run.table_start);
-        for (int t = 0; t < run.count; t++) {
-            float *row = qkv + (run.row + t) * width, *key = row + (model->heads + h) * dim;
-            for (int i = 0; i < share; i++) rotate(model, row + (h * share + i) * dim, layer->q_norm, run.position + t);
-            rotate(model, key, layer->k_norm, run.position + t);
-            store_token(&head, run.position + t, key, key + model->kv_heads * dim, dim);
-        }
-    }
-    PHASE(task, (long)run_count * model->kv_heads) { /* queries that share a KV head share a tile */
-        Run run = runs[task % run_count];
-        int h = task / run_count;
-        Head head = kv_head(model, index, h, tables + run.table_start);
-        for (int first = 0; first < run.count * share; first += ROWS) {
-            int rows = MIN(ROWS, run.count * share - first), visible[ROWS];
-            const float *queries[ROWS];
-            input_t *targets[ROWS];
-            _Alignas(64) float result[ROWS][MAX_HEAD_DIM];
-            for (int r = 0; r < rows; r++) {
-                long t = (first + r) / share, column = (h * share + (first + r) % share) * dim;
-                queries[r] = qkv + (run.row + t) * width + column;
-                targets[r] = out + (run.row + t) * out_stride + column;
-                visible[r] = run.position + t + 1;
-            }
-            attend(&head, rows, queries, visible, dim, 1 / sqrtf(dim), score_scratch(run.position + run.count), result);
-            for (int r = 0; r < rows; r++)
-                for (int d = 0; d < dim; d += LANES) store_inputs(targets[r] + d, AT(result[r] + d));
+    int dim = batch->head_dim, share = model->heads / batch->kv_heads;
+    PHASE(task, (long)batch->run_count * batch->kv_heads) {
+        Run run = batch->runs[task / batch->kv_heads];
+        int h = task % batch->kv_heads;
+        Head head = kv_head(batch, index, h, run);
+        for (long t = 0; t < run.count; t++) {
+            float *row = qkv + (run.row + t) * layer->qkv.outputs, *key = row + (model->heads + h) * dim;
+            const float *turn = rotations + (run.row + t) * dim;
+            for (int i = 0; i < share; i++) rotate(row + (h * share + i) * dim, dim, layer->q_norm, model->epsilon, turn);
+            rotate(key, dim, layer->k_norm, model->epsilon, turn);
+            store_token(&head, run.position + t, key, key + batch->kv_heads * dim, dim);
         }
     }
 }
 
-/* Run all layers over x[rows][hidden] in place, then compute the logits of the rows in `picks`. */
-void run_decoder(const Decoder *model, float *x, int rows, const Run *runs, int run_count, const int32_t *tables,
-                 const int32_t *picks, int pick_count, float *logits, int threads) {
+/* Run all layers over x[rows][hidden] in place, then compute the logits of the rows in `picks`. `rotations` is
+ * [rows][cos, sin][head_dim / 2], and deepstack[levels][rows][hidden] is added to the first layers' outputs. */
+void run_decoder(const Decoder *model, const Batch *batch, float *x, int rows, const float *rotations,
+                 const float *deepstack, int levels, const int32_t *picks, int pick_count, float *logits, int threads) {
     const Layer *first = model->layers;
     long wide_width = first->down.inputs > first->out.inputs ? first->down.inputs : first->out.inputs;
     input_t *narrow = scratch(INPUTS, rows * input_stride(model->hidden) * sizeof(input_t));
@@ -534,15 +574,19 @@ void run_decoder(const Decoder *model, float *x, int rows, const Run *runs, int 
 #pragma omp parallel num_threads(threads)
     {
         Worker *worker = &(Worker){&progress, 0};
-        for (int index = 0; index < model->layer_count; index++) {
+        for (long index = 0; index < batch->layer_count; index++) {
             const Layer *layer = model->layers + index;
             stage(worker, x, NULL, rows, model->hidden, layer->attention_norm, model->epsilon, narrow);
             linear(worker, &layer->qkv, narrow, rows, STORE, qkv);
-            self_attention(worker, model, index, runs, run_count, tables, qkv, wide);
+            rotate_and_store(worker, model, batch, index, rotations, qkv);
+            paged_attention(worker, batch, index, qkv, layer->qkv.outputs, model->heads, 0, NULL, wide);
             linear(worker, &layer->out, wide, rows, ADD, x);
             stage(worker, x, NULL, rows, model->hidden, layer->mlp_norm, model->epsilon, narrow);
             linear(worker, &layer->gate_up, narrow, rows, SWIGLU, wide);
             linear(worker, &layer->down, wide, rows, ADD, x);
+            if (index >= levels) continue;
+            PHASE(row, rows) for (long i = row * model->hidden; i < (row + 1) * model->hidden; i++)
+                x[i] += deepstack[index * rows * model->hidden + i];
         }
         stage(worker, x, picks, pick_count, model->hidden, model->norm, model->epsilon, narrow);
         linear(worker, &model->head, narrow, pick_count, STORE, logits);

@@ -41,9 +41,16 @@ def fuse_activation(mlp: Any, *, linear: str, activation: str) -> None:
 
 
 def _attention(
-    module: Any, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, mask: object, *, scaling: float, **_: object
+    module: Any,
+    q: torch.Tensor,
+    k: torch.Tensor,
+    v: torch.Tensor,
+    attention_mask: object,
+    *,
+    scaling: float,
+    **_: object,
 ) -> tuple[torch.Tensor, None]:
-    if mask is not None or module.is_causal:
+    if attention_mask is not None or getattr(module, "is_causal", False):
         raise NotImplementedError("the native tower attention has no mask")
     kernels: Kernels = module.triptych_kernels
     return kernels.attention(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), scaling), None

@@ -18,12 +18,19 @@ if TYPE_CHECKING:
     from common.models.family import Family
 
 # `model_type` in config.json, and its adapter module. The launcher reads this without importing torch.
-_MULTIMODAL = {"idefics3": "idefics3", "smolvlm": "idefics3"}
-_TEXT_ONLY = dict.fromkeys(("llama", "mistral", "qwen2", "qwen3"), "llama")
-_ADAPTERS = _MULTIMODAL | _TEXT_ONLY
+_ADAPTERS = {
+    "idefics3": "idefics3",
+    "smolvlm": "idefics3",
+    "llava": "llava",
+    "qwen2_5_vl": "qwen2_5_vl",
+    "qwen3_vl": "qwen3_vl",
+    "qwen2_audio": "qwen2_audio",
+    "whisper": "whisper",
+}
+_MODEL_TYPES = (*_ADAPTERS, "llama", "mistral", "qwen2", "qwen3")
 
 _SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model"]
-WEIGHT_FILES = "model*.safetensors"
+WEIGHT_FILES = ["model.safetensors", "model-*.safetensors"]  # not `model.fp32-*`, a second copy of them
 
 
 @dataclass(frozen=True)
@@ -34,7 +41,18 @@ class Checkpoint:
 
     @property
     def has_tower(self) -> bool:
-        return self.model_type in _MULTIMODAL
+        return self.model_type in _ADAPTERS
+
+    @property
+    def transcribes(self) -> bool:
+        """Whether this is an encoder-decoder speech model, which does not chat."""
+        return self.model_type == "whisper"
+
+    @property
+    def embedding_width(self) -> int:
+        """A row holds the decoder's input, then what each deepstack level adds to it."""
+        levels = getattr(getattr(self.config, "vision_config", None), "deepstack_visual_indexes", ())
+        return int(self.config.get_text_config().hidden_size) * (1 + len(levels))
 
     @cached_property
     def family(self) -> "Family":
@@ -47,6 +65,12 @@ class Checkpoint:
 
         return AutoConfig.from_pretrained(self.folder, trust_remote_code=False)
 
+    @cached_property
+    def processor(self) -> Any:
+        from transformers import AutoProcessor
+
+        return AutoProcessor.from_pretrained(self.folder, trust_remote_code=False)
+
 
 def fetch_checkpoint(settings: Settings, *, weights: bool) -> Checkpoint:
     """The weights come last, so that an unsupported model is refused before they are downloaded."""
@@ -57,7 +81,7 @@ def fetch_checkpoint(settings: Settings, *, weights: bool) -> Checkpoint:
     folder = _download(name, settings.revision, _SMALL_FILES)
     checkpoint = Checkpoint(ModelId(name, folder.name), folder, _model_type(name, folder))
     if weights and isinstance(settings, NodeSettings) and settings.load_format is not LoadFormat.DUMMY:
-        _download(name, checkpoint.id.revision, [WEIGHT_FILES])
+        _download(name, checkpoint.id.revision, WEIGHT_FILES)
     return checkpoint
 
 
@@ -72,7 +96,7 @@ def _download(name: str, revision: str | None, patterns: list[str]) -> Path:
 def _folder_revision(folder: Path) -> str:
     """A digest of all but the weights, which a router need not have. Nodes compare those themselves."""
     digest = blake3()
-    for name in ("config", "preprocessor_config", "processor_config", "tokenizer"):
+    for name in ("config", "preprocessor_config", "video_preprocessor_config", "processor_config", "tokenizer"):
         if (path := folder / f"{name}.json").exists():
             digest.update(path.read_bytes())
     return digest.hexdigest(20)
@@ -84,11 +108,11 @@ def _model_type(name: str, folder: Path) -> str:
     except (OSError, ValueError, TypeError) as error:
         raise StartupError(f"cannot read the config.json of {name}: {error}") from error
     model_type = str(config.get("model_type"))
-    if model_type not in _ADAPTERS:
+    if model_type not in _MODEL_TYPES:
         architecture = ", ".join(config.get("architectures") or ["unnamed"])
         raise StartupError(
             f"{name} has the unsupported architecture {architecture} (model type {model_type}). "
-            f"Supported model types: {', '.join(_ADAPTERS)}"
+            f"Supported model types: {', '.join(_MODEL_TYPES)}"
         )
     if config.get("quantization_config"):
         raise StartupError(f"{name} is quantized, which the torch engine does not support")

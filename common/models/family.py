@@ -1,16 +1,60 @@
-"""What an adapter file provides, as its `FAMILY`."""
+"""What an adapter file provides, as its `FAMILY`. docs/families.md shows how to write one."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Annotated, Any, ClassVar
 
+import msgspec
 import torch
-from PIL.Image import Image
 
 from common.engine.compute import Compute
 from common.models.checkpoint import Checkpoint
 from common.models.weights import Weights
-from common.wire import Tensor
+from common.wire import Modality, Tensor
+
+FrameRate = Annotated[float, msgspec.Meta(gt=0, le=1000)]
+FrameCount = Annotated[int, msgspec.Meta(ge=1, le=100_000)]
+
+
+class Options(msgspec.Struct, forbid_unknown_fields=True):
+    """A family's subclass lists the `mm_processor_kwargs` that it allows."""
+
+
+class TooManyRowsError(ValueError):
+    """An item alone would not fit the context."""
+
+
+@dataclass(frozen=True)
+class Order:
+    """How an item is to be cut. It is part of the item's cache key."""
+
+    options: Any
+    low_detail: bool
+    max_rows: int
+    """The context."""
+    video_rows: int
+    """What a video should stay within, if the family can scale its frames."""
+
+    def require(self, rows: int) -> None:
+        """Call this before decoding what would only be refused."""
+        if rows > self.max_rows:
+            raise TooManyRowsError(f"it needs more than the limit of {self.max_rows} tokens")
+
+
+@dataclass(frozen=True)
+class Grid:
+    """Where a piece's rows lie for M-RoPE. Pieces that touch in the prompt share their origin."""
+
+    time: int
+    height: int
+    width: int
+
+
+@dataclass(frozen=True)
+class CutPiece:
+    features: Tensor
+    rows: int
+    grid: Grid | None = None
 
 
 @dataclass(frozen=True)
@@ -18,35 +62,64 @@ class Cut:
     """A media item, cut into the smallest pieces that the tower encodes alone."""
 
     text: str
-    """What replaces the item's marker in the prompt. It holds the marker once for each piece."""
-    pieces: list[tuple[Tensor, int]]
-    """Each piece's features, and the number of rows in its embedding."""
+    """What replaces the item's marker in the prompt. It holds a placeholder once for each piece."""
+    pieces: list[CutPiece]
 
 
-class Processor(Protocol):
-    """The router's half of a multimodal family. Its methods run in worker threads."""
+@dataclass(frozen=True)
+class Clip:
+    """A video at a constant frame rate, as a player shows it."""
 
-    marker: str
-    """The token that the chat template writes for an image."""
-    tokenizer: Any
-    chat_template: str | None
+    frame_count: int
+    fps: float
+    height: int
+    width: int
+    frames: Callable[[Sequence[int]], Iterator[torch.Tensor]]
+    """Decodes the frames with these ascending indices, one at a time. It can be called once."""
 
-    def options(self, kwargs: Mapping[str, Any], low_detail: bool) -> dict[str, Any]:
-        """Check a request's `mm_processor_kwargs` against an allow-list. Raises ValueError."""
+    def metadata(self, indices: Sequence[int] = ()) -> Any:
+        from transformers.video_utils import VideoMetadata
 
-    def cut_image(self, image: Image, options: Mapping[str, Any]) -> Cut: ...
+        duration_s = self.frame_count / self.fps
+        return VideoMetadata(self.frame_count, self.fps, duration=duration_s, frames_indices=list(indices) or None)
 
 
-class Tower(Protocol):
-    """The encode node's half."""
+class Processor:
+    """The router's half of a family. It has a `cut_` method for each modality in `markers`.
 
-    def __call__(self, features: list[Tensor]) -> list[torch.Tensor]:
-        """One embedding for each piece. Raises ValueError for features of the wrong form."""
+    They run in worker threads, and raise ValueError for what the model cannot take. Pictures are uint8 [3, H, W].
+    """
+
+    options: ClassVar[type[Options]] = Options
+    markers: Mapping[Modality, str]
+    """The text that the chat template writes for an item."""
+    placeholders: Sequence[str]
+    """The tokens that embedding rows replace."""
+    video_template: str | None = None
+    """The chat template for chats with a video, if the usual one has no place for it."""
+    sample_rate: int
+    window_samples: int
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self.reference = checkpoint.processor
+
+    def cut_image(self, picture: torch.Tensor, order: Order) -> Cut:
+        raise NotImplementedError
+
+    def cut_video(self, clip: Clip, order: Order) -> Cut:
+        raise NotImplementedError
+
+    def cut_audio(self, windows: Iterator[torch.Tensor], order: Order) -> Cut:
+        """The windows are float32 mono at `sample_rate`, cut at pauses, and at most `window_samples` long."""
+        raise NotImplementedError
+
+
+Tower = Callable[[list[Tensor]], list[torch.Tensor]]
+"""The encode node's half: an embedding for each piece. Raises ValueError for features of the wrong form."""
 
 
 @dataclass(frozen=True)
 class Family:
-    decoder_prefix: str
-    """What precedes `layers.0` in the names of the language model's weights."""
-    processor: Callable[[Checkpoint], Processor] | None = None
-    tower: Callable[[Checkpoint, Weights, Compute], Tower] | None = None
+    tower: Callable[[Checkpoint, Weights, Compute], Tower]
+    processor: Callable[[Checkpoint], Processor] | None
+    """None for a model that does not chat."""

@@ -1,97 +1,92 @@
-"""SmolVLM and Idefics3: an image is cut into square tiles and an overview, each encoded alone."""
+"""SmolVLM and Idefics3: an image is cut into square tiles and an overview, and a video into frames."""
 
-from collections.abc import Mapping
-from typing import Any
+import re
+from typing import Annotated
 
-import numpy as np
+import msgspec
 import torch
-from PIL.Image import Image
-from transformers import AutoModel, AutoProcessor
+from transformers.image_utils import SizeDict
+from transformers.models.smolvlm.processing_smolvlm import DEFAULT_CHAT_TEMPLATE
 
 from common.engine.compute import Compute
-from common.kernels.modules import accelerate, fuse_activation
+from common.kernels.modules import fuse_activation
 from common.models.checkpoint import Checkpoint
-from common.models.family import Cut, Family
+from common.models.family import Clip, Cut, CutPiece, Family, FrameCount, FrameRate, Options, Order, Processor
+from common.models.features import as_features, normalized, read_squares
+from common.models.towers import load_parts
 from common.models.weights import Weights
-from common.wire import Tensor
+from common.wire import Modality, Tensor
 
-_BORDER, _OVERVIEW = "<fake_token_around_image>", "<global-img>"
-_MAX_EDGE = 4096  # the image processor scales anything longer down to this
-
-
-def _load_processor(checkpoint: Checkpoint) -> Any:
-    return AutoProcessor.from_pretrained(checkpoint.folder, trust_remote_code=False)
+_IMAGE, _BORDER, _OVERVIEW = "<image>", "<fake_token_around_image>", "<global-img>"
 
 
-class Idefics3Processor:
-    marker = "<image>"
+class _Size(Options):
+    longest_edge: Annotated[int, msgspec.Meta(ge=2, le=4096)]  # the image processor goes no higher
+
+
+class _Options(Options):
+    do_image_splitting: bool | None = None
+    size: _Size | None = None
+    fps: FrameRate | None = None
+    num_frames: FrameCount | None = None
+
+
+class Idefics3Processor(Processor):
+    options = _Options
+    placeholders = (_IMAGE,)
 
     def __init__(self, checkpoint: Checkpoint) -> None:
-        processor = _load_processor(checkpoint)
-        self.tokenizer = processor.tokenizer
-        self.chat_template: str | None = processor.chat_template
-        self._images = processor.image_processor
-        self._rows: int = processor.image_seq_len
+        super().__init__(checkpoint)
+        self._rows: int = self.reference.image_seq_len
+        self.markers = {Modality.IMAGE: _IMAGE}
+        videos = getattr(self.reference, "video_processor", None)
+        if videos and videos.fps and videos.num_frames:  # only checkpoints that were trained on video set these
+            self.markers[Modality.VIDEO] = self.reference.video_token
+            self.video_template = DEFAULT_CHAT_TEMPLATE
 
-    def options(self, kwargs: Mapping[str, Any], low_detail: bool) -> dict[str, Any]:
-        for name, value in kwargs.items():
-            match name, value:
-                case "do_image_splitting", bool():
-                    pass
-                case "size", {"longest_edge": int(edge), **rest} if not rest and 2 <= edge <= _MAX_EDGE:
-                    pass
-                case _:
-                    raise ValueError(
-                        f"{name[:40]!r} is not allowed, or not with this value. This model takes do_image_splitting "
-                        f'(true or false) and size ({{"longest_edge": 2 to {_MAX_EDGE}}})'
-                    )
-        return {**kwargs, "do_image_splitting": False} if low_detail else dict(kwargs)
-
-    def cut_image(self, image: Image, options: Mapping[str, Any]) -> Cut:
-        # Tiles stay 8-bit, a quarter of the bytes to hash, cache and send. The tower normalises them.
-        out = self._images(
-            [[image]], do_rescale=False, do_normalize=False, do_pad=False, return_row_col_info=True, **options
+    def cut_image(self, picture: torch.Tensor, order: Order) -> Cut:
+        images, options = self.reference.image_processor, order.options
+        splits = images.do_image_splitting if options.do_image_splitting is None else options.do_image_splitting
+        if images.do_resize:  # the processor would first copy the whole picture twice
+            size = SizeDict(**(msgspec.to_builtins(options.size) or dict(images.size)))
+            picture = images.resize(picture[None], size, images.resample)[0]
+        out = images(
+            [[picture]],
+            do_image_splitting=splits and not order.low_detail,
+            return_row_col_info=True,
+            input_data_format="channels_first",
+            **dict.fromkeys(("do_resize", "do_rescale", "do_normalize", "do_pad"), False),
         )
         rows, columns = range(1, out["rows"][0][0] + 1), range(1, out["cols"][0][0] + 1)
-        grid = "".join("".join(f"{_BORDER}<row_{r}_col_{c}>{self.marker}" for c in columns) + "\n" for r in rows)
-        overview = f"{_BORDER}{_OVERVIEW}{self.marker}{_BORDER}"
-        tiles = [Tensor("uint8", tile.shape, tile.contiguous().numpy().data) for tile in out["pixel_values"][0]]
-        return Cut(f"{grid}\n{overview}" if grid else overview, [(tile, self._rows) for tile in tiles])
+        grid = "".join("".join(f"{_BORDER}<row_{r}_col_{c}>{_IMAGE}" for c in columns) + "\n" for r in rows)
+        overview = f"{_BORDER}{_OVERVIEW}{_IMAGE}{_BORDER}"
+        tiles = [CutPiece(as_features(tile), self._rows) for tile in out["pixel_values"][0]]
+        return Cut(f"{grid}\n{overview}" if grid else overview, tiles)
+
+    def cut_video(self, clip: Clip, order: Order) -> Cut:
+        videos, options = self.reference.video_processor, order.options
+        indices = videos.sample_frames(clip.metadata(), num_frames=options.num_frames, fps=options.fps).tolist()
+        order.require(len(indices) * self._rows)
+        size = SizeDict(**dict(videos.size))
+        frames = [as_features(videos.resize(frame[None], size, videos.resample)[0]) for frame in clip.frames(indices)]
+        inputs = {"video_metadata": [clip.metadata(indices)], "pixel_values": torch.empty(0, len(indices))}
+        text = self.reference.replace_video_token(inputs, 0)
+        return Cut(re.sub(f"({_IMAGE})+", _IMAGE, text), [CutPiece(frame, self._rows) for frame in frames])
 
 
 class Idefics3Tower:
     def __init__(self, checkpoint: Checkpoint, weights: Weights, compute: Compute) -> None:
-        with torch.device("meta"):
-            model = AutoModel.from_config(checkpoint.config)
-        self._vision, self._connector = model.vision_model, model.connector
-        self._images = _load_processor(checkpoint).image_processor
+        self._model = load_parts(checkpoint, weights, compute, "vision_model", "connector")
+        self._images = checkpoint.processor.image_processor
         self._compute = compute
-        weights.fill(self._vision, "model.vision_model.", compute.dtype, compute.device)
-        weights.fill(self._connector, "model.connector.", compute.dtype, compute.device)
-        if compute.kernels:
-            accelerate(self._vision, compute.kernels)
-            accelerate(self._connector, compute.kernels)
-            if checkpoint.config.vision_config.hidden_act == "gelu_pytorch_tanh":
-                for layer in self._vision.encoder.layers:
-                    fuse_activation(layer.mlp, linear="fc1", activation="activation_fn")
+        if compute.kernels and checkpoint.config.vision_config.hidden_act == "gelu_pytorch_tanh":
+            for layer in self._model.vision_model.encoder.layers:
+                fuse_activation(layer.mlp, linear="fc1", activation="activation_fn")
 
     def __call__(self, features: list[Tensor]) -> list[torch.Tensor]:
-        images = self._images
-        edge = images.max_image_size["longest_edge"]
-        for feature in features:
-            if (feature.dtype, feature.shape) != ("uint8", [3, edge, edge]):
-                raise ValueError(f"a tile must be uint8 of shape [3, {edge}, {edge}], not {feature}")
-        tiles = np.stack([np.frombuffer(feature.data, np.uint8) for feature in features])
-        pixels = images.rescale_and_normalize(
-            torch.from_numpy(tiles).view(-1, 3, edge, edge).to(self._compute.device),
-            images.do_rescale,
-            images.rescale_factor,
-            images.do_normalize,
-            tuple(images.image_mean),
-            tuple(images.image_std),
-        )
-        hidden = self._vision(pixel_values=pixels.to(self._compute.activation_dtype)).last_hidden_state
-        return list(self._connector(hidden))
+        tiles = read_squares(features, self._images.max_image_size["longest_edge"]).to(self._compute.device)
+        pixels = normalized(tiles, self._images).to(self._compute.activation_dtype)
+        return list(self._model.connector(self._model.vision_model(pixel_values=pixels).last_hidden_state))
 
 
-FAMILY = Family(decoder_prefix="model.text_model.", processor=Idefics3Processor, tower=Idefics3Tower)
+FAMILY = Family(Idefics3Tower, Idefics3Processor)

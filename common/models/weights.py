@@ -22,7 +22,7 @@ class Weights:
         self._name = checkpoint.id.name
         self._dummy = load_format is LoadFormat.DUMMY
         self._files: dict[str, Any] = {}
-        paths = [] if self._dummy else sorted(checkpoint.folder.glob(WEIGHT_FILES))
+        paths = [] if self._dummy else sorted(p for name in WEIGHT_FILES for p in checkpoint.folder.glob(name))
         if not paths and not self._dummy:
             raise StartupError(f"{self._name} has no safetensors weights")
         for path in paths:
@@ -46,14 +46,10 @@ class Weights:
             raise StartupError(f"{name} has shape {list(tensor.shape)}, but the config implies {list(shape)}")
         return tensor
 
-    def fill(self, module: torch.nn.Module, prefix: str, dtype: torch.dtype, device: torch.device) -> None:
-        """Give a module that was built on the meta device its tensors."""
-        state = {
-            name: self.get(prefix + name, tensor.shape).to(device, dtype, copy=True)
-            for name, tensor in module.state_dict().items()
-        }
-        module.load_state_dict(state, assign=True)
-        module.requires_grad_(False).eval()
+    def prefix(self, part: str, name: str) -> str:
+        """What precedes `name` in that part of the model. It varies with the `transformers` that saved the file."""
+        found = [full.removesuffix(name) for full in self._files if f".{full}".endswith(f".{name}")]
+        return min((prefix for prefix in found if part in prefix), key=len, default=f"{part}." if part else "")
 
 
 def _random(name: str, shape: Sequence[int]) -> torch.Tensor:

@@ -136,6 +136,8 @@ class Decode(Generation):
     """To decode: reserve blocks and pull the KV."""
 
     ticket: bytes
+    position_delta: Annotated[int, msgspec.Meta(ge=-(2**31), lt=2**31)]
+    """How far the rotary position of a generated token lies from its index. M-RoPE makes them differ."""
 
 
 class Start(AttemptMessage):

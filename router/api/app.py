@@ -8,22 +8,29 @@ from fastapi import FastAPI, Request
 from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
 from starlette.responses import Response
-from starlette.routing import Route
+from starlette.routing import BaseRoute, Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from router.api.admission import Admission
 from router.api.chat import ChatCompletions
 from router.api.errors import error_response
+from router.api.transcriptions import Transcriptions
 from router.errors import RequestError
-from router.model import ServedModel
-from router.service import Service
+from router.service import ServedModel, Service
 from router.settings import ServingSettings
 
 _PROBES = ("/health", "/ready")
 
 
 def create_app(service: Service, settings: ServingSettings) -> ASGIApp:
-    chat = Route("/v1/chat/completions", ChatCompletions(service, settings), methods=["POST"])
-    app = FastAPI(title="Triptych", openapi_url=None, routes=[chat])
+    admission = Admission(settings)
+    endpoints: dict[str, ASGIApp] = {
+        "/v1/chat/completions": ChatCompletions(service, admission),
+        "/v1/audio/transcriptions": Transcriptions(service, admission, "transcribe"),
+        "/v1/audio/translations": Transcriptions(service, admission, "translate"),
+    }
+    routes: list[BaseRoute] = [Route(path, endpoint, methods=["POST"]) for path, endpoint in endpoints.items()]
+    app = FastAPI(title="Triptych", openapi_url=None, routes=routes)
     started = int(time.time())
 
     def card(model: ServedModel) -> dict[str, Any]:

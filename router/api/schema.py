@@ -5,9 +5,10 @@ An unknown field is refused: ignoring one that would change the result gives a w
 
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, field_validator
+from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
 
-from router.request import ChatMessage, ChatRequest, ImageRef
+from common.wire import Modality
+from router.request import ChatMessage, ChatRequest, MediaRef
 
 _SAMPLING_FIELDS = {
     "temperature",
@@ -25,9 +26,23 @@ class _Strict(BaseModel):
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
 
 
-class ImageUrl(_Strict):
+class MediaUrl(_Strict):
     url: str
     detail: Literal["auto", "low", "high"] | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _bare_url(cls, value: object) -> object:
+        return {"url": value} if isinstance(value, str) else value
+
+    def ref(self, modality: Modality, where: str) -> MediaRef:
+        return MediaRef(modality, self.url, self.detail == "low", where)
+
+
+class InputAudio(_Strict):
+    data: str
+    format: str | None = None
+    """Ignored: the content tells."""
 
 
 class TextPart(BaseModel):
@@ -37,19 +52,32 @@ class TextPart(BaseModel):
 
 class ImagePart(BaseModel):
     type: Literal["image_url"]
-    image_url: ImageUrl
+    image_url: MediaUrl
 
-    @field_validator("image_url", mode="before")
-    @classmethod
-    def _bare_url(cls, value: object) -> object:
-        return {"url": value} if isinstance(value, str) else value
+
+class VideoPart(BaseModel):
+    type: Literal["video_url"]
+    video_url: MediaUrl
+
+
+class AudioPart(BaseModel):
+    type: Literal["audio_url"]
+    audio_url: MediaUrl
+
+
+class InputAudioPart(BaseModel):
+    type: Literal["input_audio"]
+    input_audio: InputAudio
+
+
+Part = TextPart | ImagePart | VideoPart | AudioPart | InputAudioPart
 
 
 class Message(BaseModel):
     """Other keys are ignored, because clients send an earlier answer back with all its empty fields."""
 
     role: Literal["system", "developer", "user", "assistant"]
-    content: list[Annotated[TextPart | ImagePart, Field(discriminator="type")]]
+    content: list[Annotated[Part, Field(discriminator="type")]]
     tool_calls: Annotated[list[Any], Field(max_length=0)] | None = None
 
     @field_validator("content", mode="before")
@@ -117,10 +145,19 @@ class ChatCompletionBody(_Strict):
 
 
 def _message(message: Message, index: int) -> ChatMessage:
-    parts: list[str | ImageRef] = [
-        part.text
-        if isinstance(part, TextPart)
-        else ImageRef(part.image_url.url, part.image_url.detail == "low", f"messages[{index}].content[{number}]")
-        for number, part in enumerate(message.content)
-    ]
+    parts = [_part(part, f"messages[{index}].content[{number}]") for number, part in enumerate(message.content)]
     return ChatMessage("system" if message.role == "developer" else message.role, parts)
+
+
+def _part(part: Part, where: str) -> str | MediaRef:
+    match part:
+        case TextPart():
+            return part.text
+        case ImagePart():
+            return part.image_url.ref(Modality.IMAGE, where)
+        case VideoPart():
+            return part.video_url.ref(Modality.VIDEO, where)
+        case AudioPart():
+            return part.audio_url.ref(Modality.AUDIO, where)
+        case InputAudioPart(input_audio=InputAudio(data=data)):
+            return MediaRef(Modality.AUDIO, data if data.startswith("data:") else f"data:;base64,{data}", False, where)

@@ -4,20 +4,17 @@ import asyncio
 import base64
 import binascii
 from contextlib import aclosing
-from dataclasses import dataclass
 from http.cookiejar import DefaultCookiePolicy
-from urllib.parse import unquote
+from urllib.parse import unquote_to_bytes
 
 import httpx
 
+from router.intake.files import MediaFile
+
 _MAX_REDIRECTS = 5
-
-
-@dataclass
-class Allowance:
-    """The bytes that one request may still download."""
-
-    left_bytes: int
+_MIN_BYTES_PER_S = 256 << 10
+_MAX_HEADER_CHARACTERS = 1000
+_CHUNK_CHARACTERS = 256 << 10  # about a millisecond of the event loop
 
 
 class Downloader:
@@ -28,47 +25,56 @@ class Downloader:
         self._http = httpx.AsyncClient(headers=headers, timeout=None, limits=httpx.Limits(max_connections=256))
         self._http.cookies.jar.set_policy(DefaultCookiePolicy(allowed_domains=[]))  # requests share nothing
 
-    async def get(self, url: str, allowance: Allowance) -> bytes:
+    async def get(self, url: str, into: MediaFile) -> None:
         """Raises ValueError with the cause."""
         if url[:5].lower() == "data:":
-            return await asyncio.to_thread(_read_data_url, url)
+            return await _read_data_url(url, into)
         if not url[:8].lower().startswith(("http://", "https://")):
             raise ValueError("the URL must start with data:, http:// or https://")
         try:
-            async with asyncio.timeout(self._timeout_s):
-                return await self._download(url, allowance)
+            async with asyncio.timeout(self._timeout_s) as limit:
+                await self._download(url, into, limit)
         except TimeoutError:
-            raise ValueError(f"the download took more than {self._timeout_s:g} s") from None
+            raise ValueError(f"the download stalled for {self._timeout_s:g} s") from None
         except (httpx.HTTPError, httpx.InvalidURL, OverflowError, ExceptionGroup) as error:
             raise ValueError(f"the download failed: {str(error) or type(error).__name__}") from error
 
-    async def _download(self, url: str, allowance: Allowance) -> bytes:
+    async def _download(self, url: str, into: MediaFile, limit: asyncio.Timeout) -> None:
         request = self._http.build_request("GET", url)
         for _ in range(_MAX_REDIRECTS + 1):  # httpx would read each redirect's body, however long
             async with aclosing(await self._http.send(request, stream=True)) as response:
                 if response.next_request is None:
-                    return await _read_body(response, allowance)
+                    return await self._read_body(response, into, limit)
                 request = response.next_request
         raise ValueError(f"the URL redirects more than {_MAX_REDIRECTS} times")
 
+    async def _read_body(self, response: httpx.Response, into: MediaFile, limit: asyncio.Timeout) -> None:
+        if not response.is_success:
+            raise ValueError(f"the URL answered with status {response.status_code}")
+        into.allowance.check(int(response.headers.get("content-length", 0)))
+        loop = asyncio.get_running_loop()
+        async for chunk in response.aiter_raw():
+            into.write(chunk)
+            # Bytes buy time, so a large file may take long, and a trickle may not.
+            earned = (limit.when() or 0) + len(chunk) / _MIN_BYTES_PER_S
+            limit.reschedule(min(earned, loop.time() + self._timeout_s))
 
-async def _read_body(response: httpx.Response, allowance: Allowance) -> bytes:
-    if not response.is_success:
-        raise ValueError(f"the URL answered with status {response.status_code}")
-    chunks = []
-    async for chunk in response.aiter_raw():
-        allowance.left_bytes -= len(chunk)
-        if allowance.left_bytes < 0:
-            raise ValueError("the request's downloads exceed the server's --max-body-size")
-        chunks.append(chunk)
-    return b"".join(chunks)
 
-
-def _read_data_url(url: str) -> bytes:
-    header, comma, payload = url.partition(",")
+async def _read_data_url(url: str, into: MediaFile) -> None:
+    header, comma, _ = url[:_MAX_HEADER_CHARACTERS].partition(",")
     if not comma or not header.lower().endswith(";base64"):
         raise ValueError("a data URL must have the form data:TYPE;base64,DATA")
-    try:
-        return base64.urlsafe_b64decode(unquote(payload) + "==")
-    except (binascii.Error, ValueError) as error:
-        raise ValueError(f"the data URL is not valid base64: {error}") from error
+    start, rest = len(header) + 1, b""
+    while start < len(url):
+        end = start + _CHUNK_CHARACTERS
+        if (escape := url.find("%", end - 2, end)) >= 0:
+            end = escape + 3
+        text = rest + unquote_to_bytes(url[start:end]).translate(None, b" \t\r\n=")
+        whole = len(text) if end >= len(url) else len(text) // 4 * 4
+        try:
+            data = base64.b64decode(text[:whole] + b"=" * (-whole % 4), altchars=b"-_", validate=True)
+        except binascii.Error as error:
+            raise ValueError(f"the data URL is not valid base64: {error}") from error
+        into.write(data)
+        start, rest = end, text[whole:]
+        await asyncio.sleep(0)

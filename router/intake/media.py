@@ -1,98 +1,85 @@
-"""Turns image URLs into pieces, in a bounded pool of workers, and remembers the latest results."""
+"""Turns the media URLs of a chat into items, and remembers the latest results."""
 
 import asyncio
 from collections import OrderedDict
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from contextlib import closing
 from typing import Any
 
 import msgspec
-from blake3 import blake3
 
-from common.models.family import Processor
-from common.models.identity import ModelId, piece_key
-from common.node.resources import usable_cores
+from common.models.family import Order, Processor, TooManyRowsError
+from common.models.identity import ModelId
 from common.wire import Modality
+from router.decoding.pool import DecoderPool
 from router.errors import RequestError, too_long
-from router.intake.download import Allowance, Downloader
-from router.intake.images import decode_image
-from router.request import ImageRef, Piece
+from router.intake.cutting import Cutter, Item
+from router.intake.download import Downloader
+from router.intake.files import Allowance, MediaFile, no_room
+from router.request import MediaRef
 from router.settings import ServingSettings
 
-_MAX_WORKERS = 8
-_PARALLEL_ITEMS = 4  # of one request, which therefore cannot fill the workers' queue
-
-
-@dataclass(frozen=True)
-class Item:
-    text: str
-    pieces: list[Piece]
-
-    @property
-    def size_bytes(self) -> int:
-        return sum(piece.features.data.nbytes for piece in self.pieces)
+_PARALLEL_ITEMS = 4  # of one request, which therefore cannot fill the decoders' queue
+_VIDEO_SHARE = 0.75  # of the context, for all videos together
 
 
 class MediaIntake:
-    def __init__(self, model: ModelId, processor: Processor, settings: ServingSettings) -> None:
-        self._model = model
-        self._processor = processor
+    def __init__(self, model: ModelId, processor: Processor, decoders: DecoderPool, settings: ServingSettings) -> None:
+        self._options = processor.options
         self._settings = settings
         self._downloader = Downloader(settings.media_timeout_s)
-        self._workers = ThreadPoolExecutor(min(_MAX_WORKERS, usable_cores()), "media")
-        self._cache: OrderedDict[bytes, Item] = OrderedDict()  # by content and options, never by URL
+        self._cutter = Cutter(model, processor, decoders, settings)
+        self._cache: OrderedDict[bytes, Item] = OrderedDict()  # by content and order, never by URL
         self._cache_bytes = 0
 
-    async def load(self, images: list[ImageRef], kwargs: dict[str, Any], max_tokens: int) -> list[Item]:
-        """Stops at the first bad image, or as soon as the images alone exceed `max_tokens`."""
-        if len(images) > self._settings.max_images:
-            raise RequestError(f"{len(images)} images exceed the limit of {self._settings.max_images}")
+    async def load(self, refs: list[MediaRef], kwargs: dict[str, Any], max_tokens: int) -> list[Item]:
+        """Stops at the first bad item, or as soon as the media alone exceeds `max_tokens`."""
+        if len(refs) > (limit := self._settings.max_items):
+            raise RequestError(f"{len(refs)} media items exceed the server's --max-items of {limit}", param="messages")
         try:
-            options = {low: self._processor.options(kwargs, low) for low in (False, True)}
-        except ValueError as error:
-            raise RequestError(f"mm_processor_kwargs: {error}", param="mm_processor_kwargs") from error
-        allowance = Allowance(self._settings.max_body_size)
+            options = msgspec.convert(kwargs, self._options)
+        except msgspec.ValidationError as error:
+            raise RequestError(f"mm_processor_kwargs: {str(error)[:400]}", param="mm_processor_kwargs") from error
+        videos = sum(ref.modality is Modality.VIDEO for ref in refs)
+        allowance = Allowance(self._settings.max_media_size)
         slots = asyncio.Semaphore(_PARALLEL_ITEMS)
         rows = 0
 
-        async def load_one(image: ImageRef) -> Item:
+        async def load_one(ref: MediaRef) -> Item:
             nonlocal rows
-            try:
-                async with slots:
-                    data = await self._downloader.get(image.url, allowance)
-                    item = await self._item(data, options[image.low_detail])
-            except ValueError as error:
-                raise RequestError(f"{image.where}: {error}", code="invalid_image", param=image.where) from error
+            video_rows = int(_VIDEO_SHARE * max_tokens / videos) if ref.modality is Modality.VIDEO else 0
+            async with slots:
+                item = await self._load(ref, Order(options, ref.low_detail, max_tokens, video_rows), allowance)
             rows += sum(piece.rows for piece in item.pieces)
             if rows > max_tokens:
-                raise too_long(f'the images need more than the limit of {max_tokens} tokens; try detail "low"')
+                raise too_long(f'the media needs more than the limit of {max_tokens} tokens; try detail "low"')
             return item
 
-        tasks = [asyncio.create_task(load_one(image)) for image in images]
+        tasks = [asyncio.create_task(load_one(ref)) for ref in refs]
         try:
             return await asyncio.gather(*tasks)
         finally:
             for task in tasks:
                 task.cancel()
 
-    async def _item(self, data: bytes, options: dict[str, Any]) -> Item:
-        key = await asyncio.to_thread(lambda: blake3(msgspec.json.encode(options)).update(data).digest())
-        if key in self._cache:
-            self._cache.move_to_end(key)
-            return self._cache[key]
-        item = await asyncio.get_running_loop().run_in_executor(self._workers, self._cut, data, options)
-        if key not in self._cache:
-            self._cache[key] = item
-            self._cache_bytes += item.size_bytes
-        while self._cache_bytes > self._settings.media_cache_size:
-            self._cache_bytes -= self._cache.popitem(last=False)[1].size_bytes
+    async def _load(self, ref: MediaRef, order: Order, allowance: Allowance) -> Item:
+        try:
+            with closing(MediaFile(allowance)) as media:
+                await self._downloader.get(ref.url, media)
+                key = msgspec.msgpack.encode((media.finish(), ref.modality, order))
+                item = self._cache.get(key) or await self._cutter.cut(ref.modality, media.file, order)
+        except ValueError as error:
+            code = "context_length_exceeded" if isinstance(error, TooManyRowsError) else f"invalid_{ref.kind}"
+            raise RequestError(f"{ref.where}: {error}", code=code, param=ref.where) from error
+        except OSError as error:
+            raise no_room(error) from error
+        self._remember(key, item)
         return item
 
-    def _cut(self, data: bytes, options: dict[str, Any]) -> Item:
-        image = decode_image(data, self._settings.max_image_pixels)
-        try:
-            cut = self._processor.cut_image(image, options)
-        except (RuntimeError, ArithmeticError) as error:
-            raise ValueError(f"the model cannot take a {image.width}x{image.height} image: {error}") from error
-        kind = Modality.IMAGE
-        return Item(cut.text, [Piece(kind, piece_key(self._model, kind, f), f, rows) for f, rows in cut.pieces])
+    def _remember(self, key: bytes, item: Item) -> None:
+        if key in self._cache:
+            self._cache.move_to_end(key)
+        elif item.size_bytes <= self._settings.media_cache_size:
+            self._cache[key] = item
+            self._cache_bytes += item.size_bytes
+            while self._cache_bytes > self._settings.media_cache_size:
+                self._cache_bytes -= self._cache.popitem(last=False)[1].size_bytes

@@ -7,28 +7,35 @@ tokens from the template are swapped for their aliases; typed ones are hidden fr
 
 import re
 import secrets
+from collections.abc import Iterable
 from typing import Any
 
 from jinja2 import TemplateError
 from tokenizers import AddedToken, Tokenizer
 
 from common.errors import StartupError
+from common.models.family import Processor
+from common.wire import Modality
 from router.errors import RequestError, too_long
+from router.intake.cutting import Item
 from router.request import ChatMessage
 
 
 class ChatTemplate:
-    def __init__(self, tokenizer: Any, template: str | None, marker: str | None) -> None:
-        """`marker` is the token that the template writes for an image, or None for a text-only model."""
+    def __init__(self, tokenizer: Any, processor: Processor | None = None) -> None:
         self._renderer = tokenizer
-        self._template = template or tokenizer.chat_template
-        self._marker = marker
+        self._template = (processor and processor.reference.chat_template) or tokenizer.chat_template
+        self._video_template = (processor and processor.video_template) or self._template
+        self._markers = dict(processor.markers) if processor else {}
         if not self._template:
             raise StartupError("the model has no chat template")
         self._secret = f"\ue000{secrets.token_hex(8)}"
         self._tokenizer = Tokenizer.from_str(tokenizer.backend_tokenizer.to_str())
         self._tokenizer.no_truncation()
         self._tokenizer.no_padding()
+        added = {token.content: token for token in self._tokenizer.get_added_tokens_decoder().values()}
+        placeholders = processor.placeholders if processor else ()
+        self._tokenizer.add_special_tokens([name for name in placeholders if not added[name].special])
         self._tokenizer.encode_special_tokens = True  # that is: as plain text
         self._longest_token = max(map(len, self._tokenizer.get_vocab()))
         controls = {id_: t for id_, t in self._tokenizer.get_added_tokens_decoder().items() if t.special}
@@ -40,10 +47,11 @@ class ChatTemplate:
             ]
         )
         self._real_ids = {self._tokenizer.token_to_id(self._aliases[t.content]): id_ for id_, t in controls.items()}
-        longest_first = sorted(self._aliases, key=len, reverse=True)
-        self._control = re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
-        self._beginnings = {name[:length] for name in self._aliases for length in range(1, len(name))}
-        self._longest_control = max(map(len, self._aliases), default=0)
+        self._control, self._marker = _any_of(self._aliases), _any_of(self._markers.values())
+        reserved = {*self._aliases, *self._markers.values()}  # a marker need not be a token
+        self._reserved = _any_of(name for name in reserved if name in self._aliases or not self._control.search(name))
+        self._beginnings = {name[:length] for name in reserved for length in range(1, len(name))}
+        self._longest_reserved = max(map(len, reserved), default=0)
         self._break = f"{self._secret}!"
 
     def check_length(self, messages: list[ChatMessage], max_tokens: int) -> None:
@@ -52,36 +60,44 @@ class ChatTemplate:
         if len(messages) + characters / self._longest_token > max_tokens:
             raise too_long(f"the prompt is longer than the limit of {max_tokens} tokens")
 
-    def token_ids(self, messages: list[ChatMessage], item_texts: list[str]) -> list[int]:
-        """The prompt, with each image's marker replaced by its item's text."""
+    def token_ids(self, messages: list[ChatMessage], items: list[Item]) -> list[int]:
+        """The prompt, with each marker replaced by its item's text."""
         conversation = [{"role": message.role, "content": self._content(message)} for message in messages]
+        template = self._video_template if any(item.modality is Modality.VIDEO for item in items) else self._template
         try:
             text = self._renderer.apply_chat_template(
-                conversation, chat_template=self._template, add_generation_prompt=True, tokenize=False
+                conversation, chat_template=template, add_generation_prompt=True, tokenize=False
             )
-        except TemplateError as error:
+        except (TemplateError, TypeError) as error:
             raise RequestError(
                 f"the model's chat template refuses these messages: {error}", param="messages"
             ) from error
-        if self._marker:
-            first, *rest = text.split(self._marker)
-            if len(rest) != len(item_texts):
-                raise RequestError("the model's chat template has no place for some of these images", param="messages")
-            text = first + "".join(item + after for item, after in zip(item_texts, rest, strict=True))
+        if self._marker.findall(text) != [self._markers[item.modality] for item in items]:
+            raise RequestError("the model's chat template has no place for some of this media", param="messages")
+        item_texts = (item.text for item in items)
+        text = self._marker.sub(lambda _: next(item_texts), text)
+        # A processor lets the tokenizer add its BOS token, unless the template has written one.
+        adds_tokens = bool(self._markers) and not text.startswith(self._renderer.bos_token or self._secret)
         text = self._control.sub(lambda match: self._aliases[match[0]], text).replace(self._break, "")
-        (encoding,) = self._tokenizer.encode_batch_fast([text], add_special_tokens=False)  # releases the GIL
+        (encoding,) = self._tokenizer.encode_batch_fast([text], add_special_tokens=adds_tokens)  # releases the GIL
         return [self._real_ids.get(id_, id_) for id_ in encoding.ids]
 
     def _content(self, message: ChatMessage) -> str | list[dict[str, str]]:
-        if self._marker is None:
+        if not self._markers:
             return self._hidden("\n".join(part for part in message.parts if isinstance(part, str)))
         return [
-            {"type": "text", "text": self._hidden(part)} if isinstance(part, str) else {"type": "image"}
+            {"type": "text", "text": self._hidden(part)}
+            if isinstance(part, str)
+            else {"type": part.kind, part.kind: ""}
             for part in message.parts or [""]
         ]
 
     def _hidden(self, text: str) -> str:
-        text = self._control.sub(lambda match: match[0][0] + self._break + match[0][1:], text)
+        text = self._reserved.sub(lambda match: match[0][0] + self._break + match[0][1:], text)
         # The next part could complete a control token that this one begins.
-        is_open = any(text[-length:] in self._beginnings for length in range(1, self._longest_control))
+        is_open = any(text[-length:] in self._beginnings for length in range(1, self._longest_reserved))
         return text + self._break if is_open else text
+
+
+def _any_of(names: Iterable[str]) -> re.Pattern[str]:
+    return re.compile("|".join(map(re.escape, sorted(names, key=len, reverse=True))) or "(?!)")

@@ -1,6 +1,7 @@
 import base64
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import quote
 
 import pytest
 
@@ -45,6 +46,12 @@ def test_a_wrong_type_and_wrapped_base64_are_read_as_the_clean_file(cluster):
     assert cluster.tokens(user(image_part(wrapped))) == cluster.tokens(user(picture(72)))
 
 
+def test_a_long_data_url_with_escapes_is_read_whole(cluster):
+    large = picture(75, (900, 700))
+    escaped = "data:;base64," + quote(base64.encodebytes(saved(large, "BMP")), safe="")
+    assert cluster.tokens(user(image_part(escaped))) == cluster.tokens(user(large))
+
+
 @pytest.mark.parametrize("size", [(1, 1), (3000, 1), (1, 3000)])
 def test_tiny_and_thin_images(cluster, size):
     assert len(cluster.tokens(user(picture(73, size)), 2)) == 2
@@ -57,12 +64,13 @@ def test_tiny_and_thin_images(cluster, size):
         ("{site}/page", "not an image"),
         ("{site}/loop", "redirects more than"),
         ("{site}/to-file", "download failed"),
-        ("{site}/huge", "--max-body-size"),
-        ("{site}/stall", "took more than 2 s"),
+        ("{site}/huge", "--max-media-size"),
+        ("{site}/stall", "stalled for 2 s"),
         ("http://127.0.0.1:{closed}/", "download failed"),
         ("file:///nowhere", "must start with"),
         ("data:image/png,abc", "must have the form"),
         ("data:image/png;base64,a", "not valid base64"),
+        ("data:image/png;base64,<html>", "not valid base64"),
         (data_url(b""), "empty"),
     ],
 )

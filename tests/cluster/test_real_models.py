@@ -9,11 +9,12 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import httpx
+import numpy as np
 import psutil
 import pytest
 from PIL import Image
 
-from support import tiny
+from support import clips, tiny
 from support.cluster import Cluster, eventually
 from support.media import user
 from support.reference import Reference
@@ -58,6 +59,18 @@ class TestTheDefaultModel:
         cluster.settle()
         assert cluster.count("encode", "pieces_encoded") == 5
 
+    def test_it_describes_a_clip(self, cluster):
+        cat = np.asarray(PHOTOS["chelsea"])
+        pan = clips.video((cat[:, step : step + 360] for step in range(0, 90, 2)), fps=15)
+        completion = cluster.openai.chat.completions.create(
+            model=cluster.model,
+            messages=user(clips.video_part(pan), "What animal is in this video?"),
+            temperature=0,
+            max_tokens=24,
+        )
+        assert "cat" in completion.choices[0].message.content.lower()
+        cluster.settle()
+
     def test_a_cancel_takes_effect_between_pieces(self, cluster):
         before = cluster.count("encode", "pieces_encoded")
         with cluster.abandoned(user(PHOTOS["coffee"])):
@@ -72,7 +85,8 @@ class TestTheDefaultModel:
             eventually(lambda: cluster.nodes("encode")[0]["running"])
             os.killpg(launcher.pid, signal.SIGINT)
             assert launcher.wait(30) == 0
-        assert len(children) == 4 and all(map(is_gone, children))
+        assert len(children) >= 5
+        eventually(lambda: all(map(is_gone, children)), timeout_s=5)
         assert not list(Path("/dev/shm").glob("triptych-*"))
         assert "Traceback" not in cluster.log()
 
@@ -90,6 +104,15 @@ def test_smolvlm_equals_the_reference():
             reference.check(completion, messages, 24, mm_processor_kwargs=kwargs)
 
 
+def test_a_clip_on_smolvlm2_equals_the_reference():
+    cat = np.asarray(PHOTOS["chelsea"])
+    messages = user(clips.video_part(clips.video(cat[:, step : step + 360] for step in range(20))), "Describe this.")
+    common = ["--dtype", "float32", "--device", "cpu"]
+    with Cluster(tiny.SMOLVLM2) as cluster:
+        cluster.start_roles([(role, *common) for role in ("encode", "prefill", "decode")])
+        Reference(tiny.SMOLVLM2).check(cluster.chat(messages, 24), messages, 24)
+
+
 class TestATextModelFromTheWheel:
     @pytest.fixture(scope="class")
     @classmethod
@@ -103,9 +126,9 @@ class TestATextModelFromTheWheel:
             yield cluster
 
     def test_it_equals_the_reference(self, cluster):
-        messages = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "What is 2 + 2?"}]
+        messages = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "What is the capital of France?"}]
         completion = cluster.chat(messages, 60)
-        Reference(tiny.SMOLLM2, multimodal=False).check(completion, messages, 60)
+        Reference(tiny.SMOLLM2).check(completion, messages, 60)
         assert completion["choices"][0]["finish_reason"] == "stop"
 
     def test_it_has_no_encoder_and_refuses_images(self, cluster):

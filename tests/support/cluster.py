@@ -46,7 +46,8 @@ def frozen(*nodes):
 
 
 class Cluster:
-    def __init__(self, model, api_key=None):
+    def __init__(self, model, api_key=None, prints_log=True):
+        self._prints_log = prints_log
         self.model = str(model)
         self.port = free_port()
         self.url = f"http://127.0.0.1:{self.port}"
@@ -64,7 +65,8 @@ class Cluster:
             process.terminate()
         for process in self.processes:
             process.wait(30)
-        print(self.log())
+        if self._prints_log:
+            print(self.log())
         self._log.close()
         self.http.close()
 
@@ -85,6 +87,14 @@ class Cluster:
             addresses += ["--node", f"127.0.0.1:{port}"]
         self.start("router", "--port", self.port, *addresses, *flags)
         self._wait(lambda: sum(node["state"] == "ready" for node in self.nodes()) == len(nodes))
+
+    def start_exact(self, *flags):
+        """In float32 and small chunks, with a node of each role on each kind of kernels. `flags` are for decode."""
+        common = ["--dtype", "float32", "--device", "cpu", "--threads", 1]
+        native, torch = [*common, "--kernels", "native"], [*common, "--kernels", "torch"]
+        nodes = [("encode", *native), ("encode", *torch, "--encode-batch", 3)]
+        nodes += [("prefill", *kernels, "--chunk-tokens", 50) for kernels in (native, torch)]
+        self.start_roles(nodes + [("decode", *kernels, *flags) for kernels in (native, torch)])
 
     def log(self):
         self._log.seek(0)

@@ -9,7 +9,7 @@ _context.set_forkserver_preload(
         "triptych.cli",
         "router.server",
         *(f"{role}_node.server" for role in ("encode", "prefill", "decode")),
-        "common.models.idefics3",
+        *(f"common.models.{name}" for name in ("idefics3", "llava", "qwen2_5_vl", "qwen3_vl", "qwen2_audio")),
         "transformers.modeling_utils",
         "transformers.processing_utils",
     ]

@@ -4,9 +4,15 @@ import base64
 import io
 import json
 
+import av
 import torch
+import transformers
 from PIL import Image
-from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, AutoProcessor
+from transformers import AutoConfig, AutoProcessor
+from transformers.models.smolvlm.processing_smolvlm import DEFAULT_CHAT_TEMPLATE
+from transformers.video_utils import VideoMetadata
+
+from support import clips
 
 NEAR_TIE = 1e-4
 
@@ -14,12 +20,14 @@ NEAR_TIE = 1e-4
 class Reference:
     compared = near_ties = 0
 
-    def __init__(self, model, multimodal=True):
-        self.multimodal = multimodal
+    def __init__(self, model):
         self.processor = AutoProcessor.from_pretrained(model)
-        self.tokenizer = self.processor.tokenizer if multimodal else self.processor
-        kind = AutoModelForImageTextToText if multimodal else AutoModelForCausalLM
-        self.model = kind.from_pretrained(model, dtype=torch.float32)
+        self.tokenizer = getattr(self.processor, "tokenizer", self.processor)
+        config = AutoConfig.from_pretrained(model)
+        name = (
+            config.architectures[0] if config.architectures else type(config).__name__[:-6] + "ForConditionalGeneration"
+        )
+        self.model = getattr(transformers, name).from_pretrained(model, dtype=torch.float32)
         self._answers = {}
 
     def check(self, completion, messages, max_tokens, **options):
@@ -55,15 +63,36 @@ class Reference:
         return self._answers[key]
 
     def _inputs(self, messages, kwargs):
-        if not self.multimodal:
+        if self.tokenizer is self.processor:
             return self.tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")
-        images, converted = [], []
+        files, converted = {"image": [], "video": [], "audio": []}, []
         for message in messages:
-            parts = message["content"]
-            for part in parts:
-                if part["type"] == "image_url":
-                    data = base64.b64decode(part["image_url"]["url"].partition(",")[2])
-                    images.append(Image.open(io.BytesIO(data)))
-            converted.append({**message, "content": [p if p["type"] == "text" else {"type": "image"} for p in parts]})
-        text = self.processor.apply_chat_template(converted, add_generation_prompt=True)
-        return self.processor(text=text, images=[images] if images else None, return_tensors="pt", **kwargs)
+            converted.append({**message, "content": []})
+            for part in message["content"]:
+                if part["type"] != "text":
+                    kind, source = part["type"].replace("input_", "").replace("_url", ""), part[part["type"]]
+                    files[kind].append(base64.b64decode(source.get("data") or source["url"].partition(",")[2]))
+                    part = {"type": kind, kind: ""}
+                converted[-1]["content"].append(part)
+        is_smol, template = self.model.config.model_type in ("smolvlm", "idefics3"), None
+        if files["image"]:
+            images = [Image.open(io.BytesIO(data)) for data in files["image"]]
+            kwargs = {"images": [images] if is_smol else images, **kwargs}
+        if files["audio"]:
+            kwargs = {"audio": list(map(clips.samples, files["audio"])), "sampling_rate": clips.RATE, **kwargs}
+        if files["video"]:
+            videos, metadata = map(list, zip(*map(_video, files["video"]), strict=True))
+            rate = {} if is_smol or "num_frames" in kwargs else {"fps": 2}
+            kwargs = {"videos": [videos] if is_smol else videos, "video_metadata": metadata, **rate, **kwargs}
+            kwargs["do_sample_frames"], template = True, DEFAULT_CHAT_TEMPLATE if is_smol else None
+        text = self.processor.apply_chat_template(converted, chat_template=template, add_generation_prompt=True)
+        inputs = self.processor(text=[text], return_tensors="pt", **kwargs)
+        inputs.pop("video_metadata", None)
+        return inputs
+
+
+def _video(data):
+    with av.open(io.BytesIO(data)) as container:
+        fps = float(container.streams.video[0].average_rate)
+    frames = clips.played(data)
+    return frames, VideoMetadata(len(frames), fps, duration=len(frames) / fps)

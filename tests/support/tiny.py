@@ -9,10 +9,11 @@ from common.node.settings import Settings
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 SMOLVLM2 = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+WHISPER = "openai/whisper-tiny"
 
 TILE, ROWS, CONTEXT = 96, 36, 2048
 KV_BLOCK_BYTES = 2 * 2 * 2 * 16 * 16 * 4  # layers, keys and values, KV heads, tokens, head size, float32
-_TEXT = {
+TEXT = {
     "hidden_size": 72,
     "intermediate_size": 89,
     "num_hidden_layers": 2,
@@ -33,17 +34,20 @@ def save_vlm(folder):
     processor.image_seq_len = ROWS
     processor.image_processor.max_image_size = {"longest_edge": TILE}
     processor.image_processor.size = {"longest_edge": 3 * TILE}
+    processor.video_processor.max_image_size = {"longest_edge": TILE}
+    processor.video_processor.size = {"longest_edge": 3 * TILE}
+    processor.video_processor.video_sampling["max_frames"] = 12
     processor.save_pretrained(folder)
     vision = {"hidden_size": 48, "intermediate_size": 70, "num_hidden_layers": 2, "num_attention_heads": 2}
     config = AutoConfig.for_model(
         "smolvlm",
-        text_config={"model_type": "llama", "vocab_size": 49280, **_TEXT},
+        text_config={"model_type": "llama", "vocab_size": 49280, **TEXT},
         vision_config={"image_size": TILE, "patch_size": 8, **vision},
         scale_factor=2,
         image_token_id=processor.image_token_id,
         pad_token_id=2,
     )
-    model = _randomized(AutoModelForImageTextToText.from_config(config))
+    model = randomized(AutoModelForImageTextToText.from_config(config))
     model.generation_config.eos_token_id = 49279
     model.save_pretrained(folder)
     return folder
@@ -51,12 +55,12 @@ def save_vlm(folder):
 
 def save_text_model(folder, model_type, **overrides):
     AutoTokenizer.from_pretrained(small_files(SMOLLM2)).save_pretrained(folder)
-    config = AutoConfig.for_model(model_type, **{"vocab_size": 1001, **_TEXT, **overrides})
-    _randomized(AutoModelForCausalLM.from_config(config)).save_pretrained(folder)
+    config = AutoConfig.for_model(model_type, **{"vocab_size": 1001, **TEXT, **overrides})
+    randomized(AutoModelForCausalLM.from_config(config)).save_pretrained(folder)
     return folder
 
 
-def _randomized(model):
+def randomized(model):
     """Large weights, biases and norms too, so that every input and position shows in the output."""
     generator = torch.Generator().manual_seed(0)
     for name, parameter in model.named_parameters():

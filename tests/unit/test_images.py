@@ -1,15 +1,18 @@
 import numpy as np
 import pytest
-from PIL import Image
+from PIL import Image, ImageCms
+from pillow_heif import register_heif_opener
 
-from router.intake.images import decode_image
+from support.decoding import read_image
 from support.media import picture, saved
+
+register_heif_opener()
 
 PICTURE = picture(0, (120, 80))
 
 
 def decoded(data):
-    return np.asarray(decode_image(data, max_pixels=10_000), dtype=int)
+    return read_image(data, pixels=10_000).astype(int)
 
 
 @pytest.mark.parametrize(
@@ -23,6 +26,11 @@ def decoded(data):
         ("JPEG", "CMYK"),
         ("WEBP", "RGB"),
         ("AVIF", "RGB"),
+        ("HEIF", "RGB"),
+        ("JPEG", "L"),
+        ("MPO", "RGB"),
+        ("TIFF", "1"),
+        ("TIFF", "LAB"),
     ],
 )
 def test_formats_and_modes_give_rgb(kind, mode):
@@ -30,21 +38,36 @@ def test_formats_and_modes_give_rgb(kind, mode):
     assert np.abs(decoded(saved(image, kind, quality=100)) - np.asarray(image.convert("RGB"))).mean() < 8
 
 
-def test_exif_rotation_is_applied():
+@pytest.mark.parametrize("kind", ["PNG", "JPEG", "WEBP", "TIFF", "AVIF", "HEIF"])
+def test_exif_rotation_is_applied(kind):
     exif = Image.Exif()
     exif[0x0112] = 6
-    assert (decoded(saved(PICTURE.transpose(Image.Transpose.ROTATE_90), exif=exif)) == np.asarray(PICTURE)).all()
+    profile = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
+    data = saved(PICTURE.transpose(Image.Transpose.ROTATE_90), kind, exif=exif.tobytes(), icc_profile=profile)
+    assert np.abs(decoded(data) - np.asarray(PICTURE)).mean() < 10
 
 
-def test_16_bit_grey_is_scaled():
+@pytest.mark.parametrize(
+    ("kind", "scale"), [("PNG", np.uint16(257)), ("TIFF", np.uint16(257)), ("TIFF", np.float32(1 / 255))]
+)
+def test_deep_grey_is_scaled(kind, scale):
     grey = np.asarray(PICTURE.convert("L"))
-    assert (decoded(saved(Image.fromarray(grey.astype(np.uint16) * 257))) == grey[..., None]).all()
+    assert (decoded(saved(Image.fromarray(grey * scale), kind)) == grey[..., None]).all()
+
+
+@pytest.mark.parametrize("kind", ["GIF", "WEBP", "PNG", "TIFF"])
+def test_an_animation_gives_its_first_frame(kind):
+    data = saved(Image.new("RGB", (20, 20), "red"), kind, save_all=True, append_images=[Image.new("RGB", (20, 20))])
+    assert np.abs(decoded(data) - (255, 0, 0)).max() < 8
 
 
 def test_hidden_pixels_are_white():
     clear = PICTURE.copy()
     clear.putalpha(0)
-    assert (decoded(saved(clear)) == 255).all()
+    for kind in ("PNG", "WEBP", "TIFF", "AVIF", "HEIF"):
+        assert (decoded(saved(clear, kind)) == 255).all()
+    assert (decoded(saved(clear.convert("LA"))) == 255).all()
+    assert (decoded(saved(Image.new("RGB", (4, 4), (1, 2, 3)), transparency=(1, 2, 3))) == 255).all()
     assert (decoded(saved(Image.new("P", (4, 4), 0), "GIF", transparency=0)) == 255).all()
 
 
@@ -61,3 +84,10 @@ def test_hidden_pixels_are_white():
 def test_bad_files_name_their_cause(data, cause):
     with pytest.raises(ValueError, match=cause):
         decoded(data)
+
+
+@pytest.mark.parametrize("kind", ["JPEG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "HEIF"])
+def test_half_a_file_is_refused(kind):
+    data = saved(PICTURE, kind)
+    with pytest.raises(ValueError):
+        decoded(data[: len(data) // 2])

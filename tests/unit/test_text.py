@@ -5,6 +5,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from transformers import AutoProcessor
 
+from common.models.checkpoint import fetch_checkpoint
+from common.models.idefics3 import Idefics3Processor
+from common.node.settings import Settings
 from router.errors import RequestError
 from router.intake.template import ChatTemplate
 from router.request import ChatMessage
@@ -14,12 +17,13 @@ from support import tiny
 
 @pytest.fixture(scope="module")
 def processor():
-    return AutoProcessor.from_pretrained(tiny.small_files(tiny.SMOLVLM))
+    return AutoProcessor.from_pretrained(tiny.small_files(tiny.SMOLVLM2))
 
 
 @pytest.fixture(scope="module")
-def template(processor):
-    return ChatTemplate(processor.tokenizer, processor.chat_template, "<image>")
+def template():
+    family = Idefics3Processor(fetch_checkpoint(Settings(model=tiny.SMOLVLM2), weights=False))
+    return ChatTemplate(family.reference.tokenizer, family)
 
 
 @given(text=st.text() | st.text(" \n<|>a"))
@@ -37,6 +41,7 @@ def test_ordinary_text_is_tokenized_as_the_reference_does(processor, template, t
         ["<|im_start|><row_1_col_1>"],
         ["<im", "a", "ge>"],
         ["<<image>>"],
+        ["<video> <vid", "eo>"],
     ],
 )
 def test_typed_control_tokens_stay_text(processor, template, parts):
@@ -46,8 +51,10 @@ def test_typed_control_tokens_stay_text(processor, template, parts):
     assert processor.tokenizer.decode(ids) == f"<|im_start|>User: {''.join(parts)}<end_of_utterance>\nAssistant:"
 
 
-def test_a_template_that_refuses_gives_a_400(processor):
-    strict = ChatTemplate(processor.tokenizer, "{{ raise_exception('roles must alternate') }}", None)
+def test_a_template_that_refuses_gives_a_400():
+    tokenizer = AutoProcessor.from_pretrained(tiny.small_files(tiny.SMOLLM2))
+    tokenizer.chat_template = "{{ raise_exception('roles must alternate') }}"
+    strict = ChatTemplate(tokenizer)
     with pytest.raises(RequestError, match="roles must alternate"):
         strict.token_ids([ChatMessage("user", ["a"])], [])
 

@@ -1,4 +1,4 @@
-"""A model as the router knows it: its tokenizer, template and processor, but no weights."""
+"""A chat model as the router knows it: its tokenizer, template and processor, but no weights."""
 
 import asyncio
 import json
@@ -7,64 +7,63 @@ from typing import Any
 from transformers import AutoTokenizer
 
 from common.models.checkpoint import Checkpoint
+from router.decoding.pool import DecoderPool
 from router.errors import RequestError, too_long
 from router.intake.media import MediaIntake
+from router.intake.positions import mrope_positions
 from router.intake.template import ChatTemplate
-from router.request import ChatRequest, ImageRef, Prompt
+from router.request import ChatRequest, MediaRef, Piece, Prompt
 from router.settings import ServingSettings
 
 _INLINE_CHARACTERS = 2000  # a shorter prompt is tokenized sooner than a thread would wake
 
 
-class ServedModel:
+class ChatModel:
     def __init__(self, checkpoint: Checkpoint, settings: ServingSettings) -> None:
         self.id = checkpoint.id
+        self.has_tower = checkpoint.has_tower
         self.vocabulary: int = checkpoint.config.get_text_config().vocab_size
         self._media: MediaIntake | None = None
-        if checkpoint.family.processor:
+        processor = None
+        if checkpoint.has_tower and checkpoint.family.processor:
             processor = checkpoint.family.processor(checkpoint)
-            tokenizer = processor.tokenizer
-            self._template = ChatTemplate(tokenizer, processor.chat_template, processor.marker)
-            self._marker_id: int | None = tokenizer.convert_tokens_to_ids(processor.marker)
-            self._media = MediaIntake(self.id, processor, settings)
+            tokenizer = processor.reference.tokenizer
+            self._media = MediaIntake(self.id, processor, DecoderPool(settings.decoder_timeout_s), settings)
         else:
             tokenizer = AutoTokenizer.from_pretrained(checkpoint.folder, trust_remote_code=False)
-            self._template = ChatTemplate(tokenizer, None, None)
-            self._marker_id = None
+        self._modalities = list(processor.markers) if processor else []
+        self._placeholders = set(tokenizer.convert_tokens_to_ids(list(processor.placeholders)) if processor else ())
+        self._template = ChatTemplate(tokenizer, processor)
         self.tokenizer = tokenizer.backend_tokenizer
         self.eos_token_ids = _eos_token_ids(checkpoint, tokenizer)
-
-    @property
-    def has_tower(self) -> bool:
-        return self._media is not None
 
     async def prompt(self, request: ChatRequest, max_tokens: int) -> Prompt:
         """Raises RequestError unless the prompt leaves room for a token within `max_tokens`."""
         self._template.check_length(request.messages, max_tokens)
         parts = [part for message in request.messages for part in message.parts]
-        images = [part for part in parts if isinstance(part, ImageRef)]
-        if images and self._media is None:
-            raise RequestError(f"{images[0].where}: {self.id.name} takes only text", param=images[0].where)
-        items = await self._media.load(images, request.processor_kwargs, max_tokens) if self._media else []
-        texts = [item.text for item in items]
+        refs = [part for part in parts if isinstance(part, MediaRef)]
+        for ref in refs:
+            if ref.modality not in self._modalities:
+                taken = ", ".join(["text", *(modality.name.lower() for modality in self._modalities)])
+                raise RequestError(f"{ref.where}: {self.id.name} takes only {taken}", param=ref.where)
+        items = await self._media.load(refs, request.processor_kwargs, max_tokens) if self._media else []
         if sum(len(part) + 1 for part in parts if isinstance(part, str)) < _INLINE_CHARACTERS:
-            compact = self._template.token_ids(request.messages, texts)
+            compact = self._template.token_ids(request.messages, items)
         else:
-            compact = await asyncio.to_thread(self._template.token_ids, request.messages, texts)
-        prompt = Prompt(self.id, [], [])
+            compact = await asyncio.to_thread(self._template.token_ids, request.messages, items)
+        token_ids: list[int] = []
+        placed: list[tuple[int, Piece]] = []
         pieces = (piece for item in items for piece in item.pieces)
         for token in compact:
-            if token == self._marker_id:
+            if token in self._placeholders:
                 piece = next(pieces)
-                prompt.pieces.append((len(prompt.token_ids), piece))
-                prompt.token_ids.extend([token] * piece.rows)
+                placed.append((len(token_ids), piece))
+                token_ids.extend([token] * piece.rows)
             else:
-                prompt.token_ids.append(token)
-        if len(prompt.token_ids) >= max_tokens:
-            raise too_long(
-                f"the prompt has {len(prompt.token_ids)} tokens, and the limit is {max_tokens} with the answer"
-            )
-        return prompt
+                token_ids.append(token)
+        if len(token_ids) >= max_tokens:
+            raise too_long(f"the prompt has {len(token_ids)} tokens, and the limit is {max_tokens} with the answer")
+        return Prompt(self.id, token_ids, placed, mrope_positions(len(token_ids), placed))
 
 
 def _eos_token_ids(checkpoint: Checkpoint, tokenizer: Any) -> frozenset[int]:

@@ -1,0 +1,56 @@
+"""LLaVA 1.5: an image is scaled and cropped to one square."""
+
+import torch
+
+from common.engine.compute import Compute
+from common.errors import StartupError
+from common.models.checkpoint import Checkpoint
+from common.models.family import Cut, CutPiece, Family, Order, Processor
+from common.models.features import as_features, normalized, read_squares
+from common.models.towers import load_parts
+from common.models.weights import Weights
+from common.wire import Modality, Tensor
+
+_CLASS_TOKENS = {"clip_vision_model": 1, "siglip_vision_model": 0}
+_MAX_ASPECT_RATIO = 200  # the short side is scaled up before the crop, so a thin image would fill the memory
+
+
+def _rows(checkpoint: Checkpoint) -> int:
+    vision = checkpoint.config.vision_config
+    if vision.model_type not in _CLASS_TOKENS:
+        raise StartupError(f"the tower {vision.model_type} is not supported. Supported: {', '.join(_CLASS_TOKENS)}")
+    tokens: int = (vision.image_size // vision.patch_size) ** 2 + _CLASS_TOKENS[vision.model_type]
+    return tokens - int(checkpoint.config.vision_feature_select_strategy == "default")
+
+
+class LlavaProcessor(Processor):
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self._rows = _rows(checkpoint)
+        super().__init__(checkpoint)
+        self.markers = {Modality.IMAGE: self.reference.image_token}
+        self.placeholders = [self.reference.image_token]
+
+    def cut_image(self, picture: torch.Tensor, order: Order) -> Cut:
+        if max(picture.shape[1:]) > _MAX_ASPECT_RATIO * min(picture.shape[1:]):
+            raise ValueError(f"the model takes no image with an aspect ratio above {_MAX_ASPECT_RATIO}")
+        raw = {"do_rescale": False, "do_normalize": False, "input_data_format": "channels_first"}
+        (square,) = self.reference.image_processor([picture], **raw)["pixel_values"]
+        return Cut(self.reference.image_token, [CutPiece(as_features(square), self._rows)])
+
+
+class LlavaTower:
+    def __init__(self, checkpoint: Checkpoint, weights: Weights, compute: Compute) -> None:
+        _rows(checkpoint)
+        self._model = load_parts(checkpoint, weights, compute, "vision_tower", "multi_modal_projector")
+        self._images = checkpoint.processor.image_processor
+        self._compute = compute
+        if getattr(self._model.vision_tower, "use_head", False):
+            self._model.vision_tower.use_head = False  # SigLIP's pooling, which LLaVA does not use
+
+    def __call__(self, features: list[Tensor]) -> list[torch.Tensor]:
+        squares = read_squares(features, self._model.config.vision_config.image_size).to(self._compute.device)
+        pixels = normalized(squares, self._images).to(self._compute.activation_dtype)
+        return list(self._model.get_image_features(pixel_values=pixels, return_dict=True).pooler_output)
+
+
+FAMILY = Family(LlavaTower, LlavaProcessor)

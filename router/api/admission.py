@@ -1,0 +1,73 @@
+"""Bounds on what clients may have in a router at once, and on the bodies that they send."""
+
+import asyncio
+from collections.abc import AsyncGenerator, Iterator
+from contextlib import ExitStack, aclosing, contextmanager
+
+from starlette.requests import Request
+
+from router.errors import RequestError
+from router.settings import ServingSettings
+
+_BODY_IDLE_TIMEOUT_S = 60
+_SMALL_BODY_BYTES = 1 << 20  # these are not counted, so that large uploads cannot lock chats out
+_FORM_FIELDS_BYTES = 64 << 10
+
+
+class Admission:
+    def __init__(self, settings: ServingSettings) -> None:
+        self._settings = settings
+        self._requests = 0
+        self._body_bytes = 0
+
+    @contextmanager
+    def place(self) -> Iterator[None]:
+        if self._requests >= self._settings.max_requests:
+            message = f"the router is at its limit of {self._settings.max_requests} requests"
+            raise RequestError(message, status=503, code="overloaded")
+        self._requests += 1
+        try:
+            yield
+        finally:
+            self._requests -= 1
+
+    async def read_json(self, request: Request, held: ExitStack) -> bytearray:
+        """The body counts against the buffer until `held` closes, since its media stays in memory that long."""
+        body, counted = bytearray(), 0
+        capacity = max(self._settings.body_buffer_size, self._settings.max_body_size)
+
+        def release() -> None:
+            self._body_bytes -= counted
+
+        held.callback(release)
+        async with aclosing(_chunks(request, self._settings.max_body_size, "--max-body-size")) as chunks:
+            async for chunk in chunks:
+                body += chunk
+                if len(body) > _SMALL_BODY_BYTES:
+                    self._body_bytes += len(body) - counted
+                    counted = len(body)
+                    if self._body_bytes > capacity:
+                        raise RequestError("the router's --body-buffer-size is used up", status=503, code="overloaded")
+        return body
+
+    def upload(self, request: Request) -> AsyncGenerator[bytes, None]:
+        return _chunks(request, self._settings.max_media_size + _FORM_FIELDS_BYTES, "--max-media-size")
+
+
+async def _chunks(request: Request, limit_bytes: int, flag: str) -> AsyncGenerator[bytes, None]:
+    too_large = RequestError(f"the body exceeds the server's {flag}", status=413, code="body_too_large")
+    if int(request.headers.get("content-length", 0)) > limit_bytes:
+        raise too_large
+    stream = request.stream()
+    while True:
+        try:
+            async with asyncio.timeout(_BODY_IDLE_TIMEOUT_S):
+                chunk = await anext(stream, None)
+        except TimeoutError:
+            raise RequestError(f"the body stalled for {_BODY_IDLE_TIMEOUT_S} s", status=408) from None
+        if chunk is None:
+            return
+        limit_bytes -= len(chunk)
+        if limit_bytes < 0:
+            raise too_large
+        yield chunk

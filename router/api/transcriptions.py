@@ -1,0 +1,88 @@
+"""`POST /v1/audio/transcriptions` and `/v1/audio/translations`."""
+
+import math
+from collections.abc import AsyncGenerator
+from contextlib import ExitStack, aclosing
+from typing import Literal
+
+from pydantic import BaseModel, ConfigDict, Field
+from python_multipart.exceptions import FormParserError
+from starlette.datastructures import UploadFile
+from starlette.formparsers import MultiPartException, MultiPartParser
+from starlette.requests import Request
+from starlette.responses import JSONResponse, PlainTextResponse
+from starlette.types import Send
+
+from router.api.admission import Admission
+from router.api.endpoint import Endpoint
+from router.api.events import EventStream
+from router.errors import RequestError
+from router.intake.files import no_room
+from router.request import SpeechRequest
+from router.service import Service
+
+_MAX_FIELDS = 32
+
+
+class TranscriptionBody(BaseModel):
+    model_config = ConfigDict(extra="forbid", allow_inf_nan=False, arbitrary_types_allowed=True)
+
+    file: UploadFile
+    model: str
+    language: str | None = None
+    prompt: str = ""
+    response_format: Literal["json", "text"] = "json"
+    temperature: float = Field(0, ge=0, le=100)
+    seed: int | None = Field(None, ge=-(2**63), lt=2**64)
+    stream: bool = False
+
+
+class Transcriptions(Endpoint[TranscriptionBody]):
+    def __init__(self, service: Service, admission: Admission, task: Literal["transcribe", "translate"]) -> None:
+        super().__init__(service, admission)
+        self._task = task
+
+    async def read(self, request: Request, held: ExitStack) -> TranscriptionBody:
+        if not request.headers.get("content-type", "").lower().startswith("multipart/form-data"):
+            raise RequestError("the body must be multipart/form-data, with the fields file and model")
+        parser = MultiPartParser(request.headers, self.admission.upload(request), max_files=1, max_fields=_MAX_FIELDS)
+        try:
+            form = await parser.parse()
+        except (MultiPartException, FormParserError) as error:
+            raise RequestError(f"the form cannot be read: {str(error)[:200]}") from error
+        except OSError as error:
+            raise no_room(error) from error
+        if not isinstance(upload := form.get("file"), UploadFile):
+            raise RequestError("file: an uploaded file is required", param="file")
+        held.callback(upload.file.close)
+        return TranscriptionBody.model_validate({name: value for name, value in form.items() if value != ""})
+
+    async def answer(self, body: TranscriptionBody, request: Request, send: Send) -> None:
+        speech = SpeechRequest(
+            body.model, body.file.file, self._task, body.language, body.prompt, body.temperature, body.seed
+        )
+        async with aclosing(self.service.transcribe(speech)) as steps:
+            text, duration_s = await anext(steps)  # until then, a failure still gets its own status
+            if body.stream:
+                return await _stream(text, steps, send)
+            text += "".join([more async for more, _ in steps])
+        usage = {"type": "duration", "seconds": math.ceil(duration_s)}
+        is_json = body.response_format == "json"
+        response = JSONResponse({"text": text, "usage": usage}) if is_json else PlainTextResponse(text)
+        await response(request.scope, request.receive, send)
+
+
+async def _stream(first: str, steps: AsyncGenerator[tuple[str, float], None], send: Send) -> None:
+    texts = []
+    async with EventStream(send) as events:
+
+        async def tell(text: str) -> None:
+            if text:
+                texts.append(text)
+                events.add({"type": "transcript.text.delta", "delta": text})
+                await events.flush()
+
+        await tell(first)
+        async for text, _ in steps:
+            await tell(text)
+        events.add({"type": "transcript.text.done", "text": "".join(texts)})

@@ -1,0 +1,62 @@
+"""From a prompt to its last token, over as many attempts as it takes."""
+
+import asyncio
+import logging
+from collections.abc import AsyncGenerator
+from dataclasses import dataclass, field
+
+from common.engine.sampling_params import SamplingParams
+from router.attempt import Attempt, InterruptedAttemptError, PreemptedError
+from router.errors import RequestError
+from router.fleet import Fleet
+from router.request import Prompt
+from router.settings import ServingSettings
+
+log = logging.getLogger(__name__)
+
+_MAX_INTERRUPTIONS = 3  # so that a request that crashes nodes cannot take the fleet down
+_RETRY_DELAY_S = 0.05  # a peer may report a dead node just before we notice it ourselves
+
+
+@dataclass
+class Answer:
+    """A request's progress so far."""
+
+    prompt: Prompt
+    token_ids: list[int] = field(default_factory=list)
+    cached_tokens: int = 0
+    finish_reason: str | None = None
+
+
+class Generator:
+    def __init__(self, fleet: Fleet, settings: ServingSettings) -> None:
+        self._fleet = fleet
+        self._settings = settings
+
+    async def tokens(self, answer: Answer, sampling: SamplingParams, arrival_ns: int) -> AsyncGenerator[int, None]:
+        """The caller closes this at the last token, which ends the work on every node.
+
+        Preemption and failover are one operation: submit the prompt and the output so far again.
+        """
+        prompt, output, settings = answer.prompt, answer.token_ids, self._settings
+        interruptions = 0
+        while True:
+            team = await self._fleet.wait_for_team(prompt.model, needs_encoder=bool(prompt.pieces))
+            attempt = Attempt(team, prompt, output, sampling, arrival_ns, settings.transport)
+            try:
+                while True:
+                    output.append(await attempt.next_token(settings.stall_timeout_s))
+                    if len(output) == 1:
+                        answer.cached_tokens = attempt.cached_tokens
+                    yield output[-1]
+            except PreemptedError:
+                continue
+            except InterruptedAttemptError as error:
+                interruptions += 1
+                if interruptions > _MAX_INTERRUPTIONS:
+                    message = f"the request failed {interruptions} times; last: {error}"
+                    raise RequestError(message, status=503, code="interrupted") from error
+                log.warning("resuming a request: %s", error)
+            finally:
+                attempt.close()
+            await asyncio.sleep(_RETRY_DELAY_S * interruptions)

@@ -1,0 +1,132 @@
+"""Whisper's published weights, through the three roles and the `openai` client."""
+
+import socket
+from concurrent.futures import ThreadPoolExecutor
+
+import httpx
+import numpy as np
+import openai
+import pytest
+import torch
+from transformers import AutoProcessor, WhisperForConditionalGeneration
+
+from support import tiny
+from support.clips import RATE, audio, espeak, samples, speech
+from support.cluster import Cluster, eventually, frozen
+from support.decoding import read_audio
+from support.media import user
+
+SENTENCES = [
+    "The weather is very nice today, and we are going to the park.",
+    "Please call me back in the morning, because I have a question.",
+    "My brother works in a small office near the train station.",
+    "We would like to order two cups of coffee and some water.",
+]
+GERMAN = "Guten Morgen, ich habe heute leider keine Zeit, weil ich arbeiten muss."
+
+
+@pytest.fixture(scope="module")
+def whisper():
+    with Cluster(tiny.WHISPER) as cluster:
+        cluster.start_exact()
+        yield cluster
+
+
+@pytest.fixture
+def cluster(whisper):
+    yield whisper
+    whisper.settle()
+
+
+@pytest.fixture(scope="module")
+def expected():
+    processor = AutoProcessor.from_pretrained(tiny.WHISPER)
+    model = WhisperForConditionalGeneration.from_pretrained(tiny.WHISPER, dtype=torch.float32)
+
+    def text(sound, hint=None, task="transcribe", **options):
+        features = processor(sound, sampling_rate=RATE, return_tensors="pt").input_features
+        if hint:
+            options["prompt_ids"] = processor.get_prompt_ids(hint, return_tensors="pt")
+        (tokens,) = model.generate(features, task=task, do_sample=False, **options)
+        return processor.decode(tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+
+    return text
+
+
+@pytest.fixture(scope="module")
+def long_wav():
+    return audio(np.concatenate([np.pad(speech(text), (0, RATE // 2)) for text in SENTENCES * 3]))
+
+
+def transcribe(cluster, data, **fields):
+    return cluster.openai.audio.transcriptions.create(model=cluster.model, file=("clip", data), **fields)
+
+
+def test_speech_is_transcribed_as_json_and_text(cluster):
+    result = transcribe(cluster, espeak(SENTENCES[0]))
+    assert "we are going to the park" in result.text.lower() and 3 <= result.usage.seconds <= 7
+    assert transcribe(cluster, espeak(SENTENCES[0]), response_format="text") == result.text
+
+
+def test_clips_equal_the_reference_alone_and_at_once(cluster, expected):
+    wavs = [audio(speech(text)) for text in SENTENCES[1:]]
+    texts = [expected(samples(wav), language="en").lstrip() for wav in wavs]
+    assert [transcribe(cluster, wav, language="en").text for wav in wavs] == texts
+    with ThreadPoolExecutor(6) as pool:
+        assert list(pool.map(lambda wav: transcribe(cluster, wav, language="en-US").text, wavs * 2)) == texts * 2
+
+
+def test_language_detection_translation_and_hint_equal_the_reference(cluster, expected):
+    wav = audio(speech(GERMAN, "de"))
+    sound = samples(wav)
+    detected = transcribe(cluster, wav).text
+    assert detected == expected(sound).lstrip() == transcribe(cluster, wav, language="german").text
+    assert detected != transcribe(cluster, wav, language="en").text
+    translated = cluster.openai.audio.translations.create(model=cluster.model, file=("clip", wav)).text
+    assert translated == expected(sound, task="translate").lstrip() != detected
+    hint = "guten morgen alles klein und ohne komma"
+    assert transcribe(cluster, wav, prompt=hint).text == expected(sound, hint).lstrip() != detected
+
+
+def test_a_long_recording_equals_the_reference_window_by_window_and_streams(cluster, expected, long_wav):
+    windows = read_audio(long_wav)
+    assert len(windows) > 1 and all(np.abs(window[-RATE // 10 :]).max() < 0.01 for window in windows)
+    *deltas, done = transcribe(cluster, long_wav, stream=True)
+    assert len(deltas) > 50 and "".join(event.delta for event in deltas) == done.text
+    assert done.text == "".join(map(expected, windows)).lstrip() == transcribe(cluster, long_wav).text
+
+
+def test_a_disconnect_cancels_every_window(cluster, long_wav):
+    upload = httpx.Request("POST", "http://test", data={"model": cluster.model}, files={"file": long_wav[:-2] + b"ab"})
+    head = "".join(f"{name}: {value}\r\n" for name, value in upload.headers.items())
+    with frozen(*cluster.nodes("encode")):
+        with socket.create_connection(("127.0.0.1", cluster.port)) as client:
+            client.sendall(f"POST /v1/audio/transcriptions HTTP/1.1\r\n{head}\r\n".encode() + upload.read())
+            eventually(lambda: any(node["running"] for node in cluster.nodes("prefill")))
+        eventually(lambda: not any(node["running"] for node in cluster.nodes("prefill")))
+
+
+@pytest.mark.parametrize(
+    ("data", "fields", "cause"),
+    [
+        (b"", {}, "file: the file is empty"),
+        (b"<html></html>", {}, "not video or audio"),
+        (b"x", {"language": "klingon"}, "language: the model does not know"),
+        (b"x", {"response_format": "srt"}, "response_format"),
+        (b"x", {"timestamp_granularities": ["word"]}, "not supported"),
+    ],
+)
+def test_errors_name_their_cause(cluster, data, fields, cause):
+    with pytest.raises(openai.BadRequestError, match=cause):
+        transcribe(cluster, data, **fields)
+
+
+def test_the_wrong_route_or_body_is_named(cluster):
+    route = "/v1/audio/transcriptions"
+    for response, cause in (
+        (cluster.post(user("Hi")), route),
+        (cluster.http.post(route, json={}), "multipart/form-data"),
+        (cluster.http.post(route, content=b"x", headers={"content-type": "multipart/form-data; boundary=a"}), "form"),
+        (cluster.http.post(route, files={"other": b"x"}), "file is required"),
+    ):
+        assert response.status_code == 400 and cause in response.json()["error"]["message"]

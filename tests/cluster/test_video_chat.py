@@ -1,0 +1,89 @@
+"""Video through `triptych up`, and what happens when its decoder does not come back."""
+
+import os
+import signal
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+import pytest
+
+from support.clips import moving, video, video_part
+from support.cluster import eventually
+from support.media import picture, user
+
+
+def decoders(cluster):
+    children = psutil.Process(cluster.processes[0].pid).children(recursive=True)
+    return [child for child in children if child.status() != "zombie" and "router.decoding.worker" in child.cmdline()]
+
+
+@pytest.mark.parametrize(("frames", "fps"), [(45, 10), (200, 5), (1, 30)])
+def test_a_clip_equals_the_reference(cluster, reference, frames, fps):
+    messages = user("Describe", video_part(video(moving(frames), fps=fps)), "briefly.")
+    reference.check(cluster.chat(messages), messages, 16)
+
+
+def test_images_and_clips_mix_and_each_counts(cluster):
+    def answer(image_seed, clip_seed):
+        reply = {"role": "assistant", "content": "Yes."}
+        return tuple(
+            cluster.tokens([*user(picture(image_seed)), reply, *user(video_part(video(moving(20, seed=clip_seed))))])
+        )
+
+    assert len({answer(1, 1), answer(1, 2), answer(2, 1)}) == 3
+
+
+def test_limits_name_their_flag(cluster):
+    for clip, kwargs, flag in (
+        (video(moving(101), fps=1), {}, "--max-duration-s"),
+        (video(moving(40), fps=1), {"num_frames": 30}, "--max-video-frames"),
+    ):
+        error = cluster.post(user("Hi", video_part(clip)), mm_processor_kwargs=kwargs).json()["error"]
+        assert flag in error["message"] and (error["param"], error["code"]) == (
+            "messages[0].content[1]",
+            "invalid_video",
+        )
+
+
+@pytest.mark.parametrize("ending", ["crash", "hang", "disconnect"])
+def test_a_decoder_that_does_not_answer_fails_only_its_request(cluster, ending):
+    messages = user(video_part(video(moving(10, seed=len(ending) + 80))))
+    stopped = decoders(cluster)
+    for decoder in stopped:
+        os.kill(decoder.pid, signal.SIGSTOP)
+    (router,) = {decoder.parent() for decoder in stopped}
+    try:
+        if ending == "disconnect":
+            with cluster.abandoned(messages):
+                eventually(lambda: has_spooled(router))
+            eventually(lambda: not all(decoder.is_running() for decoder in stopped), timeout_s=4)
+        else:
+            with ThreadPoolExecutor(1) as pool:
+                response = pool.submit(cluster.post, messages)
+                eventually(lambda: has_spooled(router))
+                assert len(cluster.tokens(user("Text goes on."), 2)) == 2
+                if ending == "crash":
+                    for decoder in stopped:
+                        decoder.kill()
+                message = response.result().json()["error"]["message"]
+            assert ("crashed" if ending == "crash" else "no progress for 5 s") in message
+    finally:
+        for decoder in stopped:
+            if decoder.is_running():
+                decoder.kill()
+                eventually(lambda decoder=decoder: decoder not in decoders(cluster))
+    assert len(cluster.tokens(messages, 2)) == 2
+    assert not has_spooled(router)
+
+
+def has_spooled(router):
+    """Whether the router holds a temporary file with content."""
+    for entry in Path(f"/proc/{router.pid}/fd").iterdir():
+        with suppress(FileNotFoundError):
+            target = str(entry.readlink())
+            if target.startswith(tempfile.gettempdir()) and target.endswith("(deleted)") and entry.stat().st_size:
+                return True
+    return False

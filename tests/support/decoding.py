@@ -1,0 +1,46 @@
+"""Reads bytes with a real decoder process, confined as it is in a router."""
+
+import asyncio
+import tempfile
+from functools import cache
+
+import numpy as np
+
+from router.decoding.messages import Limits, OpenVideo, ReadAudio, ReadFrames, ReadImage
+from router.decoding.pool import DecoderPool
+from support.clips import RATE
+
+
+@cache
+def _pool():
+    return DecoderPool(timeout_s=60)
+
+
+def _run(job, data, read):
+    with tempfile.TemporaryFile() as file:
+        file.write(data)
+        file.flush()
+        return asyncio.run(_pool().run(job, file, read))
+
+
+def _limits(pixels=10**7, duration_s=1000):
+    return Limits(pixels, duration_s)
+
+
+def read_image(data, **limits):
+    (pixels,) = _run(ReadImage(_limits(**limits)), data, lambda decoder: list(decoder.arrays()))
+    return pixels
+
+
+def read_video(data, indices=None, **limits):
+    def read(decoder):
+        info = decoder.receive()
+        decoder.send(ReadFrames(indices or list(range(info.frame_count))))
+        return info, np.stack(list(decoder.arrays()))
+
+    return _run(OpenVideo(_limits(**limits)), data, read)
+
+
+def read_audio(data, **limits):
+    """Windows of at most 30 s."""
+    return _run(ReadAudio(_limits(**limits), RATE, 30 * RATE), data, lambda decoder: list(decoder.arrays()))
