@@ -15,7 +15,6 @@ from common.models.checkpoint import Checkpoint
 from common.models.weights import Weights
 from common.node.protocol import AttemptMessage, Decode, FailureKind, Load, Preempted, Role, Start
 from common.node.server import NodeServer, OverloadedError
-from common.transfer.inbox import Destination
 from common.transfer.messages import Ticket
 from decode_node.scheduler import DecodeScheduler, Sequence
 from decode_node.settings import DecodeSettings
@@ -44,9 +43,10 @@ class DecodeServer(NodeServer):
         self._requests: dict[int, _Request] = {}
 
     async def start(self, checkpoint: Checkpoint, weights: Weights, compute: Compute) -> int:
-        load = partial(Engine, checkpoint, weights, compute, self.settings.kv_cache_size, shared=False)
+        load = partial(Engine, checkpoint, weights, compute, self.settings, max_batch=self.settings.max_batch)
         self._engine = await self.on_compute_thread(load)
         self._scheduler = DecodeScheduler(BlockPool(self._engine.blocks), self.settings.max_batch)
+        self.transports.register(self._engine.kv)
         return self._engine.max_tokens
 
     def handle(self, message: AttemptMessage, frames: list[memoryview]) -> None:
@@ -106,7 +106,7 @@ class DecodeServer(NodeServer):
     def _add(self, work: Decode) -> None:
         if len(self._scheduler.waiting) >= self.settings.max_waiting:
             raise OverloadedError
-        self._engine.check(work)
+        work.check(self._engine.shape.vocabulary, self._engine.max_tokens)
         try:
             ticket = msgspec.msgpack.decode(work.ticket, type=Ticket)
         except msgspec.DecodeError as error:
@@ -131,11 +131,6 @@ class DecodeServer(NodeServer):
                 self.fail(sequence.attempt, FailureKind.INVALID, str(error))
 
     def _pull(self, sequence: Sequence) -> None:
-        kv = self._engine.kv
-
-        def write(index: int, content: memoryview, layout: str) -> None:
-            kv.write(sequence.blocks[index], content, layout)
-
         def on_closed(failure: str | None) -> None:
             if failure:
                 self.fail(sequence.attempt, FailureKind.TRANSFER, f"the KV did not arrive: {failure}")
@@ -143,5 +138,5 @@ class DecodeServer(NodeServer):
                 sequence.has_kv = True
                 self.changed()
 
-        destination = Destination(blocks_for(sequence.prefilled), kv.pages.page_bytes, write, on_closed)
-        self.inbox.pull(self._requests[sequence.attempt].ticket, destination)
+        ticket, blocks = self._requests[sequence.attempt].ticket, sequence.blocks[: blocks_for(sequence.prefilled)]
+        self.pull(ticket, self._engine.kv, blocks, self._scheduler.pool, on_closed)

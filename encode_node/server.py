@@ -3,6 +3,7 @@
 import torch
 
 from common import wire
+from common.engine.blocks import embedding_pages
 from common.engine.compute import Compute
 from common.models.checkpoint import Checkpoint
 from common.models.identity import piece_key
@@ -10,7 +11,6 @@ from common.models.weights import Weights
 from common.node.protocol import AttemptMessage, FailureKind, Features, Load, Miss, Offer, Role
 from common.node.server import NodeServer, OverloadedError
 from common.transfer import segments
-from common.transfer.pages import embedding_pages
 from encode_node.runner import EncodeRunner, Job
 from encode_node.scheduler import EncodeScheduler
 from encode_node.settings import EncodeSettings
@@ -34,7 +34,7 @@ class EncodeServer(NodeServer):
         self._runner = await self.on_compute_thread(lambda: EncodeRunner(checkpoint, weights, compute, pool_bytes))
         threads = await self.on_compute_thread(torch.get_num_threads)
         batch = max(1, threads // _THREADS_PER_PIECE) if compute.device.type == "cpu" else _GPU_BATCH
-        pages = len(self._runner.pool.data)
+        pages = self._runner.pool.count
         self._scheduler = EncodeScheduler[wire.Tensor](pages, self.settings.encode_batch or batch)
         self._rooms = self.open_outbox(self._runner.pool, self._room_closed).rooms
 
@@ -82,7 +82,7 @@ class EncodeServer(NodeServer):
         piece = self._scheduler.want(offer.room, offer.key, offer.rows, embedding_pages(offer.rows))
         self._attempt_by_room[offer.room] = offer.attempt
         self._rooms_by_attempt.setdefault(offer.attempt, []).append(offer.room)
-        self._rooms.open(offer.room)
+        self._rooms.open(offer.room, offer.consumers)
         if piece.encoded:
             self.counters["cache_hits"] += 1
             self._rooms.offer(offer.room, piece.pages, last=True)

@@ -8,7 +8,7 @@ import numpy as np
 from blake3 import blake3
 from numpy.typing import NDArray
 
-from common.engine.blocks import BLOCK_TOKENS
+from common.engine.blocks import BLOCK_TOKENS, embedding_pages
 
 
 @dataclass(eq=False)
@@ -17,10 +17,16 @@ class Piece:
     ranges: list[range]
     """The positions that the embedding's rows fill, in order."""
     arrived: bool = False
+    pages: list[int] = field(default_factory=list)
+    """Where the embedding lands."""
 
     @property
     def rows(self) -> int:
         return sum(map(len, self.ranges))
+
+    @property
+    def page_count(self) -> int:
+        return embedding_pages(self.rows)
 
     def within(self, start: int, end: int) -> Iterator[tuple[int, slice]]:
         """Each run of rows that lies in these positions, with the position of its first."""

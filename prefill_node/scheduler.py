@@ -19,8 +19,9 @@ class Chunk:
 
 
 class PrefillScheduler:
-    def __init__(self, pool: BlockPool, chunk_tokens: int) -> None:
+    def __init__(self, pool: BlockPool, embeddings: BlockPool, chunk_tokens: int) -> None:
         self.pool = pool
+        self.embeddings = embeddings
         self.waiting: list[Prompt] = []
         self.running: dict[Prompt, None] = {}
         """Prompts that hold blocks, until `release`: their KV may still be on its way to decode."""
@@ -31,16 +32,20 @@ class PrefillScheduler:
         insort(self.waiting, prompt, key=lambda other: other.arrival_ns)
 
     def admit(self) -> list[Prompt]:
-        """Give the oldest prompts all their blocks at once, so that none can stall halfway."""
+        """Give the oldest prompts all their blocks and embedding pages at once, so that none can stall halfway."""
         admitted = []
         while self.waiting:
             prompt = self.waiting[0]
             reusable = (len(prompt.tokens) - 1) // BLOCK_TOKENS  # the last token is computed, for its logits
             prefix = self.pool.match(prompt.block_keys[:reusable])
-            blocks = self.pool.take(blocks_for(len(prompt.tokens)), prefix)
+            prompt.computed = len(prefix) * BLOCK_TOKENS
+            has_pages = sum(piece.page_count for piece in prompt.missing()) <= self.embeddings.available
+            blocks = self.pool.take(blocks_for(len(prompt.tokens)), prefix) if has_pages else None
             if blocks is None:
                 break
-            prompt.blocks, prompt.computed = blocks, len(prefix) * BLOCK_TOKENS
+            prompt.blocks = blocks
+            for piece in prompt.missing():
+                piece.pages = self.embeddings.take(piece.page_count) or []
             self.running[self.waiting.pop(0)] = None
             admitted.append(prompt)
         return admitted
@@ -71,6 +76,8 @@ class PrefillScheduler:
                     self.pool.publish(prompt.blocks[index], prompt.block_keys[index])
             if prompt not in self.running:
                 self.pool.release(prompt.blocks)
+            if prompt not in self.running or prompt.computed == len(prompt.tokens):
+                self._free_embeddings(prompt)
         return [chunk for chunk in chunks if chunk.prompt in self.running]
 
     def release(self, prompt: Prompt) -> None:
@@ -80,3 +87,9 @@ class PrefillScheduler:
         del self.running[prompt]
         if prompt not in self._in_step:  # or the step is writing to its blocks, and `apply` frees them
             self.pool.release(prompt.blocks)
+            self._free_embeddings(prompt)
+
+    def _free_embeddings(self, prompt: Prompt) -> None:
+        for piece in reversed(prompt.pieces):  # so that the next prompt's pages are consecutive again
+            self.embeddings.release(piece.pages)
+            piece.pages = []

@@ -2,10 +2,10 @@
 
 from pydantic import Field
 
-from common.node.settings import KvSettings, Port
+from common.node.settings import EmbeddingSettings, KvSettings, Port
 
 
-class PrefillSettings(KvSettings):
+class PrefillSettings(KvSettings, EmbeddingSettings):
     port: Port = 9102
     chunk_tokens: int | None = Field(
         None, ge=1, description="Most tokens in one prefill step. Default: 256 on a CPU, 8192 on a GPU."

@@ -17,7 +17,7 @@ from common.node.protocol import AttemptMessage, FailureKind, Role
 from common.transfer import segments
 from common.transfer.arena import memory_domain
 from common.transfer.messages import Ticket, Transport, new_room
-from common.transfer.outbox import choose_transport
+from common.transfer.transports import choose_transport
 from router.errors import RequestError
 from router.fleet import Team
 from router.node import Node
@@ -118,6 +118,8 @@ class Attempt:
 
     def on_message(self, node: Node, message: AttemptMessage) -> None:
         match message:
+            case protocol.Need():
+                self._offer(message)
             case protocol.Admitted():
                 self._on_admitted(message)
             case protocol.Miss(room=room) if room in self._by_room:
@@ -127,7 +129,7 @@ class Attempt:
             case protocol.Failed(kind=FailureKind.TRANSFER):
                 self._events.put_nowait(InterruptedAttemptError(f"on {node}, {message.reason}"))
             case protocol.Failed(kind=kind):
-                status = 503 if kind is FailureKind.OVERLOADED else 500
+                status = {FailureKind.OVERLOADED: 503, FailureKind.TOO_LARGE: 400}.get(kind, 500)
                 error = RequestError(f"{node} failed the request: {message.reason}", status=status, code=kind)
                 self._events.put_nowait(error)
 
@@ -149,14 +151,17 @@ class Attempt:
         if node in self._assigned:  # else it has done its part
             self._events.put_nowait(InterruptedAttemptError(f"{node} {reason}"))
 
-    def _on_admitted(self, admitted: protocol.Admitted) -> None:
-        """Decode hears of an attempt only now. Otherwise each pool could fill with what the other has queued."""
-        self.cached_tokens = admitted.cached_tokens
-        needed = set(admitted.needed_pieces)
+    def _offer(self, need: protocol.Need) -> None:
+        needed = set(need.pieces)
         for index, placed in enumerate(self._pieces):
             if index in needed:
                 piece, room = placed.piece, placed.ticket.bootstrap_room
-                self._submit(placed.encoder, protocol.Offer(self._id, self._work.model, piece.key, piece.rows, room))
+                offer = protocol.Offer(self._id, self._work.model, piece.key, piece.rows, room, need.consumers)
+                self._submit(placed.encoder, offer)
+
+    def _on_admitted(self, admitted: protocol.Admitted) -> None:
+        """Decode hears of an attempt only now. Otherwise each pool could fill with what the other has queued."""
+        self.cached_tokens = admitted.cached_tokens
         if self._decode:
             work = msgspec.structs.asdict(self._work)
             decode = protocol.Decode(**work, ticket=admitted.ticket, position_delta=self._position_delta)
@@ -175,9 +180,10 @@ class Attempt:
         encoder.send(protocol.Features(self._id), wire.encode(request))
 
     def _share(self, features: wire.Tensor, encoder: Node) -> wire.ShmTensorHandle | None:
-        transports = self._transport, encoder.status.transport
+        settings = self._transport, encoder.status.transport  # a router has no pool for NIXL to read
+        transports = [Transport.TCP if setting is Transport.NIXL else setting for setting in settings]
         can_share = memory_domain() is not None and memory_domain() == encoder.status.memory_domain
-        if choose_transport(*transports, can_share) is Transport.TCP:
+        if choose_transport(transports[0], transports[1], can_share) is Transport.TCP:
             return None
         try:
             self._segments.append(segments.publish(features))

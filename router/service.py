@@ -84,6 +84,7 @@ def _sampling(request: ChatRequest, model: ChatModel, prompt_tokens: int, limit:
     if any(token >= model.vocabulary for token in request.sampling.get("logit_bias", ())):
         raise RequestError(f"logit_bias: token ids must be below {model.vocabulary}", param="logit_bias")
     fields = {"seed": secrets.randbits(63), **request.sampling}  # fixed here, so that all attempts agree
+    fields["is_repeatable"] = "seed" in request.sampling
     return SamplingParams(
         max_tokens, stop_token_ids=frozenset() if request.ignore_eos else model.eos_token_ids, **fields
     )

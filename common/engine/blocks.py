@@ -4,10 +4,15 @@ from collections import OrderedDict
 from collections.abc import Iterable
 
 BLOCK_TOKENS = 16
+ROWS_PER_PAGE = 16
 
 
 def blocks_for(tokens: int) -> int:
     return -(-tokens // BLOCK_TOKENS)
+
+
+def embedding_pages(rows: int) -> int:
+    return -(-rows // ROWS_PER_PAGE)
 
 
 class BlockPool:
@@ -54,6 +59,11 @@ class BlockPool:
         for block in blocks:
             self._users[block] = self._users.get(block, 0) + 1
         return blocks
+
+    def hold(self, blocks: list[int]) -> None:
+        """Keep blocks that are in use until one more `release`."""
+        for block in blocks:
+            self._users[block] += 1
 
     def publish(self, block: int, key: bytes) -> None:
         """Let later requests match a block that is now completely computed."""

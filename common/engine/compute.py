@@ -4,9 +4,11 @@ import ctypes
 import logging
 import os
 import platform
+import shutil
 import sys
 import threading
 from dataclasses import dataclass
+from importlib.util import find_spec
 from typing import Self
 
 import torch
@@ -30,10 +32,11 @@ class Compute:
     kernels: Kernels | None
     fallbacks: list[str]
     """Where `auto` had to settle for less, and why."""
+    uses_triton: bool = False
 
     @classmethod
     def choose(cls, settings: NodeSettings, checkpoint: Checkpoint) -> Self:
-        device = _device(settings.device)
+        device = choose_device(settings.device)
         dtype: torch.dtype = torch.bfloat16 if settings.dtype is Dtype.AUTO else getattr(torch, settings.dtype)
         kernels, fallbacks = None, []
         if settings.kernels is KernelChoice.NATIVE or (settings.kernels is KernelChoice.AUTO and device.type == "cpu"):
@@ -43,12 +46,13 @@ class Compute:
                 if settings.kernels is KernelChoice.NATIVE:
                     raise StartupError(f"--kernels native is set, but {error}") from error
                 fallbacks.append(f"torch kernels instead of native ones: {error}")
+        uses_triton = _uses_triton(settings.kernels, device, fallbacks)
         if settings.dtype is Dtype.AUTO and kernels is None and not _has_fast_bfloat16(device):
             dtype = torch.float32 if device.type == "cpu" else torch.float16
             fallbacks.append(f"{dtype} instead of bfloat16, which torch is slow at on this device")
         for fallback in fallbacks:
             log.warning("using %s", fallback)
-        return cls(device, dtype, kernels, fallbacks)
+        return cls(device, dtype, kernels, fallbacks, uses_triton)
 
     @property
     def activation_dtype(self) -> torch.dtype:
@@ -60,7 +64,7 @@ class Compute:
 
     @property
     def kernels_name(self) -> str:
-        return KernelChoice.NATIVE if self.kernels else KernelChoice.TORCH
+        return KernelChoice.NATIVE if self.kernels else KernelChoice.TRITON if self.uses_triton else KernelChoice.TORCH
 
     def __str__(self) -> str:
         return f"{self.dtype_name} on {self.device} with {self.kernels_name} kernels"
@@ -81,13 +85,33 @@ def prepare_compute_thread(threads: int | None, nice: int) -> None:
         mallopt(_M_TOP_PAD, 64 << 20)
 
 
-def _device(name: str) -> torch.device:
+def choose_device(name: str) -> torch.device:
     if name == "auto":
         name = "cuda" if torch.cuda.is_available() else "cpu"
-    device = torch.device(name)
+    device = torch.device("cuda:0" if name == "cuda" else name)
     if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
         raise StartupError(f"--device {name} is set, but torch sees {torch.cuda.device_count()} CUDA devices")
+    if device.type == "cuda":
+        torch.cuda.set_device(device)  # Triton launches on the thread's current device
+        torch.backends.cudnn.allow_tf32 = False  # or float32 towers would part from the reference
     return device
+
+
+def _uses_triton(choice: KernelChoice, device: torch.device, fallbacks: list[str]) -> bool:
+    if choice is not KernelChoice.TRITON and (choice is not KernelChoice.AUTO or device.type != "cuda"):
+        return False
+    if not find_spec("triton"):
+        obstacle = "Triton is not installed"
+    elif device.type != "cuda":
+        obstacle = "" if os.environ.get("TRITON_INTERPRET") == "1" else "it needs a GPU"
+    else:
+        has_compiler = "CC" in os.environ or shutil.which("gcc") or shutil.which("clang")
+        obstacle = "" if has_compiler else "Triton needs a C compiler for its launcher"
+    if obstacle and choice is KernelChoice.TRITON:
+        raise StartupError(f"--kernels triton is set, but {obstacle}")
+    if obstacle:
+        fallbacks.append(f"torch kernels without CUDA graphs: {obstacle}")
+    return not obstacle
 
 
 def _native_kernels(device: torch.device, dtype: torch.dtype, checkpoint: Checkpoint) -> Kernels:

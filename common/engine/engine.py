@@ -1,70 +1,89 @@
 """The runner of prefill and decode nodes: spans in, tokens out."""
 
 import math
-from collections.abc import Callable
+from functools import partial
 
 import torch
 
-from common.engine.blocks import BLOCK_TOKENS
+from common.engine.blocks import BLOCK_TOKENS, blocks_for
 from common.engine.compute import Compute
 from common.engine.dense_model import DenseModel
+from common.engine.graphs import DecodeGraphs
 from common.engine.kv_pool import KvPool, block_bytes
+from common.engine.memory import default_pool_bytes
+from common.engine.sampler import Sampler, score
+from common.engine.sampling_params import SamplingParams
 from common.engine.shape import DecoderShape
 from common.engine.span import Span
 from common.engine.whisper_model import WhisperModel, WhisperShape
 from common.errors import StartupError
 from common.models.checkpoint import Checkpoint
 from common.models.weights import Weights
-from common.node.protocol import Generation
-from common.node.resources import usable_memory_bytes
+from common.node.settings import KvSettings
+from common.transfer.device import finish_work
 
-_DEFAULT_MEMORY_SHARE = 0.125
+_PROMPTS_IN_A_STEP = 64  # as assumed when memory is measured
 
 
 class Engine:
+    """A prefill node gives its `chunk_tokens`, and a decode node its `max_batch`."""
+
     def __init__(
-        self, checkpoint: Checkpoint, weights: Weights, compute: Compute, kv_bytes: int | None, *, shared: bool
+        self,
+        checkpoint: Checkpoint,
+        weights: Weights,
+        compute: Compute,
+        settings: KvSettings,
+        *,
+        chunk_tokens: int = 0,
+        max_batch: int = 0,
     ) -> None:
         self.shape = shape = WhisperShape(checkpoint) if checkpoint.transcribes else DecoderShape(checkpoint)
         self.compute = compute
-        self.blocks = (kv_bytes or _default_kv_bytes(compute.device)) // block_bytes(shape, compute)
+        self._model = (
+            WhisperModel(shape, weights, compute)
+            if isinstance(shape, WhisperShape)
+            else DenseModel(shape, weights, compute)
+        )
+        self._graphs: DecodeGraphs | None = None
+        rehearse = partial(self._rehearse, chunk_tokens, max_batch)
+        kv_bytes = settings.kv_cache_size or default_pool_bytes(compute.device, settings.gpu_memory_share, rehearse)
+        self.blocks = kv_bytes // block_bytes(shape, compute)
         if self.blocks < 2:
-            raise StartupError(f"--kv-cache-size must be at least {2 * block_bytes(shape, compute)} bytes")
+            flag = "--kv-cache-size" if settings.kv_cache_size else "--gpu-memory-share"
+            raise StartupError(f"{flag} leaves less than the {2 * block_bytes(shape, compute)} bytes that KV needs")
         self.max_tokens = min(shape.context, self.blocks * BLOCK_TOKENS)
         try:
-            self.kv = KvPool(self.blocks, shape, compute, shared)
+            self.kv = KvPool(self.blocks + 1, shape, compute, shared=bool(chunk_tokens))  # and one for padding
         except (OSError, torch.OutOfMemoryError) as error:
             raise StartupError(f"cannot allocate the KV pool; lower --kv-cache-size: {error}") from error
-        self._model: Callable[[list[Span]], torch.Tensor] = (
-            WhisperModel(shape, weights, self.kv.tensor, compute)
-            if isinstance(shape, WhisperShape)
-            else DenseModel(shape, weights, self.kv.tensor, compute)
-        )
-
-    def check(self, work: Generation) -> None:
-        """Refuse at the door what would otherwise fail a whole batch."""
-        if max([*work.token_ids, *work.sampling.named_tokens]) >= self.shape.vocabulary:
-            raise ValueError(f"a token id is outside the vocabulary of {self.shape.vocabulary}")
-        total = work.prompt_tokens + work.sampling.max_tokens
-        if total > self.max_tokens:
-            raise ValueError(f"{total} tokens do not fit the {self.max_tokens} that this node can hold")
-        if not work.prompt_tokens <= len(work.token_ids) < total:
-            raise ValueError("the attempt has no token left to generate")
+        if max_batch and compute.uses_triton and isinstance(self._model, DenseModel):
+            longest = blocks_for(self.max_tokens)
+            self._graphs = DecodeGraphs(self._model, self.kv.tensor, max_batch, longest, shape.vocabulary)
+        finish_work(compute.device)
 
     def logits(self, spans: list[Span]) -> torch.Tensor:
         """Run the spans. Returns one row for each that has a sampler."""
-        return self._model(spans)
+        return self._graphs(spans) if self._graphs and self._graphs.takes(spans) else self._model(spans, self.kv.tensor)
 
     def step(self, spans: list[Span]) -> list[int | None]:
         """The next token of each span that has a sampler, or None where its logits are not finite."""
-        scores = self.logits(spans)
-        due = [(span.sampler, span.tokens) for span in spans if span.sampler]
-        for row, (sampler, tokens) in zip(scores, due, strict=True):
-            sampler.scores(row, tokens)
-        best, chosen = scores.max(dim=1)
-        return [t if math.isfinite(b) else None for b, t in zip(best.tolist(), chosen.tolist(), strict=True)]
+        chosen = choose_tokens(self.logits(spans), spans).tolist()  # the step's one wait for the device
+        finish_work(self.compute.device)
+        return [token if token >= 0 else None for token in chosen]
+
+    def _rehearse(self, chunk_tokens: int, max_batch: int) -> None:
+        """A step as large as any, on a pool of one block."""
+        sampler, count = Sampler(SamplingParams(1, top_p=0.9), 1), max_batch or _PROMPTS_IN_A_STEP
+        start = self.shape.text_start if isinstance(self.shape, WhisperShape) else 0
+        end = min(self.shape.context, start + max(1, math.ceil(chunk_tokens / count)))
+        spans = [Span([0] * end, start, end, [0] * blocks_for(end), sampler)] * count
+        choose_tokens(self._model(spans, KvPool(1, self.shape, self.compute, shared=False).tensor), spans)
 
 
-def _default_kv_bytes(device: torch.device) -> int:
-    total = torch.cuda.mem_get_info(device)[1] if device.type == "cuda" else usable_memory_bytes()
-    return int(total * _DEFAULT_MEMORY_SHARE)
+def choose_tokens(logits: torch.Tensor, spans: list[Span]) -> torch.Tensor:
+    """-1 where the logits are not finite."""
+    if len(logits):
+        score(logits, [(span.sampler, span.tokens) for span in spans if span.sampler])
+    best, chosen = logits.max(dim=1)
+    return chosen.masked_fill_(~best.isfinite(), -1)

@@ -31,8 +31,8 @@ class _CDecoder(ctypes.Structure):
 
 
 class NativeDecoder:
-    def __init__(self, shape: DecoderShape, weights: Weights, kv: torch.Tensor, kernels: Kernels) -> None:
-        self._kernels, self._kv, self._vocabulary = kernels, kv, shape.vocabulary
+    def __init__(self, shape: DecoderShape, weights: Weights, kernels: Kernels) -> None:
+        self._kernels, self._vocabulary = kernels, shape.vocabulary
         layers = [
             _CLayer(
                 kernels.pack(*layer.qkv),
@@ -51,12 +51,18 @@ class NativeDecoder:
         )
 
     def __call__(
-        self, x: torch.Tensor, rotations: torch.Tensor, deepstack: torch.Tensor, spans: list[Span], picks: list[int]
+        self,
+        x: torch.Tensor,
+        rotations: torch.Tensor,
+        deepstack: torch.Tensor,
+        kv: torch.Tensor,
+        spans: list[Span],
+        picks: list[int],
     ) -> torch.Tensor:
-        """As `TorchDecoder`, but it overwrites `x`. All three tensors are contiguous float32."""
+        """As `TorchDecoder`, but it overwrites `x`. `x`, `rotations` and `deepstack` are contiguous float32."""
         logits, picked = torch.empty(len(picks), self._vocabulary), array("i", picks)
         self._kernels.library.run_decoder(
-            *(ctypes.byref(self._model), ctypes.byref(CBatch(self._kv, spans))),
+            *(ctypes.byref(self._model), ctypes.byref(CBatch(kv, spans))),
             *(x.data_ptr(), len(x), rotations.data_ptr(), deepstack.data_ptr(), len(deepstack)),
             *(picked.buffer_info()[0], len(picks), logits.data_ptr()),
             torch.get_num_threads(),

@@ -25,20 +25,24 @@ class Rotary:
         self._frequencies = frequencies.to(device)
         self._axes = _axes(config, head_dim // 2).to(device)
 
-    def __call__(self, spans: list[Span]) -> torch.Tensor:
-        """[rows, (cos, sin), head_dim / 2] in float32."""
-        positions = np.empty((sum(span.end - span.start for span in spans), 3), np.float32)
-        row = 0
-        for span in spans:
-            rows = positions[row : row + span.end - span.start].T
-            if span.mrope_positions is None:
-                rows[:] = np.arange(span.start + span.position_delta, span.end + span.position_delta)
-            else:
-                rows[:] = span.mrope_positions
-            row += span.end - span.start
-        along_axes = torch.from_numpy(positions).to(self._axes.device).index_select(1, self._axes)
+    def __call__(self, positions: torch.Tensor) -> torch.Tensor:
+        """From float32 [rows, 3] to float32 [rows, (cos, sin), head_dim / 2]."""
+        along_axes = positions.index_select(1, self._axes)
         angles = (along_axes * self._frequencies).double()  # so that no last bit depends on the row's place
         return torch.stack((angles.cos(), angles.sin()), dim=1).float().mul_(self._scale)
+
+
+def span_positions(spans: list[Span]) -> torch.Tensor:
+    positions = np.empty((sum(span.end - span.start for span in spans), 3), np.float32)
+    row = 0
+    for span in spans:
+        rows = positions[row : row + span.end - span.start].T
+        if span.mrope_positions is None:
+            rows[:] = np.arange(span.start + span.position_delta, span.end + span.position_delta)
+        else:
+            rows[:] = span.mrope_positions
+        row += span.end - span.start
+    return torch.from_numpy(positions)
 
 
 def _axes(config: Any, frequencies: int) -> torch.Tensor:

@@ -1,73 +1,112 @@
-"""Chooses a token from logits.
+"""Chooses tokens from logits.
 
-The choice depends only on the parameters and the tokens so far, so any node can resume a request.
+A choice depends only on its parameters and the tokens so far, so any node can resume a request. On a GPU, nothing
+here waits for the device.
 """
 
 from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
 
 import torch
 from blake3 import blake3
 
 from common.engine.sampling_params import SamplingParams
+from common.transfer.device import upload
 
-_GREEDY_BELOW = 1e-5
 _NUCLEUS_GUESS = 1024
 
 
+@dataclass(frozen=True)
 class Sampler:
-    def __init__(self, params: SamplingParams, prompt_tokens: int) -> None:
-        self._params = params
-        self._prompt_tokens = prompt_tokens
-        self._bias: tuple[torch.Tensor, torch.Tensor] | None = None
+    params: SamplingParams
+    prompt_tokens: int
 
-    def scores(self, logits: torch.Tensor, tokens: list[int]) -> None:
-        """Turn one row of float32 logits, in place, into scores whose largest marks the next token."""
-        params = self._params
-        self._penalize(logits, tokens)
-        if params.logit_bias:
-            self._bias = self._bias or _sparse(params.logit_bias, logits)
-            logits.index_add_(0, *self._bias)
-        if params.banned_first_tokens and len(tokens) == self._prompt_tokens:
-            logits[list(params.banned_first_tokens)] = -torch.inf
-        if allowed := list(params.allowed_tokens):
-            kept = logits[allowed]
-            logits.fill_(-torch.inf)[allowed] = kept
-        if params.temperature < _GREEDY_BELOW:
-            return
-        logits /= params.temperature
-        if 0 < params.top_k < len(logits):
-            logits.masked_fill_(logits < logits.topk(params.top_k).values[-1], -torch.inf)
-        if params.top_p < 1:
-            logits.masked_fill_(logits < _nucleus_floor(logits, params.top_p), -torch.inf)
-        # Gumbel noise rather than one draw against the running sum: rounding differences between nodes
-        # then change the token only when the two best scores all but tie.
-        seed = blake3(f"{params.seed}:{len(tokens) - self._prompt_tokens}".encode()).digest(8)
-        generator = torch.Generator(logits.device).manual_seed(int.from_bytes(seed))
-        noise = torch.rand(len(logits), generator=generator, device=logits.device)
-        logits -= noise.clamp_(min=1e-20).log_().neg_().log_()
-
-    def _penalize(self, logits: torch.Tensor, tokens: list[int]) -> None:
-        params = self._params
-        if params.repetition_penalty != 1:
-            seen = torch.tensor(list(set(tokens)), device=logits.device)
-            old = logits[seen]
-            logits[seen] = torch.where(old > 0, old / params.repetition_penalty, old * params.repetition_penalty)
+    def shifts(self, tokens: list[int]) -> dict[int, float]:
+        """What is added to the logits of single tokens."""
+        params = self.params
+        shifts = dict(params.logit_bias)
         if params.presence_penalty or params.frequency_penalty:
-            counts = Counter(tokens[self._prompt_tokens :])
-            penalties = {t: -params.presence_penalty - n * params.frequency_penalty for t, n in counts.items()}
-            logits.index_add_(0, *_sparse(penalties, logits))
+            for token, count in Counter(tokens[self.prompt_tokens :]).items():
+                shifts[token] = shifts.get(token, 0) - params.presence_penalty - count * params.frequency_penalty
+        if len(tokens) == self.prompt_tokens:
+            shifts |= dict.fromkeys(params.banned_first_tokens, -torch.inf)
+        return shifts
+
+    def seed(self, tokens: list[int]) -> int:
+        return int.from_bytes(blake3(f"{self.params.seed}:{len(tokens) - self.prompt_tokens}".encode()).digest(8))
 
 
-def _sparse(values: dict[int, float], like: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    return like.new_tensor(list(values), dtype=torch.long), like.new_tensor(list(values.values()))
+Due = Sequence[tuple[Sampler, list[int]]]
 
 
-def _nucleus_floor(logits: torch.Tensor, top_p: float) -> torch.Tensor:
-    """The lowest logit in the smallest set of tokens whose probability reaches `top_p`."""
-    total = logits.logsumexp(0)
-    for count in (min(_NUCLEUS_GUESS, len(logits)), len(logits)):  # sorting them all is seldom needed
-        best = logits.topk(count).values
-        mass = (best - total).exp().cumsum(0)
-        if mass[-1] >= top_p:
+def score(logits: torch.Tensor, due: Due) -> None:
+    """Turn contiguous float32 logits, in place, into scores whose largest in each row marks its next token."""
+    _penalize_repeats(logits, due)
+    places, shifts = _sparse([sampler.shifts(tokens) for sampler, tokens in due], logits)
+    if len(places):
+        logits.view(-1)[places] += shifts
+    for row, (sampler, _) in zip(logits, due, strict=True):
+        if sampler.params.allowed_tokens:
+            allowed = _on(logits, sampler.params.allowed_tokens, torch.long)
+            kept = row[allowed]
+            row.fill_(-torch.inf)[allowed] = kept
+    drawn = [row for row, (sampler, _) in enumerate(due) if not sampler.params.is_greedy]
+    if len(drawn) == len(due):
+        _draw(logits, due)
+    elif drawn:
+        rows = _on(logits, drawn, torch.long)
+        logits[rows] = _draw(logits[rows], [due[row] for row in drawn])
+
+
+def _penalize_repeats(logits: torch.Tensor, due: Due) -> None:
+    penalties = [(sampler.params.repetition_penalty, tokens) for sampler, tokens in due]
+    places, factors = _sparse([dict.fromkeys(tokens, f) if f != 1 else {} for f, tokens in penalties], logits)
+    if len(places):
+        old = logits.view(-1)[places]
+        logits.view(-1)[places] = torch.where(old > 0, old / factors, old * factors)
+
+
+def _draw(logits: torch.Tensor, due: Due) -> torch.Tensor:
+    params, vocabulary = [sampler.params for sampler, _ in due], logits.shape[1]
+    logits /= _on(logits, [p.temperature for p in params])[:, None]
+    if cut := [row for row, p in enumerate(params) if p.top_p < 1 or 0 < p.top_k < vocabulary]:
+        rows, floors = _on(logits, cut, torch.long), logits.new_full((len(logits), 1), -torch.inf)
+        floors[rows] = _floors(logits[rows], [params[row] for row in cut])
+        logits.masked_fill_(logits < floors, -torch.inf)
+    # Gumbel noise rather than one draw against the running sum: rounding differences between nodes
+    # then change the token only when the two best scores all but tie.
+    noise, generator = torch.empty_like(logits), torch.Generator(logits.device)
+    for row, (sampler, tokens) in zip(noise, due, strict=True):
+        row.uniform_(generator=generator.manual_seed(sampler.seed(tokens)))
+    return logits.sub_(noise.clamp_(1e-20, 1 - 2**-24).log_().neg_().log_())
+
+
+def _floors(logits: torch.Tensor, params: list[SamplingParams]) -> torch.Tensor:
+    """For each row, the lowest logit that both `top_k` and then `top_p` keep."""
+    vocabulary = logits.shape[1]
+    counts = [p.top_k if 0 < p.top_k < vocabulary else vocabulary for p in params]
+    top_k, top_p = _on(logits, counts, torch.long)[:, None], _on(logits, [p.top_p for p in params])[:, None]
+    widths = [max(counts)]
+    if logits.is_cpu:  # sorting them all is seldom needed, and only a CPU can find that out without waiting
+        widths.insert(0, min(widths[0], max(_NUCLEUS_GUESS, *(count % vocabulary for count in counts))))
+    for width in widths:
+        best = logits.topk(width).values
+        kth = best.gather(1, top_k.clamp(max=width) - 1).masked_fill_(top_k > width, -torch.inf)
+        total = logits.masked_fill(logits < kth, -torch.inf).logsumexp(1, keepdim=True)
+        mass = (best - total).exp_().cumsum(1)
+        if width == widths[-1] or ((mass[:, -1:] >= top_p) | (top_k <= width)).all():
             break
-    return best[(mass < top_p).sum().clamp(max=count - 1)]
+    nucleus = best.gather(1, (mass < top_p).sum(1, keepdim=True).clamp_(max=width - 1))
+    return torch.where(top_p < 1, torch.maximum(nucleus, kth), kth)
+
+
+def _sparse(rows: list[dict[int, float]], logits: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """Places in the flattened logits, and their values."""
+    places = [number * logits.shape[1] + token for number, row in enumerate(rows) for token in row]
+    values = [value for row in rows for value in row.values()]
+    return (_on(logits, places, torch.long), _on(logits, values)) if places else (logits[:0], logits[:0])
+
+
+def _on(like: torch.Tensor, values: Sequence[float], dtype: torch.dtype = torch.float32) -> torch.Tensor:
+    return upload(torch.tensor(values, dtype=dtype), like.device)

@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 import msgspec
 from msgspec import Meta
 
+_GREEDY_BELOW = 1e-5
 _Token = Annotated[int, Meta(ge=0)]
 
 
@@ -15,6 +16,8 @@ class SamplingParams(msgspec.Struct, frozen=True):
     top_k: Annotated[int, Meta(ge=0)] = 0
     """0 keeps every token."""
     seed: int = 0
+    is_repeatable: bool = False
+    """Whether the client chose the seed. If not, an engine may draw its own randomness."""
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
     repetition_penalty: Annotated[float, Meta(gt=0)] = 1.0
@@ -23,6 +26,10 @@ class SamplingParams(msgspec.Struct, frozen=True):
     allowed_tokens: tuple[_Token, ...] = ()
     """If there are any, no other token is chosen."""
     banned_first_tokens: tuple[_Token, ...] = ()
+
+    @property
+    def is_greedy(self) -> bool:
+        return self.temperature < _GREEDY_BELOW
 
     @property
     def named_tokens(self) -> list[int]:

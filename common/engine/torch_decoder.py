@@ -1,23 +1,25 @@
 """The decoder in plain torch, for any device. It is also the twin that the native one is tested against."""
 
+from collections.abc import Sequence
+
 import torch
 from torch.nn import functional as F
 
+from common.engine.attention import Attention
+from common.engine.compute import Compute
 from common.engine.shape import DecoderShape, LayerWeights, Linear
-from common.engine.span import Span
-from common.engine.torch_attention import TorchAttention
 from common.models.weights import Weights
 
 
 class TorchDecoder:
-    def __init__(self, shape: DecoderShape, weights: Weights, kv: torch.Tensor) -> None:
+    def __init__(self, shape: DecoderShape, weights: Weights, compute: Compute) -> None:
         def place(tensor: torch.Tensor) -> torch.Tensor:
-            return tensor.to(kv.device, kv.dtype, copy=True)
+            return tensor.to(compute.device, compute.dtype, copy=True)
 
         def linear(source: Linear) -> Linear:
             return place(source[0]), None if source[1] is None else place(source[1])
 
-        self._shape, self._kv = shape, kv
+        self._shape = shape
         self._norm, self._head = place(shape.read_norm(weights)), place(shape.read_head(weights))
         self._layers = [
             LayerWeights(
@@ -34,13 +36,18 @@ class TorchDecoder:
         ]
 
     def __call__(
-        self, x: torch.Tensor, rotations: torch.Tensor, deepstack: torch.Tensor, spans: list[Span], picks: list[int]
+        self,
+        x: torch.Tensor,
+        rotations: torch.Tensor,
+        deepstack: torch.Tensor | Sequence[torch.Tensor],
+        attention: Attention,
+        picks: torch.Tensor | slice,
     ) -> torch.Tensor:
-        """Run the spans' input rows `x`, storing their KV. Returns float32 logits for the rows in `picks`.
+        """Run the input rows `x`, storing their KV. Returns float32 logits for the rows in `picks`.
 
         `deepstack[n]` is added to the output of layer n.
         """
-        shape, attention = self._shape, TorchAttention(self._kv, spans)
+        shape = self._shape
         cos, sin = rotations[:, :, None].to(x.dtype).unbind(1)
         for index, layer in enumerate(self._layers):
             qkv = F.linear(self._normed(x, layer.attention_norm), *layer.qkv).view(len(x), -1, shape.head_dim)

@@ -11,14 +11,14 @@ from functools import partial
 import torch
 from torch.nn import functional as F
 
+from common.engine.attention import attention_for
 from common.engine.blocks import BLOCK_TOKENS, blocks_for
 from common.engine.compute import Compute
-from common.engine.native_attention import NativeAttention
 from common.engine.span import Span
-from common.engine.torch_attention import TorchAttention
 from common.errors import StartupError
 from common.models.checkpoint import Checkpoint
 from common.models.weights import Weights
+from common.transfer.device import upload
 
 _Function = Callable[[torch.Tensor], torch.Tensor]
 
@@ -81,9 +81,9 @@ class _Layer:
 
 
 class WhisperModel:
-    def __init__(self, shape: WhisperShape, weights: Weights, kv: torch.Tensor, compute: Compute) -> None:
+    def __init__(self, shape: WhisperShape, weights: Weights, compute: Compute) -> None:
         read = _Reader(weights, compute, weights.prefix("decoder", "embed_tokens.weight"))
-        self._shape = shape
+        self._shape, self._compute = shape, compute
         self._embedding = read.tensor("embed_tokens.weight", shape.vocabulary, shape.hidden)
         self._positions = read.tensor("embed_positions.weight", shape.context - shape.text_start, shape.hidden)
         self._layers = [_Layer(read, f"layers.{index}", shape) for index in range(shape.layers)]
@@ -92,32 +92,31 @@ class WhisperModel:
         if "proj_out.weight" in weights:
             head = weights.get("proj_out.weight", head.shape).to(head, copy=True)
         self._head = read.product(head, None)
-        self._attention: Callable[..., NativeAttention | TorchAttention] = (
-            partial(NativeAttention, compute.kernels, kv) if compute.kernels else partial(TorchAttention, kv)
-        )
 
-    def __call__(self, spans: list[Span]) -> torch.Tensor:
-        self._store_audio(spans)
+    def __call__(self, spans: list[Span], kv: torch.Tensor) -> torch.Tensor:
+        self._store_audio(spans, kv)
         first = self._shape.text_start
         spans = [replace(span, start=max(span.start, first)) for span in spans if span.end > first]
-        return self._decode(spans) if spans else self._embedding.new_empty(0, self._shape.vocabulary).float()
+        return self._decode(spans, kv) if spans else self._embedding.new_empty(0, self._shape.vocabulary).float()
 
-    def _store_audio(self, spans: list[Span]) -> None:
+    def _store_audio(self, spans: list[Span], kv: torch.Tensor) -> None:
         runs = [(replace(span, start=at, end=at + len(rows)), rows) for span in spans for at, rows in span.media]
         if runs:
-            attention = self._attention([span for span, _ in runs])
+            attention = attention_for(self._compute, kv, [span for span, _ in runs])
             audio = torch.cat([rows for _, rows in runs]).to(self._embedding)
             for index, layer in enumerate(self._layers):
                 attention.store(index, *self._heads(layer.cross_kv(audio)))
 
-    def _decode(self, spans: list[Span]) -> torch.Tensor:
+    def _decode(self, spans: list[Span], kv: torch.Tensor) -> torch.Tensor:
         first, device = self._shape.text_start, self._embedding.device
         places = [(span.tokens[p], p - first) for span in spans for p in range(span.start, span.end)]
-        tokens, positions = torch.tensor(places, device=device).unbind(1)
+        tokens, positions = upload(torch.tensor(places), device).unbind(1)
         x = self._embedding[tokens] + self._positions[positions]
-        to_audio = self._attention(spans, self._shape.audio_rows)
-        to_text = self._attention(
-            [replace(s, start=s.start - first, end=s.end - first, blocks=s.blocks[blocks_for(first) :]) for s in spans]
+        to_audio = attention_for(self._compute, kv, spans, self._shape.audio_rows)
+        to_text = attention_for(
+            self._compute,
+            kv,
+            [replace(s, start=s.start - first, end=s.end - first, blocks=s.blocks[blocks_for(first) :]) for s in spans],
         )
         for index, layer in enumerate(self._layers):
             queries, keys, values = self._heads(layer.self_qkv(layer.self_norm(x)))
@@ -127,7 +126,7 @@ class WhisperModel:
             x += layer.down(F.gelu(layer.up(layer.mlp_norm(x))))
         last_rows = torch.tensor([span.end - span.start for span in spans]).cumsum(0) - 1
         picks = last_rows[[span.sampler is not None for span in spans]]
-        return self._head(self._norm(x[picks])).float()
+        return self._head(self._norm(x[upload(picks, device)])).float()
 
     def _heads(self, projected: torch.Tensor) -> tuple[torch.Tensor, ...]:
         return projected.view(len(projected), -1, self._shape.kv_heads, self._shape.head_dim).unbind(1)

@@ -15,6 +15,7 @@ from common.models.family import Clip, Cut, CutPiece, Family, FrameCount, FrameR
 from common.models.features import as_features, normalized, read_squares
 from common.models.towers import load_parts
 from common.models.weights import Weights
+from common.transfer.device import upload
 from common.wire import Modality, Tensor
 
 _IMAGE, _BORDER, _OVERVIEW = "<image>", "<fake_token_around_image>", "<global-img>"
@@ -84,7 +85,7 @@ class Idefics3Tower:
                 fuse_activation(layer.mlp, linear="fc1", activation="activation_fn")
 
     def __call__(self, features: list[Tensor]) -> list[torch.Tensor]:
-        tiles = read_squares(features, self._images.max_image_size["longest_edge"]).to(self._compute.device)
+        tiles = upload(read_squares(features, self._images.max_image_size["longest_edge"]), self._compute.device)
         pixels = normalized(tiles, self._images).to(self._compute.activation_dtype)
         return list(self._model.connector(self._model.vision_model(pixel_values=pixels).last_hidden_state))
 

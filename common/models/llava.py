@@ -9,6 +9,7 @@ from common.models.family import Cut, CutPiece, Family, Order, Processor
 from common.models.features import as_features, normalized, read_squares
 from common.models.towers import load_parts
 from common.models.weights import Weights
+from common.transfer.device import upload
 from common.wire import Modality, Tensor
 
 _CLASS_TOKENS = {"clip_vision_model": 1, "siglip_vision_model": 0}
@@ -48,7 +49,7 @@ class LlavaTower:
             self._model.vision_tower.use_head = False  # SigLIP's pooling, which LLaVA does not use
 
     def __call__(self, features: list[Tensor]) -> list[torch.Tensor]:
-        squares = read_squares(features, self._model.config.vision_config.image_size).to(self._compute.device)
+        squares = upload(read_squares(features, self._model.config.vision_config.image_size), self._compute.device)
         pixels = normalized(squares, self._images).to(self._compute.activation_dtype)
         return list(self._model.get_image_features(pixel_values=pixels, return_dict=True).pooler_output)
 

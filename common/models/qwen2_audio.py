@@ -11,6 +11,7 @@ from common.models.family import Cut, CutPiece, Family, Order, Processor
 from common.models.features import as_features, spectrograms
 from common.models.towers import load_parts
 from common.models.weights import Weights
+from common.transfer.device import upload
 from common.wire import Modality, Tensor
 
 
@@ -45,7 +46,7 @@ class Qwen2AudioTower:
         self._compute = compute
 
     def __call__(self, features: list[Tensor]) -> list[torch.Tensor]:
-        mels = spectrograms(features, self._extractor).to(self._compute.device, self._compute.activation_dtype)
+        mels = upload(spectrograms(features, self._extractor), self._compute.device).to(self._compute.activation_dtype)
         return [self._encode(mel, feature.shape[0]) for mel, feature in zip(mels, features, strict=True)]
 
     def _encode(self, mel: torch.Tensor, samples: int) -> torch.Tensor:

@@ -17,6 +17,7 @@ from common.models.family import Clip, Cut, CutPiece, FrameCount, FrameRate, Gri
 from common.models.features import as_features, normalized
 from common.models.towers import load_parts
 from common.models.weights import Weights
+from common.transfer.device import upload
 from common.wire import Modality, Tensor
 
 _LOW_DETAIL_ROWS = 64  # the processors allow as few as 4, in which nothing can be made out
@@ -144,7 +145,7 @@ class QwenTower:
             or any(not n or n % cell for n in shape[-2:])
         ):
             raise ValueError(f"a picture, or {group} frames, must be uint8 with sides divisible by {cell}: {feature}")
-        pixels = torch.tensor(np.frombuffer(feature.data, np.uint8), device=self._compute.device).view(shape)
+        pixels = upload(torch.tensor(np.frombuffer(feature.data, np.uint8)), self._compute.device).view(shape)
         processor = self._processor.image_processor if len(shape) == 3 else self._processor.video_processor
         frames = normalized(pixels, processor).expand(group, *shape[-3:])
         cells = frames.reshape(group, 3, shape[-2] // cell, merge, patch, shape[-1] // cell, merge, patch)

@@ -17,6 +17,7 @@ from common.models.family import Family
 from common.models.features import spectrograms
 from common.models.towers import load_parts
 from common.models.weights import Weights
+from common.transfer.device import upload
 from common.wire import Tensor
 
 _MULTILINGUAL_VOCABULARY = 51_865
@@ -40,7 +41,9 @@ class WhisperPrompts:
         self._text_tokens = shape.context - shape.text_start
         self._multilingual = shape.vocabulary >= _MULTILINGUAL_VOCABULARY
         codes: Iterable[str] = LANGUAGES if self._multilingual else ["en"]
-        self._languages: dict[str, int] = {code: self._ids[f"<|{code}|>"] for code in codes if f"<|{code}|>" in self._ids}
+        self._languages: dict[str, int] = {
+            code: self._ids[f"<|{code}|>"] for code in codes if f"<|{code}|>" in self._ids
+        }
         self._default_language: str | None = getattr(generation, "language", None) if self._multilingual else "en"
         self._banned = dict.fromkeys(generation.suppress_tokens or (), -math.inf)
         self._banned_first = tuple(generation.begin_suppress_tokens or ())
@@ -94,7 +97,7 @@ class WhisperTower:
         self._compute = compute
 
     def __call__(self, features: list[Tensor]) -> list[torch.Tensor]:
-        mels = spectrograms(features, self._extractor).to(self._compute.device, self._compute.activation_dtype)
+        mels = upload(spectrograms(features, self._extractor), self._compute.device).to(self._compute.activation_dtype)
         return list(self._encoder(mels).last_hidden_state)
 
 

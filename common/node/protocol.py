@@ -96,6 +96,16 @@ class Generation(Work):
     arrival_ns: int
     """When the request, not this attempt, reached its router. Older requests go first."""
 
+    def check(self, vocabulary: int, max_tokens: int) -> None:
+        """Refuse at the door what would otherwise fail a whole batch."""
+        if max([*self.token_ids, *self.sampling.named_tokens]) >= vocabulary:
+            raise ValueError(f"a token id is outside the vocabulary of {vocabulary}")
+        total = self.prompt_tokens + self.sampling.max_tokens
+        if total > max_tokens:
+            raise ValueError(f"{total} tokens do not fit the {max_tokens} that this node can hold")
+        if not self.prompt_tokens <= len(self.token_ids) < total:
+            raise ValueError("the attempt has no token left to generate")
+
 
 class Prefill(Generation):
     """To prefill, followed by `MultimodalInputs` with an `encode_handshake` on each item."""
@@ -105,10 +115,17 @@ class Prefill(Generation):
     """Where to offer the KV. None when the first token is also the last."""
 
 
-class Admitted(AttemptMessage):
-    """From prefill: the attempt has its blocks."""
+class Need(AttemptMessage):
+    """From prefill: have these pieces encoded. It may ask for more later, but for none twice."""
 
-    needed_pieces: list[int]
+    pieces: list[int]
+    consumers: int = 1
+    """How many ranks will come to each room."""
+
+
+class Admitted(AttemptMessage):
+    """From prefill, before the first token: a decode node can now ask for the KV."""
+
     cached_tokens: int
     ticket: bytes
     """For the decode node's engine. The router does not read it."""
@@ -120,6 +137,7 @@ class Offer(Work):
     key: bytes
     rows: Annotated[int, msgspec.Meta(ge=1)]
     room: int
+    consumers: Annotated[int, msgspec.Meta(ge=1)] = 1
 
 
 class Miss(AttemptMessage):
@@ -157,6 +175,7 @@ class Preempted(AttemptMessage):
 
 class FailureKind(StrEnum):
     INVALID = "invalid"
+    TOO_LARGE = "too_large"
     OVERLOADED = "overloaded"
     TRANSFER = "transfer"
     INTERNAL = "internal"
@@ -173,7 +192,7 @@ class Cancel(AttemptMessage):
 
 Message = (
     (Hello | Ping | Reset | Status)
-    | (Prefill | Admitted | Offer | Miss | Features | Decode | Start | Tokens | Preempted | Failed | Cancel)
+    | (Prefill | Need | Admitted | Offer | Miss | Features | Decode | Start | Tokens | Preempted | Failed | Cancel)
     | (Ask | Part | Ack | Confirm | Fail)
 )
 

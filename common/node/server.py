@@ -17,8 +17,8 @@ from typing import ClassVar, TypeVar
 
 import msgspec
 
+from common.engine.blocks import BlockPool
 from common.engine.compute import Compute, prepare_compute_thread
-from common.errors import StartupError
 from common.models.checkpoint import Checkpoint, fetch_checkpoint
 from common.models.weights import Weights
 from common.node import protocol
@@ -27,13 +27,15 @@ from common.node.listener import Listener
 from common.node.protocol import AttemptMessage, FailureKind, HostedModel, Load, Message, Role
 from common.node.settings import NodeSettings
 from common.transfer.arena import memory_domain
-from common.transfer.inbox import Inbox
-from common.transfer.messages import Fail, RoomMessage, Transport
+from common.transfer.inbox import Destination, Inbox
+from common.transfer.messages import Fail, RoomMessage, Ticket
 from common.transfer.outbox import Outbox
 from common.transfer.pages import Pages
+from common.transfer.transports import Transports
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
+OnClosed = Callable[[str | None], None]
 
 _STATUS_DELAY_S = 0.04
 
@@ -42,18 +44,22 @@ class OverloadedError(Exception):
     """The node's queue is full."""
 
 
+class TooLargeError(Exception):
+    """The request could never fit this node."""
+
+
 class NodeServer(ABC):
     role: ClassVar[Role]
+    transports: Transports
+    inbox: Inbox
 
     def __init__(self, settings: NodeSettings) -> None:
         self.counters: Counter[str] = Counter()
-        self.inbox = Inbox(settings.transport, self.note_transport)
         self._outbox: Outbox | None = None
         self._settings = settings
         self._id = f"{self.role}-{secrets.token_hex(4)}"
         self._model: HostedModel | None = None
         self._compute: Compute | None = None
-        self._transports: set[Transport] = set()
         self._owners: dict[int, bytes] = {}
         self._watchers: set[bytes] = set()
         self._published: protocol.Status | None = None
@@ -68,7 +74,7 @@ class NodeServer(ABC):
 
     @abstractmethod
     def handle(self, message: AttemptMessage, frames: list[memoryview]) -> None:
-        """Take a router's message. ValueError and OverloadedError fail its attempt alone."""
+        """Take a router's message. An exception fails its attempt alone."""
 
     @abstractmethod
     def drop(self, attempt: int, reason: str) -> None:
@@ -83,11 +89,11 @@ class NodeServer(ABC):
 
     async def serve(self) -> None:
         settings = self._settings
-        if settings.transport is Transport.SHM and memory_domain() is None:
-            raise StartupError("--transport shm needs Linux")
         checkpoint = await self.on_compute_thread(lambda: fetch_checkpoint(settings, weights=True))
         weights = await self.on_compute_thread(lambda: Weights(checkpoint, settings.load_format))
         self._compute = compute = await self.on_compute_thread(lambda: Compute.choose(settings, checkpoint))
+        self.transports = Transports(settings.transport, settings.host, compute.device)
+        self.inbox = Inbox(self.transports)
         max_tokens = await self.start(checkpoint, weights, compute)
         self._model = HostedModel(checkpoint.id, f"{compute.dtype_name} {weights.digest}", max_tokens)
         gc.freeze()  # or a full collection walks all of torch and transformers between two tokens
@@ -101,11 +107,8 @@ class NodeServer(ABC):
     async def on_compute_thread(self, work: Callable[[], T]) -> T:
         return await asyncio.get_running_loop().run_in_executor(self._thread, work)
 
-    def open_outbox(self, pool: Pages, on_closed: Callable[[int, str | None], None]) -> Outbox:
-        transport = self._settings.transport
-        if transport is Transport.SHM and pool.arena is None:
-            raise StartupError("--transport shm cannot share a pool that lies on an accelerator")
-        self._outbox = Outbox(pool, transport, self._listener.send, on_closed, self.note_transport)
+    def open_outbox(self, pool: Pages | None, on_closed: Callable[[int, str | None], None]) -> Outbox:
+        self._outbox = Outbox(pool, self.transports, self._listener.send, on_closed)
         return self._outbox
 
     def changed(self) -> None:
@@ -130,10 +133,15 @@ class NodeServer(ABC):
         self.reply(protocol.Failed(attempt, kind, reason))
         self._end(attempt, reason)
 
-    def note_transport(self, transport: Transport) -> None:
-        if transport not in self._transports:
-            self._transports.add(transport)
-            log.info("transferring over %s", transport)
+    def pull(self, ticket: Ticket, into: Pages, pages: list[int], owner: BlockPool, on_closed: OnClosed) -> None:
+        """Fill pages that were taken from `owner`. It gets them back only once no late write can land in them."""
+
+        def on_settled() -> None:
+            owner.release(pages)
+            self.changed()
+
+        self.inbox.pull(ticket, Destination(into, pages, on_closed, on_settled))
+        owner.hold(pages)
 
     def _receive(self, peer: bytes, message: Message, frames: list[memoryview]) -> None:
         if isinstance(message, protocol.Hello) and message.watch:
@@ -162,6 +170,8 @@ class NodeServer(ABC):
                 self.handle(message, frames)
         except ValueError as error:
             self.fail(message.attempt, FailureKind.INVALID, str(error))
+        except TooLargeError as error:
+            self.fail(message.attempt, FailureKind.TOO_LARGE, str(error))
         except OverloadedError:
             self.fail(message.attempt, FailureKind.OVERLOADED, "its queue is full")
         except Exception as error:
@@ -182,8 +192,8 @@ class NodeServer(ABC):
             self.changed()
 
     def _status(self) -> protocol.Status:
-        compute = self._compute
-        rooms = len(self.inbox) + (len(self._outbox.rooms) if self._outbox else 0)
+        compute = self._compute if self._model else None
+        rooms = (len(self.inbox) if compute else 0) + (len(self._outbox.rooms) if self._outbox else 0)
         return protocol.Status(
             id=self._id,
             role=self.role,
@@ -192,11 +202,11 @@ class NodeServer(ABC):
             engine=None if self.role is Role.ENCODE else self._settings.engine,
             device=str(compute.device) if compute else None,
             kernels=compute.kernels_name if compute else None,
-            fallbacks=compute.fallbacks if compute else [],
+            fallbacks=compute.fallbacks + self.transports.fallbacks if compute else [],
             models=[self._model] if self._model else [],
             transport=self._settings.transport,
             memory_domain=memory_domain(),
-            transports=sorted(self._transports),
+            transports=sorted(self.transports.used) if compute else [],
             load=msgspec.structs.replace(self.load(), rooms=rooms) if self._model else Load(),
             counters=dict(self.counters),
         )

@@ -25,6 +25,7 @@ class EngineName(StrEnum):
 class KernelChoice(StrEnum):
     AUTO = "auto"
     NATIVE = "native"
+    TRITON = "triton"
     TORCH = "torch"
 
 
@@ -40,21 +41,28 @@ class Settings(BaseSettings):
     revision: str | None = Field(None, description="Branch, tag or commit of a hub model.")
     host: str = Field("127.0.0.1", description="Address to listen on.")
     port: Port = 8000
-    transport: Transport = Field(Transport.AUTO, description="How tensors move. auto: shm on one host, else tcp.")
+    transport: Transport = Field(Transport.AUTO, description="How tensors move. auto: shm, else nixl, else tcp.")
 
 
 class NodeSettings(Settings):
     dtype: Dtype = Field(Dtype.AUTO, description="Type of the weights and KV. auto: bfloat16 where it is fast.")
     device: str = Field("auto", pattern=r"^(auto|cpu|cuda(:\d+)?)$", description="auto, cpu, cuda or cuda:N.")
     engine: EngineName = Field(EngineName.TORCH, description="Engine of prefill and decode nodes.")
-    kernels: KernelChoice = Field(KernelChoice.AUTO, description="auto: native on a CPU with a C compiler.")
+    kernels: KernelChoice = Field(KernelChoice.AUTO, description="auto: native on a CPU, triton on a GPU.")
     load_format: LoadFormat = Field(LoadFormat.AUTO, description="dummy: random weights, none downloaded.")
     threads: int | None = Field(None, ge=1, description="Compute threads of a node. Default: its cores.")
     nice: int = Field(0, ge=0, le=19, description="How readily computing yields the cores to other processes.")
     max_waiting: int = Field(4096, ge=1, description="Queue length of a node, in requests or pieces.")
 
 
+class EmbeddingSettings(NodeSettings):
+    embedding_cache_size: ByteSize = Field(
+        ByteSize(1 << 30), gt=0, description="Size of the embedding pool of an encode or prefill node. Default: 1GiB."
+    )
+
+
 class KvSettings(NodeSettings):
     kv_cache_size: ByteSize | None = Field(
         None, gt=0, description="Size of a node's KV pool, such as 2GiB. Default: a share of memory."
     )
+    gpu_memory_share: float = Field(0.9, gt=0, le=1, description="Share of its GPU's memory that a node may fill.")

@@ -12,6 +12,8 @@ Send = Callable[[RoomMessage], None]
 @dataclass
 class _Pull:
     pages: int
+    copies: int
+    """Those that are still running."""
     copied: int = 0
     state: State = State.IDLE
 
@@ -31,12 +33,15 @@ class Consumer:
     def __len__(self) -> int:
         return len(self._pulls)
 
-    def ask(self, ask: Ask, pages: int) -> None:
-        self._pulls[ask.room] = pull = _Pull(pages)
+    def ask(self, ask: Ask, pages: int, copies: int = 0) -> None:
+        self._pulls[ask.room] = pull = _Pull(pages, copies)
         self._tell(pull, ask)
 
-    def receive(self, message: RoomMessage, copy: Callable[[Part, int], None]) -> None:
-        """Handle a message. `copy` stores a part from the given page on, or raises ValueError or OSError."""
+    def receive(self, message: RoomMessage, copy: Callable[[Part, int], bool]) -> None:
+        """`copy` stores a part from the given page on, or raises ValueError or OSError.
+
+        If it returns False the copy is still running, and `landed` must follow.
+        """
         pull = self._pulls.get(message.room)
         if pull is None:
             return  # we left, and the destination may have a new owner
@@ -48,16 +53,20 @@ class Consumer:
                 end = pull.copied + len(message.pages)
                 if end > pull.pages or (message.last and end < pull.pages):
                     raise ValueError(f"expected {pull.pages} pages, but the producer has {end}")
-                copy(message, pull.copied)
+                pull.copies += not copy(message, pull.copied)
                 pull.copied = end
         except (OutOfTurnError, ValueError, OSError) as error:
             self.leave(message.room, str(error))
             return
         pull.state = state
-        if state is State.OFFERED:
-            self._tell(pull, Ack(message.room))
-        elif state in (State.DONE, State.FAILED):
+        self._acknowledge(message.room, pull)
+        if state in (State.DONE, State.FAILED):
             self._close(message.room, message.reason if isinstance(message, Fail) else None)
+
+    def landed(self, room: int) -> None:
+        if pull := self._pulls.get(room):
+            pull.copies -= 1
+            self._acknowledge(room, pull)
 
     def leave(self, room: int, reason: str) -> None:
         if pull := self._pulls.get(room):
@@ -67,6 +76,10 @@ class Consumer:
     def producer_lost(self, reason: str) -> None:
         for room in list(self._pulls):
             self._close(room, reason)
+
+    def _acknowledge(self, room: int, pull: _Pull) -> None:
+        if pull.state is State.OFFERED and not pull.copies:
+            self._tell(pull, Ack(room))
 
     def _tell(self, pull: _Pull, message: RoomMessage) -> None:
         pull.state = advance(pull.state, message)

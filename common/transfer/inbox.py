@@ -1,6 +1,7 @@
-"""A node's consumers, one for each producer that it pulls from."""
+"""A node's consumers, one for each producer that it pulls from, and the copies that they have running."""
 
 import asyncio
+import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -8,79 +9,133 @@ from functools import partial
 from common.node.address import Address
 from common.node.link import Link
 from common.node.protocol import Message
-from common.transfer.arena import map_arena, memory_domain
 from common.transfer.consumer import Consumer
-from common.transfer.messages import ArenaHandle, Ask, Part, RoomMessage, Ticket, Transport
+from common.transfer.device import Copy
+from common.transfer.messages import Ask, Part, RoomMessage, Ticket
+from common.transfer.pages import Pages
+from common.transfer.reader import Reader
+from common.transfer.transports import Transports
+
+_SPIN_S = 0.05  # after that, a copy is waiting for a slow or frozen peer
+_POLL_S = 0.001
 
 
 @dataclass(frozen=True)
 class Destination:
-    pages: int
-    page_bytes: int
-    write: Callable[[int, memoryview, str], None]
-    """Stores the nth page, given in the producer's layout. It is never called after `leave`."""
+    pool: Pages | None
+    """None if the data moves some other way. Then call `Inbox.landed` when it is there."""
+    pages: list[int]
     on_closed: Callable[[str | None], None]
     """Gets the reason for failure, or None when the pages are good. It is not called after `leave`."""
+    on_settled: Callable[[], None] = lambda: None
+    """Is called once, however the pull ends, when no write can land any more. Until then keep the pages."""
 
 
 @dataclass
 class _Source:
     link: Link
     consumer: Consumer
-    arena: tuple[ArenaHandle, memoryview] | None = None
+    reader: Reader
+
+
+@dataclass(eq=False)
+class _Pull:
+    room: int
+    source: _Source
+    destination: Destination
+    copies: int = 0
+    is_over: bool = False
 
 
 class Inbox:
-    def __init__(self, transport: Transport, on_transport: Callable[[Transport], None]) -> None:
-        self._transport = transport
-        self._on_transport = on_transport
+    def __init__(self, transports: Transports) -> None:
+        self._transports = transports
+        self._loop = asyncio.get_running_loop()
         self._sources: dict[Address, _Source] = {}
-        self._rooms: dict[int, tuple[_Source, Destination]] = {}
+        self._pulls: dict[int, _Pull] = {}
+        self._running: list[tuple[_Pull, Copy]] = []
+        self._spin_until_s = 0.0
 
     def __len__(self) -> int:
-        return len(self._rooms)
+        return len(self._pulls)
 
     def pull(self, ticket: Ticket, destination: Destination) -> None:
-        address = Address(ticket.bootstrap_host, ticket.bootstrap_port)
-        if ticket.bootstrap_room in self._rooms:
-            raise ValueError(f"room {ticket.bootstrap_room} is in use")
+        """If this raises ValueError, neither callback is called."""
+        address, room = Address(ticket.bootstrap_host, ticket.bootstrap_port), ticket.bootstrap_room
+        if room in self._pulls:
+            raise ValueError(f"room {room} is in use")
         if address not in self._sources:
             link = Link(address, partial(self._receive, address), partial(self._lose, address))
-            self._sources[address] = _Source(link, Consumer(link.send, self._close_later))
+            self._sources[address] = _Source(link, Consumer(link.send, self._close_later), Reader(self._transports))
         source = self._sources[address]
-        self._rooms[ticket.bootstrap_room] = source, destination
-        source.consumer.ask(Ask(ticket.bootstrap_room, self._transport, memory_domain()), destination.pages)
+        self._pulls[room] = _Pull(room, source, destination)
+        copies = 0 if destination.pool else 1
+        source.consumer.ask(Ask(room, self._transports.reach), len(destination.pages), copies)
+
+    def landed(self, room: int) -> None:
+        if pull := self._pulls.get(room):
+            pull.source.consumer.landed(room)
 
     def leave(self, room: int, reason: str) -> None:
-        if entry := self._rooms.pop(room, None):
-            entry[0].consumer.leave(room, reason)
+        if (pull := self._pulls.get(room)) and not pull.is_over:
+            pull.source.consumer.leave(room, reason)
+            self._end(pull)
 
     def _receive(self, address: Address, message: Message, frames: list[memoryview]) -> None:
         if isinstance(message, RoomMessage):
-            source = self._sources[address]
-            source.consumer.receive(message, partial(self._copy, source, frames))
+            self._sources[address].consumer.receive(message, partial(self._copy, frames))
 
-    def _copy(self, source: _Source, frames: list[memoryview], part: Part, first: int) -> None:
-        destination = self._rooms[part.room][1]
-        size = destination.page_bytes
-        if part.arena:
-            if source.arena is None or source.arena[0] != part.arena:
-                source.arena = part.arena, map_arena(part.arena)
-            frames = [source.arena[1][page * size : (page + 1) * size] for page in part.pages if page >= 0]
-        if len(frames) != len(part.pages) or any(frame.nbytes != size for frame in frames):
-            raise ValueError(f"the producer's pages do not have {size} bytes each")
-        self._on_transport(Transport.SHM if part.arena else Transport.TCP)
-        for index, frame in enumerate(frames, start=first):
-            destination.write(index, frame, part.layout)
+    def _copy(self, frames: list[memoryview], part: Part, first: int) -> bool:
+        pull = self._pulls[part.room]
+        pool, targets = pull.destination.pool, pull.destination.pages[first : first + len(part.pages)]
+        if not pool or not targets:
+            return True
+        copy = pull.source.reader.copy(part, frames, pool, targets)
+        if copy.is_done():
+            return True
+        if not self._running:
+            self._loop.call_soon(self._poll)
+        pull.copies += 1
+        self._running.append((pull, copy))
+        self._spin_until_s = time.monotonic() + _SPIN_S
+        return False
+
+    def _poll(self) -> None:
+        self._running = [(pull, copy) for pull, copy in self._running if not self._has_ended(pull, copy)]
+        if self._running and time.monotonic() < self._spin_until_s:
+            self._loop.call_soon(self._poll)
+        elif self._running:
+            self._loop.call_later(_POLL_S, self._poll)
+
+    def _has_ended(self, pull: _Pull, copy: Copy) -> bool:
+        try:
+            if not copy.is_done():
+                return False
+            pull.source.consumer.landed(pull.room)
+        except OSError as error:
+            pull.source.consumer.leave(pull.room, str(error))
+        pull.copies -= 1
+        self._settle(pull)
+        return True
 
     def _lose(self, address: Address, reason: str) -> None:
         source = self._sources.pop(address)
-        source.arena = None  # our mapping would keep a dead producer's pool in memory
+        source.reader.close()
         source.consumer.producer_lost(f"the producer at {address} {reason}")
 
     def _close_later(self, room: int, failure: str | None) -> None:
-        asyncio.get_running_loop().call_soon(self._close, room, failure)
+        self._loop.call_soon(self._close, self._pulls[room], failure)
 
-    def _close(self, room: int, failure: str | None) -> None:
-        if entry := self._rooms.pop(room, None):
-            entry[1].on_closed(failure)
+    def _close(self, pull: _Pull, failure: str | None) -> None:
+        if not pull.is_over:
+            self._end(pull)
+            pull.destination.on_closed(failure)
+
+    def _end(self, pull: _Pull) -> None:
+        pull.is_over = True
+        self._settle(pull)
+
+    def _settle(self, pull: _Pull) -> None:
+        if pull.is_over and not pull.copies:
+            del self._pulls[pull.room]
+            pull.destination.on_settled()

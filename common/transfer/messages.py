@@ -10,6 +10,7 @@ class Transport(StrEnum):
     AUTO = "auto"
     SHM = "shm"
     TCP = "tcp"
+    NIXL = "nixl"
 
 
 def new_room() -> int:
@@ -24,12 +25,49 @@ class Ticket(msgspec.Struct, frozen=True):
     bootstrap_room: int
 
 
-class ArenaHandle(msgspec.Struct, frozen=True):
+class ArenaHandle(msgspec.Struct, frozen=True, tag=True):
     """Names a producer's shared pool to a consumer on the same host."""
 
     pid: int
     descriptor: int
     token: str
+
+
+class CudaHandle(msgspec.Struct, frozen=True, tag=True):
+    """Names a producer's pool on a GPU to a consumer on the same host. All but `gpu` is torch's own description."""
+
+    gpu: str
+    memory: bytes
+    size_bytes: int
+    offset_bytes: int
+    counter_file: bytes
+    counter_offset: int
+    event: bytes
+    needs_event: bool
+
+
+class NixlHandle(msgspec.Struct, frozen=True, tag=True):
+    agent: bytes
+    address: int
+    gpu: int | None
+
+
+class Origin(msgspec.Struct, frozen=True, array_like=True):
+    """A producer's pool. Without a handle, each page of a part follows as a frame."""
+
+    pages: int
+    page_bytes: int
+    layout: str
+    handle: ArenaHandle | CudaHandle | NixlHandle | None
+
+
+class Reach(msgspec.Struct, frozen=True, array_like=True):
+    """What a consumer can read with."""
+
+    transport: Transport = Transport.TCP
+    memory_domain: str | None = None
+    gpus: list[str] = []
+    has_nixl: bool = False
 
 
 class RoomMessage(msgspec.Struct, array_like=True, tag=True):
@@ -39,17 +77,15 @@ class RoomMessage(msgspec.Struct, array_like=True, tag=True):
 class Ask(RoomMessage):
     """Consumer: send me what this room holds, now and later."""
 
-    transport: Transport = Transport.TCP
-    memory_domain: str | None = None
+    reach: Reach = Reach()
 
 
 class Part(RoomMessage):
-    """Producer: the next pages. They lie in `arena`, or else follow as one frame each."""
+    """Producer: the next pages."""
 
     pages: list[int]
     last: bool
-    layout: str = ""
-    arena: ArenaHandle | None = None
+    origin: Origin | None = None
 
 
 class Ack(RoomMessage):

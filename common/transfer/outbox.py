@@ -2,41 +2,35 @@
 
 import asyncio
 from collections.abc import Callable, Sequence
+from functools import cached_property
 
 from common.transfer.arena import memory_domain
-from common.transfer.messages import Ask, Part, RoomMessage, Transport
+from common.transfer.cuda_ipc import export_pool, visible_gpus
+from common.transfer.messages import ArenaHandle, Ask, CudaHandle, Origin, Part, Reach, RoomMessage, Transport
 from common.transfer.pages import Pages
 from common.transfer.producer import Producer
+from common.transfer.transports import Transports, choose_transport
 from common.wire import Frame
 
-_PART_BYTES = 4 << 20  # a consumer copies a part on its event loop
-
-
-def choose_transport(ours: Transport, theirs: Transport, can_share: bool) -> Transport:
-    """The transport for a pair of peers. Raises ValueError rather than override an operator's choice."""
-    named = {ours, theirs} - {Transport.AUTO}
-    if len(named) > 1:
-        raise ValueError(f"one peer has --transport {ours} and the other {theirs}")
-    if Transport.SHM in named and not can_share:
-        raise ValueError("--transport shm is set, but the peers do not share memory")
-    return named.pop() if named else Transport.SHM if can_share else Transport.TCP
+_PART_BYTES = 4 << 20  # where the consumer's event loop does the copying
 
 
 class Outbox:
+    """Without a pool its rooms carry no data, and only vouch for a copy that was made some other way."""
+
     def __init__(
         self,
-        pool: Pages,
-        transport: Transport,
+        pool: Pages | None,
+        transports: Transports,
         send: Callable[[bytes, RoomMessage, Sequence[Frame]], None],
         on_closed: Callable[[int, str | None], None],
-        on_transport: Callable[[Transport], None],
     ) -> None:
         loop = asyncio.get_running_loop()
         self._pool = pool
-        self._transport = transport
+        self._transports = transports
         self._send = send
-        self._on_transport = on_transport
-        self._transports: dict[bytes, Transport] = {}
+        self._nixl_handle = transports.register(pool) if pool else None
+        self._chosen: dict[bytes, Transport] = {}
 
         def report_later(room: int, failure: str | None) -> None:
             loop.call_soon(on_closed, room, failure)  # the role may be in the middle of opening the room
@@ -44,28 +38,51 @@ class Outbox:
         self.rooms = Producer(self._deliver, report_later)
 
     def receive(self, peer: bytes, message: RoomMessage) -> None:
-        if isinstance(message, Ask):
-            can_share = self._pool.arena is not None and message.memory_domain == memory_domain()
+        if isinstance(message, Ask) and self._pool and peer not in self._chosen:
             try:
-                self._transports[peer] = choose_transport(self._transport, message.transport, can_share)
+                self._chosen[peer] = self._choose(self._pool, message.reach)
             except ValueError as error:
                 self.rooms.abort(message.room, str(error))
         self.rooms.receive(peer, message)
 
     def peer_lost(self, peer: bytes) -> None:
         self.rooms.peer_lost(peer)
-        self._transports.pop(peer, None)
+        self._chosen.pop(peer, None)
+
+    def _choose(self, pool: Pages, reach: Reach) -> Transport:
+        settings = self._transports.setting, reach.transport
+        can_share = (
+            set(settings) <= {Transport.AUTO, Transport.SHM}
+            and reach.memory_domain is not None
+            and reach.memory_domain == memory_domain()
+            and (pool.data.is_cpu or visible_gpus()[pool.data.device.index] in reach.gpus)
+            and self._shared_handle is not None
+        )
+        return choose_transport(*settings, can_share, reach.has_nixl and self._nixl_handle is not None)
+
+    @cached_property
+    def _shared_handle(self) -> ArenaHandle | CudaHandle | None:
+        assert self._pool
+        try:
+            return self._pool.arena if self._pool.data.is_cpu else export_pool(self._pool.data)
+        except RuntimeError as error:
+            self._transports.note_fallback(f"no CUDA IPC: {error}")
+            return None
 
     def _deliver(self, peer: bytes, message: RoomMessage) -> None:
-        if not isinstance(message, Part):
+        pool = self._pool
+        if not isinstance(message, Part) or pool is None:
             self._send(peer, message, ())
             return
-        pool, transport = self._pool, self._transports[peer]
-        self._on_transport(transport)
-        arena = pool.arena if transport is Transport.SHM else None
-        step = max(1, _PART_BYTES // pool.page_bytes)
+        transport = self._chosen[peer]
+        self._transports.note_used(transport)
+        handle = self._shared_handle if transport is Transport.SHM else None
+        origin = Origin(
+            pool.count, pool.page_bytes, pool.layout, self._nixl_handle if transport is Transport.NIXL else handle
+        )
+        is_copied_by_host = origin.handle is None or isinstance(origin.handle, ArenaHandle)
+        step = max(1, _PART_BYTES // pool.page_bytes if is_copied_by_host else len(message.pages))
         for start in range(0, max(len(message.pages), 1), step):
             pages = message.pages[start : start + step]
             last = message.last and start + step >= len(message.pages)
-            frames = [] if arena else [pool.read(page) for page in pages]
-            self._send(peer, Part(message.room, pages, last, pool.layout, arena), frames)
+            self._send(peer, Part(message.room, pages, last, origin), [] if origin.handle else pool.read(pages))

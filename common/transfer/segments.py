@@ -47,6 +47,9 @@ def discard(handle: ShmTensorHandle) -> None:
 
 def sweep(dead_pids: Collection[int] = ()) -> None:
     """Remove what crashed producers left. Unlinking cannot harm a reader that has the segment open."""
+    for pid in dead_pids:
+        for path in _FOLDER.glob(f"torch_{pid}_*"):  # the counters of CUDA IPC
+            path.unlink(missing_ok=True)
     for path in _FOLDER.glob("triptych-*"):
         with suppress(OSError):  # taken meanwhile, or another user's
             name = _NAME.fullmatch(path.name)

@@ -24,7 +24,7 @@ class Family:
         folder = tmp_path_factory.mktemp("family")
         cls.save(folder)
         with Cluster(folder) as cluster:
-            cluster.start_exact("--kv-cache-size", "2MiB")
+            cluster.start_exact("--kv-cache-size", "4MiB")
             yield cluster
 
     @pytest.fixture(scope="class")

@@ -9,7 +9,11 @@ from support.media import picture, user
 KV_BLOCKS = 64
 
 
-@pytest.fixture(scope="module", params=[("shm", 1), ("tcp", 1), ("shm", 2), ("tcp", 2)], ids="{0[0]}-{0[1]}".format)
+@pytest.fixture(
+    scope="module",
+    params=[("shm", 1), ("tcp", 1), ("nixl", 1), ("shm", 2), ("tcp", 2), ("nixl", 2)],
+    ids="{0[0]}-{0[1]}".format,
+)
 def cluster(request, tiny_vlm):
     transport, count = request.param
     common = ["--dtype", "float32", "--device", "cpu", "--transport", transport, "--threads", 1]

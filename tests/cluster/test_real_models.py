@@ -126,7 +126,10 @@ class TestATextModelFromTheWheel:
             yield cluster
 
     def test_it_equals_the_reference(self, cluster):
-        messages = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "What is the capital of France?"}]
+        messages = [
+            {"role": "system", "content": "Be brief."},
+            {"role": "user", "content": "What is the capital of France?"},
+        ]
         completion = cluster.chat(messages, 60)
         Reference(tiny.SMOLLM2).check(completion, messages, 60)
         assert completion["choices"][0]["finish_reason"] == "stop"

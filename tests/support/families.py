@@ -7,7 +7,7 @@ import transformers as hf
 
 from support import tiny
 
-_TEXT = {**tiny.TEXT, "hidden_size": 64}  # Qwen2.5-VL derives the head size
+_TEXT = {**tiny.TEXT, "hidden_size": 128}  # Qwen2.5-VL derives the head size
 _QWEN_TOKENS = ["<|vision_start|>", "<|vision_end|>", "<|image_pad|>", "<|video_pad|>"]
 _QWEN_TEMPLATE = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{% for p in m.content %}"
@@ -24,7 +24,7 @@ def save_qwen2_5_vl(folder):
     tokenizer, size = _tokenizer(_QWEN_TOKENS), {"shortest_edge": 4 * 28**2, "longest_edge": 200 * 28**2}
     images, videos = hf.Qwen2VLImageProcessor(size=size), hf.Qwen2VLVideoProcessor(size=size)
     hf.Qwen2_5_VLProcessor(images, tokenizer, videos, _QWEN_TEMPLATE).save_pretrained(folder)
-    vision = {"depth": 2, "hidden_size": 32, "intermediate_size": 50, "num_heads": 2, "out_hidden_size": 64}
+    vision = {"depth": 2, "hidden_size": 32, "intermediate_size": 50, "num_heads": 2, "out_hidden_size": 128}
     published = {  # flat, with the older name of the rotary settings
         "model_type": "qwen2_5_vl",
         **{name: value for name, value in _TEXT.items() if name != "head_dim"},
@@ -33,7 +33,7 @@ def save_qwen2_5_vl(folder):
         "bos_token_id": 1,
         "eos_token_id": 2,
         "rope_theta": 100.0,
-        "rope_scaling": {"type": "mrope", "mrope_section": [2, 3, 3]},
+        "rope_scaling": {"type": "mrope", "mrope_section": [4, 6, 6]},
         "vision_config": {**vision, "window_size": 56, "fullatt_block_indexes": [1], "tokens_per_second": 2},
     }
     config = hf.Qwen2_5_VLConfig.from_dict(json.loads(json.dumps(published)))
@@ -45,8 +45,8 @@ def save_qwen3_vl(folder):
     tokenizer, size = _tokenizer(_QWEN_TOKENS), {"shortest_edge": 4 * 32**2, "longest_edge": 400 * 32**2}
     images = hf.Qwen2VLImageProcessor(size=size, patch_size=16, image_mean=[0.5] * 3, image_std=[0.5] * 3)
     hf.Qwen3VLProcessor(images, tokenizer, hf.Qwen3VLVideoProcessor(size=size), _QWEN_TEMPLATE).save_pretrained(folder)
-    rope = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [4, 2, 2], "mrope_interleaved": True}
-    vision = {"depth": 3, "hidden_size": 32, "intermediate_size": 50, "num_heads": 2, "out_hidden_size": 64}
+    rope = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [6, 5, 5], "mrope_interleaved": True}
+    vision = {"depth": 3, "hidden_size": 32, "intermediate_size": 50, "num_heads": 2, "out_hidden_size": 128}
     config = hf.Qwen3VLConfig(
         text_config={**_TEXT, "num_hidden_layers": 3, "vocab_size": len(tokenizer), "rope_parameters": rope},
         vision_config={**vision, "num_position_embeddings": 36, "deepstack_visual_indexes": [0, 1]},

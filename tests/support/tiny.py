@@ -12,14 +12,14 @@ SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 WHISPER = "openai/whisper-tiny"
 
 TILE, ROWS, CONTEXT = 96, 36, 2048
-KV_BLOCK_BYTES = 2 * 2 * 2 * 16 * 16 * 4  # layers, keys and values, KV heads, tokens, head size, float32
+KV_BLOCK_BYTES = 2 * 2 * 2 * 16 * 32 * 4  # layers, keys and values, KV heads, tokens, head size, float32
 TEXT = {
     "hidden_size": 72,
     "intermediate_size": 89,
     "num_hidden_layers": 2,
     "num_attention_heads": 4,
     "num_key_value_heads": 2,
-    "head_dim": 16,
+    "head_dim": 32,  # the least that vLLM takes
     "max_position_embeddings": CONTEXT,
     "pad_token_id": 2,
 }

@@ -16,7 +16,7 @@ from common.errors import StartupError
 from common.kernels.native import Kernels
 from common.models.checkpoint import fetch_checkpoint
 from common.models.weights import Weights
-from common.node.settings import NodeSettings
+from common.node.settings import KvSettings
 from support import tiny
 
 GREEDY = Sampler(SamplingParams(1, temperature=0), 1)
@@ -34,11 +34,13 @@ LLAMA3_ROPE = {
 }
 
 
-def load(folder, native=None, **fields):
-    settings = NodeSettings(model=str(folder), **{"dtype": "float32", "device": "cpu", **fields})
+def load(folder, native=None, max_batch=0, **fields):
+    settings = KvSettings(
+        model=str(folder), **{"kv_cache_size": 1 << 21, "dtype": "float32", "device": "cpu", **fields}
+    )
     checkpoint = fetch_checkpoint(settings, weights=True)
     compute = Compute(torch.device("cpu"), native.dtype, native, []) if native else Compute.choose(settings, checkpoint)
-    return Engine(checkpoint, Weights(checkpoint, settings.load_format), compute, 1 << 20, shared=False)
+    return Engine(checkpoint, Weights(checkpoint, settings.load_format), compute, settings, max_batch=max_batch)
 
 
 def logits_at(engine, ends, others=()):
@@ -56,7 +58,7 @@ def llama(tmp_path_factory):
     [
         ("llama", {"tie_word_embeddings": True, "rope_parameters": LLAMA3_ROPE}),
         ("llama", {"attention_bias": True, "mlp_bias": True, "num_key_value_heads": 4}),
-        ("mistral", {"num_key_value_heads": 1, "head_dim": 32}),
+        ("mistral", {"num_key_value_heads": 1, "head_dim": 16}),
         ("qwen2", {"rope_parameters": {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0}}),
         ("qwen3", {"num_attention_heads": 14, "hidden_size": 70}),
     ],
@@ -105,8 +107,8 @@ def test_native_logits_do_not_depend_on_chunks_or_batch(llama, variant):
 def test_kv_moves_between_the_two_layouts(llama, dtype, order):
     source, target = (load(llama, kernels=kernels, dtype=dtype) for kernels in order)
     expected = logits_at(source, [69, 70])[-1]
-    for block in BLOCKS:
-        target.kv.write(block, source.kv.pages.read(block), source.kv.pages.layout)
+    target.kv.data[BLOCKS] = source.kv.data[BLOCKS]
+    target.kv.adopt(BLOCKS, source.kv.layout)
     error = (target.logits([Span(TOKENS, 69, 70, BLOCKS, GREEDY)])[0] - expected).norm() / expected.norm()
     assert error < (1e-5 if dtype == "float32" else 0.05)
 

@@ -7,8 +7,8 @@ import pytest
 
 from common.transfer.consumer import Consumer
 from common.transfer.messages import Ack, Ask, Transport
-from common.transfer.outbox import choose_transport
 from common.transfer.producer import Producer
+from common.transfer.transports import choose_transport
 
 ROOM = 7
 
@@ -20,6 +20,7 @@ class World:
         self.down = {peer: deque() for peer in self.peers}
         self.memory = ["a", "b", "c"]
         self.copies = {peer: [] for peer in self.peers}
+        self.landing = {peer: deque() for peer in self.peers}
         self.results = {name: [] for name in ["producer", *self.peers]}
         self.producer = Producer(lambda peer, message: self.down[peer].append(message), self._closed, max_rooms)
         self.consumers = {
@@ -34,13 +35,19 @@ class World:
     def deliveries(self):
         def to_consumer(peer):
             def copy(part, _):
-                self.copies[peer] += [self.memory[page] for page in part.pages]
+                self.landing[peer].append(part.pages)
+                return False
 
             self.consumers[peer].receive(self.down[peer].popleft(), copy)
+
+        def land(peer):
+            self.copies[peer] += [self.memory[page] for page in self.landing[peer].popleft()]
+            self.consumers[peer].landed(ROOM)
 
         return [
             *(lambda p=p: self.producer.receive(p, self.up[p].popleft()) for p in self.peers if self.up[p]),
             *(lambda p=p: to_consumer(p) for p in self.peers if self.down[p]),
+            *(lambda p=p: land(p) for p in self.peers if self.landing[p]),
         ]
 
     def run(self):
@@ -126,9 +133,10 @@ def test_early_consumers_are_bounded():
 
 
 def test_a_named_transport_runs_or_fails():
-    auto, shm, tcp = Transport
+    auto, shm, tcp, nixl = Transport
     assert [choose_transport(auto, auto, can_share) for can_share in (True, False)] == [shm, tcp]
     assert choose_transport(auto, tcp, True) == tcp
-    for refused in ((shm, auto, False), (shm, tcp, True)):
+    assert [choose_transport(auto, auto, can_share, True) for can_share in (True, False)] == [shm, nixl]
+    for refused in ((nixl, auto, True, False), (shm, auto, False), (shm, tcp, True)):
         with pytest.raises(ValueError, match="--transport"):
             choose_transport(*refused)

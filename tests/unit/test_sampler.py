@@ -1,15 +1,24 @@
 import pytest
 import torch
 
-from common.engine.sampler import Sampler
+from common.engine.sampler import Sampler, score
 from common.engine.sampling_params import SamplingParams
 
 PROBABILITIES = torch.tensor([0.1, 0.4, 0.05, 0.3, 0.15])
+MIXED = [
+    {"temperature": 0},
+    {"seed": 1},
+    {"top_k": 7, "temperature": 0.3},
+    {"top_k": 2000, "top_p": 0.99},
+    {"top_p": 0.2, "logit_bias": {9: 3}},
+    {"top_p": 0.95, "repetition_penalty": 1.5},
+    {"temperature": 0, "frequency_penalty": 1, "allowed_tokens": (6, 7)},
+]
 
 
 def scores(logits, tokens=(0,), **params):
     row = logits.clone()
-    Sampler(SamplingParams(1, **params), 1).scores(row, list(tokens))
+    score(row[None], [(Sampler(SamplingParams(1, **params), 1), list(tokens))])
     return row
 
 
@@ -20,6 +29,7 @@ def scores(logits, tokens=(0,), **params):
         ({"temperature": 0.5}, PROBABILITIES**2),
         ({"top_k": 2}, torch.tensor([0, 0.4, 0, 0.3, 0])),
         ({"top_p": 0.8}, torch.tensor([0, 0.4, 0, 0.3, 0.15])),
+        ({"top_k": 3, "top_p": 0.8}, torch.tensor([0, 0.4, 0, 0.3, 0])),
         ({"top_p": 0.0}, torch.tensor([0, 1.0, 0, 0, 0])),
     ],
 )
@@ -34,6 +44,15 @@ def test_a_wide_nucleus_is_exact():
     logits = -torch.arange(5000) / 4000
     expected = (logits.softmax(0).cumsum(0) < 0.9).sum() + 1
     assert scores(logits, top_p=0.9).isfinite().sum() == expected
+
+
+def test_a_row_scores_the_same_in_any_batch():
+    logits = torch.randn(len(MIXED), 3000, generator=torch.Generator().manual_seed(0))
+    together = logits.clone()
+    score(together, [(Sampler(SamplingParams(1, **params), 1), [5, 6, 6]) for params in MIXED])
+    assert torch.equal(
+        together, torch.stack([scores(row, [5, 6, 6], **p) for row, p in zip(logits, MIXED, strict=True)])
+    )
 
 
 def test_noise_depends_on_the_seed_and_the_index_alone():

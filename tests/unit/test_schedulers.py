@@ -36,7 +36,7 @@ def history(prompt, position):
 def test_prefill_computes_every_prompt_on_its_own_history(seed):
     rng = random.Random(seed)
     budget = rng.randint(1, 64)
-    scheduler, memory = PrefillScheduler(BlockPool(16), budget), {}
+    scheduler, memory = PrefillScheduler(BlockPool(16), BlockPool(3), budget), {}
     arrivals, live, hits = [random_prompt(rng, number) for number in range(30)], [], 0
     for _ in range(20_000):
         if arrivals and rng.random() < 0.3:
@@ -54,6 +54,7 @@ def test_prefill_computes_every_prompt_on_its_own_history(seed):
         for chunk in chunks:
             prompt = chunk.prompt
             assert prompt.pieces[0].arrived or not list(prompt.pieces[0].within(chunk.start, chunk.end))
+            assert prompt.pieces[0].pages or not list(prompt.pieces[0].within(chunk.start, chunk.end))
             assert all(memory[slot(prompt.blocks, p)] == history(prompt, p) for p in range(chunk.start))
             written = {slot(prompt.blocks, p): history(prompt, p) for p in range(chunk.start, chunk.end)}
             others = {block for other in scheduler.running if other is not prompt for block in other.blocks}
@@ -66,12 +67,12 @@ def test_prefill_computes_every_prompt_on_its_own_history(seed):
         if not arrivals and not live:
             break
     assert not arrivals and not live and hits > 0
-    assert scheduler.pool.used == 0
+    assert scheduler.pool.used == scheduler.embeddings.used == 0
 
 
 def test_prefill_runs_as_far_as_embeddings_have_arrived():
     pieces = [Piece(b"a", [range(4, 20)]), Piece(b"b", [range(22, 38)])]
-    scheduler = PrefillScheduler(BlockPool(8), 100)
+    scheduler = PrefillScheduler(BlockPool(8), BlockPool(2), 100)
     scheduler.add(make_prompt(1, [0] * 40, pieces))
     scheduler.admit()
     pieces[0].arrived = True
@@ -80,7 +81,7 @@ def test_prefill_runs_as_far_as_embeddings_have_arrived():
 
 
 def test_a_short_prompt_does_not_wait_for_a_long_one():
-    scheduler = PrefillScheduler(BlockPool(100), 64)
+    scheduler = PrefillScheduler(BlockPool(100), BlockPool(0), 64)
     scheduler.add(make_prompt(1, [1] * 1000))
     scheduler.add(make_prompt(2, [2] * 20))
     scheduler.admit()

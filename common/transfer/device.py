@@ -1,0 +1,58 @@
+"""Copies to and from an accelerator that do not wait for the step that it is running. On a CPU they are plain."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+from typing import Protocol
+
+import torch
+
+
+class Copy(Protocol):
+    """A copy that may still be running."""
+
+    def is_done(self) -> bool:
+        """Raises OSError if it failed. After that or True, it writes no more."""
+
+
+class SideCopy:
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._event: torch.cuda.Event | None = None
+
+    @contextmanager
+    def issuing(self) -> Iterator[None]:
+        if self._device.type != "cuda":
+            yield
+            return
+        stream = _side_stream(self._device)
+        with torch.cuda.stream(stream):
+            yield
+        self._event = stream.record_event()
+
+    def is_done(self) -> bool:
+        return self._event is None or bool(self._event.query())
+
+    def wait(self) -> None:
+        if self._event is not None:
+            self._event.synchronize()
+
+
+def host_buffer(shape: tuple[int, ...], device: torch.device) -> torch.Tensor:
+    """Bytes that `device` can copy without the host. torch reuses them only after such a copy has ended."""
+    return torch.empty(shape, dtype=torch.uint8, pin_memory=device.type == "cuda")
+
+
+def upload(values: torch.Tensor, device: torch.device) -> torch.Tensor:
+    return values.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else values
+
+
+def finish_work(device: torch.device) -> None:
+    """Wait for what this thread has issued. Peers and the side stream cannot see that it is still running."""
+    if device.type == "cuda":
+        torch.cuda.current_stream(device).synchronize()
+
+
+@cache
+def _side_stream(device: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device)

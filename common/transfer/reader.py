@@ -1,0 +1,89 @@
+"""Copies the parts of one producer, by the transport that it chose."""
+
+import numpy as np
+
+from common.transfer.arena import map_arena
+from common.transfer.cuda_ipc import map_pool
+from common.transfer.device import Copy
+from common.transfer.messages import ArenaHandle, CudaHandle, NixlHandle, Origin, Part, Transport
+from common.transfer.pages import Bytes, Pages, runs
+from common.transfer.transports import Transports
+
+
+class Reader:
+    def __init__(self, transports: Transports) -> None:
+        self._transports = transports
+        self._origin: Origin | None = None
+        self._mapped: Bytes | None = None
+
+    def copy(self, part: Part, frames: list[memoryview], pool: Pages, targets: list[int]) -> Copy:
+        """Raises ValueError or OSError."""
+        origin, pages = part.origin, part.pages
+        if origin is None or origin.page_bytes != pool.page_bytes:
+            raise ValueError(f"the producer's pages do not have {pool.page_bytes} bytes each")
+        if min(pages) < 0 or max(pages) >= origin.pages:
+            raise ValueError("the producer named a page outside its pool")
+        if origin != self._origin:
+            self._open(origin, pool)
+        if isinstance(origin.handle, NixlHandle) and self._transports.nixl:
+            copy: Copy = self._transports.nixl.read(origin.handle, pages, pool, targets)
+        elif self._mapped is not None:
+            stretches = [self._mapped[pages[index] : pages[index] + count] for index, count in runs(pages, targets)]
+            copy = _Holding(pool.write(targets, stretches), self._mapped)
+        elif len(frames) == len(pages) and all(frame.nbytes == pool.page_bytes for frame in frames):
+            copy = pool.write(targets, [np.frombuffer(frame, np.uint8)[None] for frame in frames])
+        else:
+            raise ValueError("the producer's frames do not match its pages")
+        return copy if origin.layout == pool.layout else _Adopting(copy, pool, targets, origin.layout)
+
+    def close(self) -> None:
+        """A mapping would keep a dead producer's pool in memory."""
+        if self._origin and isinstance(self._origin.handle, NixlHandle) and self._transports.nixl:
+            self._transports.nixl.disconnect(self._origin.handle)
+        self._origin = self._mapped = None
+
+    def _open(self, origin: Origin, pool: Pages) -> None:
+        self.close()
+        shape, transport = (origin.pages, origin.page_bytes), Transport.SHM
+        match origin.handle:
+            case None:
+                transport = Transport.TCP
+            case ArenaHandle():
+                self._mapped = np.frombuffer(map_arena(origin.handle), np.uint8).reshape(shape)
+            case CudaHandle() if not pool.data.is_cpu and origin.handle.size_bytes == origin.pages * origin.page_bytes:
+                self._mapped = map_pool(origin.handle).view(shape)
+            case NixlHandle() if self._transports.nixl:
+                self._transports.nixl.connect(origin.handle)
+                transport = Transport.NIXL
+            case _:
+                raise ValueError("the producer chose a transport that this node does not have")
+        self._origin = origin
+        self._transports.note_used(transport)
+
+
+class _Holding:
+    """Keeps the source mapped while a device reads it."""
+
+    def __init__(self, copy: Copy, source: Bytes) -> None:
+        self._copy, self._source = copy, source
+
+    def is_done(self) -> bool:
+        return self._copy.is_done()
+
+
+class _Adopting:
+    """Rearranges the pages once they have landed."""
+
+    def __init__(self, copy: Copy, pool: Pages, pages: list[int], layout: str) -> None:
+        self._copy, self._pool, self._pages = copy, pool, pages
+        self._layout: str | None = layout
+
+    def is_done(self) -> bool:
+        if self._layout is not None:
+            if not self._copy.is_done():
+                return False
+            try:
+                self._copy, self._layout = self._pool.adopt(self._pages, self._layout), None
+            except ValueError as error:
+                raise OSError(error) from error
+        return self._copy.is_done()

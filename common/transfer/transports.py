@@ -1,0 +1,88 @@
+"""What a process can transfer with, and which transport a pair of peers uses."""
+
+import ipaddress
+import logging
+import socket
+from importlib.util import find_spec
+
+import torch
+
+from common.errors import StartupError
+from common.transfer.arena import memory_domain
+from common.transfer.cuda_ipc import visible_gpus
+from common.transfer.messages import NixlHandle, Reach, Transport
+from common.transfer.nixl_agent import NixlAgent, prepare_ucx, rdma_shortfall
+from common.transfer.pages import Pages
+
+log = logging.getLogger(__name__)
+
+
+def choose_transport(ours: Transport, theirs: Transport, can_share: bool, have_nixl: bool = False) -> Transport:
+    """Raises ValueError rather than override an operator's choice."""
+    named = {ours, theirs} - {Transport.AUTO}
+    if len(named) > 1:
+        raise ValueError(f"one peer has --transport {ours} and the other {theirs}")
+    if Transport.SHM in named and not can_share:
+        raise ValueError("--transport shm is set, but the peers do not share memory")
+    if Transport.NIXL in named and not have_nixl:
+        raise ValueError("--transport nixl is set, but one peer has not started NIXL")
+    return named.pop() if named else Transport.SHM if can_share else Transport.NIXL if have_nixl else Transport.TCP
+
+
+def is_loopback(host: str) -> bool:
+    return all(ipaddress.ip_address(entry[4][0]).is_loopback for entry in socket.getaddrinfo(host, None))
+
+
+class Transports:
+    """`auto` starts NIXL only on a node that other hosts can reach: it pins the pools and opens ports."""
+
+    def __init__(self, setting: Transport, host: str, device: torch.device) -> None:
+        self.setting = setting
+        self.nixl: NixlAgent | None = None
+        self.used: set[Transport] = set()
+        self.fallbacks: list[str] = []
+        self._gpus = visible_gpus() if device.type == "cuda" else []
+        if setting is Transport.SHM and memory_domain() is None:
+            raise StartupError("--transport shm needs Linux")
+        if setting is Transport.NIXL and not find_spec("nixl"):
+            raise StartupError("--transport nixl needs the extra: pip install 'triptych[nixl]'")
+        if setting is Transport.NIXL or (setting is Transport.AUTO and not is_loopback(host) and find_spec("nixl")):
+            self._start_nixl(host)
+
+    @property
+    def reach(self) -> Reach:
+        return Reach(self.setting, memory_domain(), self._gpus, self.nixl is not None)
+
+    def register(self, pool: Pages) -> NixlHandle | None:
+        """Call this for every pool before the first transfer."""
+        try:
+            return self.nixl.register(pool) if self.nixl else None
+        except OSError as error:
+            self._give_up_nixl(error)
+            return None
+
+    def note_used(self, transport: Transport) -> None:
+        if transport not in self.used:
+            self.used.add(transport)
+            log.info("transferring over %s", transport)
+
+    def note_fallback(self, fallback: str) -> None:
+        if fallback not in self.fallbacks:
+            self.fallbacks.append(fallback)
+            log.warning("using %s", fallback)
+
+    def _start_nixl(self, host: str) -> None:
+        prepare_ucx(is_loopback(host))
+        try:
+            self.nixl = NixlAgent()
+        except OSError as error:
+            self._give_up_nixl(error)
+            return
+        if shortfall := rdma_shortfall():
+            self.note_fallback(shortfall)
+
+    def _give_up_nixl(self, error: OSError) -> None:
+        if self.setting is Transport.NIXL:
+            raise StartupError(f"--transport nixl is set, but {error}") from error
+        self.nixl = None
+        self.note_fallback(f"tcp instead of nixl: {error}")

@@ -1,0 +1,58 @@
+"""Reads the media of a prompt from the wire's `MultimodalInputs`."""
+
+from dataclasses import dataclass
+
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+
+from common import wire
+from common.node.protocol import Prefill
+from common.node.server import TooLargeError
+from common.transfer.messages import Ticket
+from prefill_node.prompt import Piece, check_layout
+
+
+@dataclass(frozen=True)
+class Media:
+    tickets: dict[Piece, Ticket]
+    mrope_positions: NDArray[np.int64] | None
+
+    @property
+    def pieces(self) -> list[Piece]:
+        return list(self.tickets)
+
+    @property
+    def page_count(self) -> int:
+        return sum(piece.page_count for piece in self.tickets)
+
+
+def read_media(work: Prefill, frames: list[memoryview], pool_pages: int) -> Media:
+    inputs = wire.decode(frames, wire.MultimodalInputs)
+    media = Media(_read_pieces(work, inputs), _read_positions(work, inputs))
+    if media.page_count > pool_pages:
+        raise TooLargeError(f"the media needs {media.page_count / pool_pages:.1f} times its --embedding-cache-size")
+    return media
+
+
+def _read_pieces(work: Prefill, inputs: wire.MultimodalInputs) -> dict[Piece, Ticket]:
+    if len(inputs.mm_items) != len(work.piece_keys):
+        raise ValueError(f"{len(inputs.mm_items)} items came with {len(work.piece_keys)} keys")
+    tickets = {}
+    for item, key in zip(inputs.mm_items, work.piece_keys, strict=True):
+        try:
+            ticket = msgspec.convert(item.encode_handshake, Ticket)
+        except msgspec.ValidationError as error:
+            raise ValueError(f"an item lacks a valid encode_handshake: {error}") from error
+        tickets[Piece(key, [range(first, last + 1) for first, last in item.offsets or []])] = ticket
+    check_layout(list(tickets), len(work.token_ids))
+    return tickets
+
+
+def _read_positions(work: Prefill, inputs: wire.MultimodalInputs) -> NDArray[np.int64] | None:
+    positions = inputs.mrope_positions
+    if positions is None:
+        return None
+    if (positions.dtype, positions.shape) != ("int64", [3, len(work.token_ids)]):
+        raise ValueError(f"mrope_positions must be int64 of shape [3, {len(work.token_ids)}], not {positions}")
+    return np.frombuffer(positions.data, np.int64).reshape(3, -1)
