@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from common.models.identity import ModelId
 from common.node.address import Address
 from common.node.protocol import Role
+from common.node.settings import EngineName
 from router.errors import RequestError
 from router.node import Node
 
@@ -20,7 +21,7 @@ _RECONNECT_DELAY_S = 0.1
 
 @dataclass(frozen=True)
 class Team:
-    """Ready nodes, by role and id, that have the same weights in the same dtype."""
+    """Ready nodes, by role and id, that have the same weights in the same dtype, and the same engine."""
 
     nodes: dict[Role, dict[str, Node]]
     max_tokens: int
@@ -68,20 +69,25 @@ class Fleet:
         for node in self.nodes:
             if hosted := node.hosted(model):
                 by_variant.setdefault(hosted.variant, []).append((node, hosted.max_tokens))
+        groups = [
+            [(node, limit) for node, limit in members if node.status.engine in (None, engine)]
+            for members in by_variant.values()
+            for engine in EngineName
+        ]
         return [
             Team(
                 {role: {n.status.id: n for n, _ in members if n.status.role is role} for role in Role},
                 min((limit for _, limit in members if limit), default=0),
             )
-            for members in sorted(by_variant.values(), key=len, reverse=True)
+            for members in sorted(groups, key=len, reverse=True)
         ]
 
     def _explain(self, model: ModelId, roles: list[Role]) -> str:
         serving = [(node, hosted) for node in self.nodes if (hosted := node.hosted(model))]
         missing = [role for role in roles if not any(node.status.role is role for node, _ in serving)]
         if not missing:
-            variants = "; ".join(f"{node} has {hosted.variant}" for node, hosted in serving)
-            return f"the nodes differ in dtype or weights: {variants}"
+            variants = "; ".join(f"{n} has {hosted.variant} {n.status.engine or ''}".strip() for n, hosted in serving)
+            return f"the nodes differ in dtype, weights or engine: {variants}"
         others = [
             f"; {node} serves {node.status.models[0].id}" if node.status.models else f"; {node} is loading"
             for node in self.nodes

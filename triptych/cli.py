@@ -3,6 +3,7 @@
 import typer
 
 from common.node.process import run_to_exit, set_up_process
+from common.node.settings import EngineName
 from decode_node.settings import DecodeSettings
 from encode_node.settings import EncodeSettings
 from prefill_node.settings import PrefillSettings
@@ -10,6 +11,8 @@ from router.settings import RouterSettings
 from triptych.bench.command import bench
 from triptych.options import with_settings
 from triptych.settings import UpSettings
+
+_PASSES_ON = {"allow_extra_args": True, "ignore_unknown_options": True}  # to vLLM
 
 app = typer.Typer(
     help="Serve a multimodal language model with encode, prefill and decode in separate processes.",
@@ -19,7 +22,7 @@ app = typer.Typer(
 )
 
 
-@app.command()
+@app.command(context_settings=_PASSES_ON)
 @with_settings(UpSettings)
 def up(settings: UpSettings) -> None:
     """Run a whole cluster on this machine."""
@@ -48,24 +51,28 @@ def encode(settings: EncodeSettings) -> None:
     run_to_exit(lambda: EncodeServer(settings).serve())
 
 
-@app.command()
+@app.command(context_settings=_PASSES_ON)
 @with_settings(PrefillSettings)
 def prefill(settings: PrefillSettings) -> None:
     """Run a prefill node: prompts in, KV and the first token out."""
     set_up_process("prefill")
     from prefill_node.server import PrefillServer
+    from prefill_node.vllm_server import VllmPrefillServer
 
-    run_to_exit(lambda: PrefillServer(settings).serve())
+    server = VllmPrefillServer if settings.engine is EngineName.VLLM else PrefillServer
+    run_to_exit(lambda: server(settings).serve())
 
 
-@app.command()
+@app.command(context_settings=_PASSES_ON)
 @with_settings(DecodeSettings)
 def decode(settings: DecodeSettings) -> None:
     """Run a decode node: KV in, tokens out."""
     set_up_process("decode")
     from decode_node.server import DecodeServer
+    from decode_node.vllm_server import VllmDecodeServer
 
-    run_to_exit(lambda: DecodeServer(settings).serve())
+    server = VllmDecodeServer if settings.engine is EngineName.VLLM else DecodeServer
+    run_to_exit(lambda: server(settings).serve())
 
 
 app.command()(bench)

@@ -9,6 +9,7 @@ from contextlib import suppress
 from typing import Any
 
 import httpx
+import psutil
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 
@@ -57,8 +58,7 @@ class _Process:
     def clean_up(self) -> None:
         if self.popen.stdin and not self.popen.stdin.closed:
             self.popen.stdin.close()
-            with suppress(ProcessLookupError, PermissionError):
-                os.killpg(self.popen.pid, signal.SIGKILL)  # a router's decoders
+            _end_group(self.popen.pid)
         segments.sweep([self.popen.pid])
 
     def _start(self) -> None:
@@ -66,6 +66,22 @@ class _Process:
         # own scheduling group on Linux, where `nice` would no longer rank it against the others.
         self.popen = subprocess.Popen(self._command, env=self._environment, stdin=subprocess.PIPE, process_group=0)
         self._started_s = time.monotonic()
+
+
+def _end_group(leader: int) -> None:
+    """A router's decoders, or vLLM's ranks. Python's resource tracker outlives those, and unlinks their memory."""
+    deadline_s = time.monotonic() + _STOP_GRACE_S
+    with suppress(ProcessLookupError, PermissionError):
+        os.killpg(leader, signal.SIGTERM)
+        while time.monotonic() < deadline_s and any(_is_alive_in(leader, p) for p in psutil.process_iter(["status"])):
+            time.sleep(0.02)
+        os.killpg(leader, signal.SIGKILL)
+
+
+def _is_alive_in(group: int, process: psutil.Process) -> bool:
+    with suppress(OSError):
+        return os.getpgid(process.pid) == group and process.info["status"] != psutil.STATUS_ZOMBIE
+    return False
 
 
 def launch(settings: UpSettings) -> None:

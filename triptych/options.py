@@ -1,6 +1,7 @@
 """Makes a command from a settings class. A flag beats a TRIPTYCH_* variable, which beats the TOML file."""
 
 import inspect
+import shlex
 import tomllib
 from collections.abc import Callable
 from enum import Enum
@@ -13,7 +14,7 @@ from pydantic.fields import FieldInfo
 from pydantic_settings import EnvSettingsSource
 
 from common.errors import StartupError
-from common.node.settings import Settings
+from common.node.settings import EngineName, KvSettings, Settings
 from router.settings import RouterSettings
 from triptych.settings import UpSettings
 
@@ -28,9 +29,9 @@ def flag(field: str) -> str:
 
 def with_settings(kind: type[S]) -> Callable[[Callable[[S], None]], Callable[..., None]]:
     def decorate(run: Callable[[S], None]) -> Callable[..., None]:
-        def command(config: Path | None, **flags: Any) -> None:
+        def command(context: typer.Context, config: Path | None, **flags: Any) -> None:
             try:
-                run(load_settings(kind, flags, config))
+                run(_with_engine_args(load_settings(kind, flags, config), context.args))
             except StartupError as error:
                 _fail(error)
 
@@ -39,6 +40,7 @@ def with_settings(kind: type[S]) -> Callable[[Callable[[S], None]], Callable[...
         )
         parameters = [_parameter(name, field) for name, field in kind.model_fields.items()]
         parameters.append(_keyword("config", Annotated[Path | None, config_option]))
+        parameters.append(_keyword("context", typer.Context))
         command.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
         command.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
         command.__name__, command.__doc__ = run.__name__, run.__doc__
@@ -55,6 +57,14 @@ def load_settings(kind: type[S], flags: dict[str, Any], config: Path | None) -> 
     except ValidationError as error:
         problems = (f"{flag(str(problem['loc'][0]))}: {problem['msg']}" for problem in error.errors())
         raise StartupError("; ".join(problems)) from error
+
+
+def _with_engine_args(settings: S, extra: list[str]) -> S:
+    if not extra:
+        return settings
+    if not isinstance(settings, KvSettings) or settings.engine is not EngineName.VLLM:
+        raise StartupError(f"no such option: {extra[0]}. See --help; vLLM's options need --engine vllm")
+    return settings.model_copy(update={"engine_args": f"{settings.engine_args} {shlex.join(extra)}".strip()})
 
 
 def _read_config(path: Path | None) -> dict[str, Any]:

@@ -15,6 +15,7 @@ from decode_node.settings import DecodeSettings
 from encode_node.settings import EncodeSettings
 from prefill_node.settings import PrefillSettings
 from router.settings import RouterSettings
+from triptych.gpus import seats, usable_gpus
 from triptych.options import flag
 from triptych.settings import UpSettings
 
@@ -44,9 +45,11 @@ def plan_cluster(settings: UpSettings, checkpoint: Checkpoint) -> list[Child]:
         Role.DECODE: settings.decode,
     }
     # The revision is pinned so that a restarted node cannot pick up a newer one. The key stays out of `ps`.
-    shared = dict(settings) | {"revision": checkpoint.id.revision, "api_key": None}
-    if settings.kv_cache_size is None and settings.device in ("auto", "cpu"):
-        kv_nodes = settings.prefill + settings.decode
+    shared = dict(settings) | {"revision": checkpoint.id.revision, "api_key": None, "kv_port": None}
+    gpus = usable_gpus(settings.device, settings.tensor_parallel_size)
+    seated = seats(gpus, counts, settings.tensor_parallel_size, settings.gpu_memory_share) if gpus else None
+    if settings.kv_cache_size is None and not seated:
+        kv_nodes = (settings.prefill + settings.decode) * settings.tensor_parallel_size
         shared["kv_cache_size"] = int(usable_memory_bytes() * _KV_MEMORY_SHARE / kv_nodes)
     ports = _free_ports(sum(counts.values()))
     nodes = [str(Address(_LOOPBACK, port)) for port in ports]
@@ -55,6 +58,8 @@ def plan_cluster(settings: UpSettings, checkpoint: Checkpoint) -> list[Child]:
         for index in range(counts[role]):
             threads = settings.threads or max(1, usable_cores() // counts[role])
             own = {"host": _LOOPBACK, "port": ports.pop(), "threads": threads, "nice": min(19, settings.nice + nice)}
+            if seated:
+                own |= {"device": f"cuda:{seated[role][index].gpu}", "gpu_memory_share": seated[role][index].share}
             children.append(Child(f"{role}-{index + 1}", [role, *_flags(kind, shared | own)]))
     return children
 

@@ -18,7 +18,7 @@ from common.kernels.build import KernelsUnavailableError
 from common.kernels.native import MAX_HEAD_DIM, PANEL, Kernels
 from common.models.checkpoint import Checkpoint
 from common.node.resources import usable_cores
-from common.node.settings import Dtype, KernelChoice, NodeSettings
+from common.node.settings import Dtype, EngineName, KernelChoice, NodeSettings
 
 log = logging.getLogger(__name__)
 
@@ -33,10 +33,11 @@ class Compute:
     fallbacks: list[str]
     """Where `auto` had to settle for less, and why."""
     uses_triton: bool = False
+    uses_vllm: bool = False
 
     @classmethod
     def choose(cls, settings: NodeSettings, checkpoint: Checkpoint) -> Self:
-        device = choose_device(settings.device)
+        device = _device(settings.device)
         dtype: torch.dtype = torch.bfloat16 if settings.dtype is Dtype.AUTO else getattr(torch, settings.dtype)
         kernels, fallbacks = None, []
         if settings.kernels is KernelChoice.NATIVE or (settings.kernels is KernelChoice.AUTO and device.type == "cpu"):
@@ -54,6 +55,14 @@ class Compute:
             log.warning("using %s", fallback)
         return cls(device, dtype, kernels, fallbacks, uses_triton)
 
+    @classmethod
+    def for_vllm(cls, settings: NodeSettings) -> Self:
+        """The dtype is the one that an encoder on such a device takes. This leaves CUDA to vLLM's ranks."""
+        is_cuda = settings.device != "cpu" and (settings.device != "auto" or torch.cuda.device_count() > 0)
+        dtype = torch.bfloat16 if settings.dtype is Dtype.AUTO else getattr(torch, settings.dtype)
+        name = settings.device if ":" in settings.device else "cuda:0" if is_cuda else "cpu"
+        return cls(torch.device(name), dtype, None, [], uses_vllm=True)
+
     @property
     def activation_dtype(self) -> torch.dtype:
         return torch.float32 if self.kernels else self.dtype
@@ -64,6 +73,8 @@ class Compute:
 
     @property
     def kernels_name(self) -> str:
+        if self.uses_vllm:
+            return EngineName.VLLM
         return KernelChoice.NATIVE if self.kernels else KernelChoice.TRITON if self.uses_triton else KernelChoice.TORCH
 
     def __str__(self) -> str:
@@ -85,7 +96,7 @@ def prepare_compute_thread(threads: int | None, nice: int) -> None:
         mallopt(_M_TOP_PAD, 64 << 20)
 
 
-def choose_device(name: str) -> torch.device:
+def _device(name: str) -> torch.device:
     if name == "auto":
         name = "cuda" if torch.cuda.is_available() else "cpu"
     device = torch.device("cuda:0" if name == "cuda" else name)

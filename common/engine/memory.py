@@ -10,6 +10,10 @@ _HOST_SHARE = 0.125
 _GPU_MARGIN_BYTES = 1 << 30  # the CUDA context, libraries and graphs, which torch does not count
 
 
+def host_pool_bytes() -> int:
+    return int(usable_memory_bytes() * _HOST_SHARE)
+
+
 def gpu_pool_bytes(*, free: int, total: int, share: float, held: int, step: int) -> int:
     """What is left of the node's share, and really free, after the weights and a step's activations.
 
@@ -21,7 +25,7 @@ def gpu_pool_bytes(*, free: int, total: int, share: float, held: int, step: int)
 def default_pool_bytes(device: torch.device, share: float, largest_step: Callable[[], object]) -> int:
     """Call this once the weights are loaded."""
     if device.type != "cuda":
-        return int(usable_memory_bytes() * _HOST_SHARE)
+        return host_pool_bytes()
     torch.cuda.reset_peak_memory_stats(device)
     largest_step()
     step = torch.cuda.max_memory_allocated(device) - torch.cuda.memory_allocated(device)

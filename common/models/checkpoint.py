@@ -12,7 +12,7 @@ from huggingface_hub import snapshot_download
 
 from common.errors import StartupError
 from common.models.identity import ModelId
-from common.node.settings import LoadFormat, NodeSettings, Settings
+from common.node.settings import EngineName, KvSettings, LoadFormat, NodeSettings, Settings
 
 if TYPE_CHECKING:
     from common.models.family import Family
@@ -24,10 +24,11 @@ _ADAPTERS = {
     "llava": "llava",
     "qwen2_5_vl": "qwen2_5_vl",
     "qwen3_vl": "qwen3_vl",
+    "qwen3_vl_moe": "qwen3_vl",
     "qwen2_audio": "qwen2_audio",
     "whisper": "whisper",
 }
-_MODEL_TYPES = (*_ADAPTERS, "llama", "mistral", "qwen2", "qwen3")
+_TORCH_TYPES = (*(name for name in _ADAPTERS if not name.endswith("_moe")), "llama", "mistral", "qwen2", "qwen3")
 
 _SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model"]
 WEIGHT_FILES = ["model.safetensors", "model-*.safetensors"]  # not `model.fp32-*`, a second copy of them
@@ -77,9 +78,9 @@ def fetch_checkpoint(settings: Settings, *, weights: bool) -> Checkpoint:
     name = settings.model
     if Path(name).is_dir():
         folder = Path(name)
-        return Checkpoint(ModelId(name, _folder_revision(folder)), folder, _model_type(name, folder))
+        return Checkpoint(ModelId(name, _folder_revision(folder)), folder, _model_type(settings, folder))
     folder = _download(name, settings.revision, _SMALL_FILES)
-    checkpoint = Checkpoint(ModelId(name, folder.name), folder, _model_type(name, folder))
+    checkpoint = Checkpoint(ModelId(name, folder.name), folder, _model_type(settings, folder))
     if weights and isinstance(settings, NodeSettings) and settings.load_format is not LoadFormat.DUMMY:
         _download(name, checkpoint.id.revision, WEIGHT_FILES)
     return checkpoint
@@ -102,18 +103,24 @@ def _folder_revision(folder: Path) -> str:
     return digest.hexdigest(20)
 
 
-def _model_type(name: str, folder: Path) -> str:
+def _model_type(settings: Settings, folder: Path) -> str:
+    name = settings.model
     try:
         config = dict(json.loads((folder / "config.json").read_text(encoding="utf-8")))
     except (OSError, ValueError, TypeError) as error:
         raise StartupError(f"cannot read the config.json of {name}: {error}") from error
     model_type = str(config.get("model_type"))
-    if model_type not in _MODEL_TYPES:
-        architecture = ", ".join(config.get("architectures") or ["unnamed"])
+    architecture = f"{', '.join(config.get('architectures') or ['unnamed'])} (model type {model_type})"
+    if model_type not in _ADAPTERS and any(key.startswith(("vision_", "audio_", "thinker_")) for key in config):
+        raise StartupError(f"{name} has the unsupported architecture {architecture}. Supported: {', '.join(_ADAPTERS)}")
+    engine = settings.engine if isinstance(settings, KvSettings) else None  # others do not run the language model
+    if engine is EngineName.TORCH and model_type not in _TORCH_TYPES:
         raise StartupError(
-            f"{name} has the unsupported architecture {architecture} (model type {model_type}). "
-            f"Supported model types: {', '.join(_MODEL_TYPES)}"
+            f"{name} has the unsupported architecture {architecture}. "
+            f"The torch engine runs {', '.join(_TORCH_TYPES)}; --engine vllm runs more"
         )
-    if config.get("quantization_config"):
-        raise StartupError(f"{name} is quantized, which the torch engine does not support")
+    if engine is EngineName.TORCH and config.get("quantization_config"):
+        raise StartupError(f"{name} is quantized, which needs --engine vllm")
+    if engine is EngineName.VLLM and model_type == "whisper":
+        raise StartupError("vLLM cannot hand over the KV of an encoder-decoder model, so Whisper needs --engine torch")
     return model_type

@@ -42,6 +42,8 @@ class Weights:
         if name not in self._files:
             raise StartupError(f"the weights of {self._name} lack {name}")
         tensor: torch.Tensor = self._files[name].get_tensor(name)
+        if tensor.itemsize < 2 or not tensor.is_floating_point():
+            raise StartupError(f"{name} is quantized, and only vLLM's language model can be")
         if list(tensor.shape) != list(shape):
             raise StartupError(f"{name} has shape {list(tensor.shape)}, but the config implies {list(shape)}")
         return tensor

@@ -91,8 +91,8 @@ class NodeServer(ABC):
         settings = self._settings
         checkpoint = await self.on_compute_thread(lambda: fetch_checkpoint(settings, weights=True))
         weights = await self.on_compute_thread(lambda: Weights(checkpoint, settings.load_format))
-        self._compute = compute = await self.on_compute_thread(lambda: Compute.choose(settings, checkpoint))
-        self.transports = Transports(settings.transport, settings.host, compute.device)
+        self._compute = compute = await self.on_compute_thread(lambda: self.choose_compute(checkpoint))
+        self.transports = self.open_transports(compute)
         self.inbox = Inbox(self.transports)
         max_tokens = await self.start(checkpoint, weights, compute)
         self._model = HostedModel(checkpoint.id, f"{compute.dtype_name} {weights.digest}", max_tokens)
@@ -103,6 +103,12 @@ class NodeServer(ABC):
             self._publish_soon()
             if not await self.step():
                 await self._changed.wait()
+
+    def choose_compute(self, checkpoint: Checkpoint) -> Compute:
+        return Compute.choose(self._settings, checkpoint)
+
+    def open_transports(self, compute: Compute) -> Transports:
+        return Transports(self._settings.transport, self._settings.host, compute.device)
 
     async def on_compute_thread(self, work: Callable[[], T]) -> T:
         return await asyncio.get_running_loop().run_in_executor(self._thread, work)

@@ -3,7 +3,7 @@
 from enum import StrEnum
 from typing import Annotated
 
-from pydantic import ByteSize, Field
+from pydantic import ByteSize, Field, ValidationInfo, field_validator
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
 from common.transfer.messages import Transport
@@ -20,6 +20,7 @@ class Dtype(StrEnum):
 
 class EngineName(StrEnum):
     TORCH = "torch"
+    VLLM = "vllm"
 
 
 class KernelChoice(StrEnum):
@@ -66,3 +67,13 @@ class KvSettings(NodeSettings):
         None, gt=0, description="Size of a node's KV pool, such as 2GiB. Default: a share of memory."
     )
     gpu_memory_share: float = Field(0.9, gt=0, le=1, description="Share of its GPU's memory that a node may fill.")
+    tensor_parallel_size: int = Field(1, ge=1, description="Ranks of a prefill or decode node, on vLLM.")
+    engine_args: str = Field("", description="Options for vLLM, in one string. Unknown flags are added to it.")
+    kv_port: int | None = Field(None, ge=1, le=65_535, description="Port of vLLM's side channel. Default: a free one.")
+
+    @field_validator("tensor_parallel_size", "engine_args", "kv_port")
+    @classmethod
+    def _only_on_vllm(cls, value: object, info: ValidationInfo) -> object:
+        if value not in (1, "", None) and info.data.get("engine") is not EngineName.VLLM:
+            raise ValueError("it needs --engine vllm")
+        return value

@@ -15,7 +15,7 @@ from common.transfer.messages import NixlHandle
 from common.transfer.pages import Pages, runs
 
 # The progress thread sleeps until there is traffic. `nixl_agent` sets this to 0, which keeps a core busy for ever.
-PROGRESS_DELAY_US = 1_000_000
+_PROGRESS_DELAY_US = 1_000_000
 
 
 def prepare_ucx(is_loopback: bool) -> None:
@@ -23,6 +23,16 @@ def prepare_ucx(is_loopback: bool) -> None:
     os.environ.setdefault("NIXL_LOG_LEVEL", "WARN")
     if is_loopback:
         os.environ.setdefault("UCX_NET_DEVICES", "lo")
+
+
+def calm_other_agents() -> None:
+    """Give the agents that vLLM makes in this process a progress thread that sleeps, as ours has."""
+    from nixl import _bindings
+
+    setting = _bindings.nixlAgentConfig.pthrDelay
+    _bindings.nixlAgentConfig.pthrDelay = property(
+        setting.fget, lambda config, delay_us: setting.fset(config, delay_us or _PROGRESS_DELAY_US)
+    )
 
 
 def rdma_shortfall() -> str | None:
@@ -50,7 +60,7 @@ class NixlAgent:
 
             self._nixl: Any = nixl
             config = self._nixl.nixlAgentConfig()
-            config.useProgThread, config.pthrDelay = True, PROGRESS_DELAY_US
+            config.useProgThread, config.pthrDelay = True, _PROGRESS_DELAY_US
             self._agent = self._nixl.nixlAgent(f"triptych-{secrets.token_hex(8)}", config)
             self._agent.createBackend("UCX", {})
         self._peers: dict[bytes, bytes] = {}

@@ -1,0 +1,103 @@
+"""vLLM's engine core, stepped by a node. Every method belongs to the compute thread."""
+
+from collections.abc import Callable
+from typing import Any
+
+import msgspec
+import torch
+from vllm.multimodal.inputs import (
+    MultiModalBatchedField,
+    MultiModalFeatureSpec,
+    MultiModalFieldElem,
+    MultiModalKwargsItem,
+    PlaceholderRange,
+)
+from vllm.v1.engine import EngineCoreRequest, FinishReason
+from vllm.v1.engine.core import EngineCore
+from vllm.v1.executor import Executor
+
+from common.vllm_engine.job import Job, Report
+from common.vllm_engine.rank import POSITIONS
+from common.vllm_engine.rank_messages import RankSetup
+from common.vllm_engine.sampling import vllm_params
+
+
+class VllmEngine:
+    def __init__(self, config: Any, ranks: RankSetup | None, on_death: Callable[[], None]) -> None:
+        def executor(config: Any) -> Any:
+            workers = Executor.get_class(config)(config)
+            workers.collective_rpc("triptych_prepare", args=(ranks and msgspec.msgpack.encode(ranks),))
+            return workers
+
+        self._core = EngineCore(config, executor, log_stats=False, executor_fail_callback=on_death)
+        self._scheduler = self._core.scheduler
+        self._pool = self._scheduler.kv_cache_manager.block_pool
+        self._is_decode: bool = config.kv_transfer_config.is_kv_consumer
+        self.blocks: int = self._pool.get_num_free_blocks()
+        self.vocabulary: int = config.model_config.get_vocab_size()
+        self.max_tokens: int = min(config.model_config.max_model_len, self.blocks * config.cache_config.block_size)
+
+    def add(self, job: Job) -> None:
+        request_id = str(job.work.attempt)
+        request = EngineCoreRequest(
+            request_id=request_id,
+            prompt_token_ids=job.token_ids,
+            mm_features=_features(job),
+            sampling_params=vllm_params(job),
+            pooling_params=None,
+            arrival_time=job.work.arrival_ns / 1e9,
+            lora_request=None,
+            cache_salt=None,
+            data_parallel_rank=None,
+        )
+        if self._is_decode:
+            self._scheduler.unconfirmed.add(request_id)
+        self._scheduler.pages[request_id] = {}
+        self._core.add_request(*self._core.preprocess_add_request(request))
+
+    def land(self, attempt: int, piece: int, pages: list[int]) -> None:
+        self._scheduler.pages[str(attempt)][piece] = pages
+
+    def confirm(self, attempt: int) -> None:
+        self._scheduler.unconfirmed.discard(str(attempt))
+
+    def remove(self, attempt: int) -> None:
+        """In any state: waiting, running, or finished and holding KV for a decode node."""
+        request_id = str(attempt)
+        request = self._scheduler.requests.get(request_id)
+        if request and request.is_finished() and not self._is_decode:
+            self._scheduler.end_lease(request_id)
+        self._core.abort_requests([request_id])
+        self._scheduler.unconfirmed.discard(request_id)
+        self._scheduler.pages.pop(request_id, None)
+
+    def step(self) -> Report:
+        report = self._scheduler.report = Report()
+        outputs, has_run = self._core.step_fn()
+        self._core.post_step(has_run)
+        for output in outputs[0].outputs if outputs and 0 in outputs else ():
+            attempt = int(output.request_id)
+            report.tokens.setdefault(attempt, []).extend(output.new_token_ids)
+            if output.prefill_stats:
+                report.cached_tokens[attempt] = output.prefill_stats.num_local_cached_tokens
+            if output.finish_reason in (FinishReason.STOP, FinishReason.LENGTH):
+                report.finished[attempt] = output.kv_transfer_params
+            elif output.finished:
+                report.failed.append(attempt)
+        if self._is_decode:  # vLLM would compute these again, without their embeddings
+            self._core.abort_requests([str(attempt) for attempt in report.preempted])
+        has_stopped = not report.tokens_computed and self._core.batch_queue
+        report.must_poll = self._scheduler.must_poll or bool(has_stopped)
+        report.blocks_used = self.blocks - self._pool.get_num_free_blocks()
+        return report
+
+
+def _features(job: Job) -> list[Any]:
+    features = [
+        MultiModalFeatureSpec(None, "image", place.key, PlaceholderRange(place.start, place.stop - place.start))
+        for place in job.places
+    ]
+    if features and job.mrope_positions is not None:
+        positions = MultiModalFieldElem(torch.tensor(job.mrope_positions), MultiModalBatchedField(keep_on_cpu=True))
+        features[0].data = MultiModalKwargsItem({POSITIONS: positions})
+    return features

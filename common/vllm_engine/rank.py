@@ -1,0 +1,77 @@
+"""What runs inside each of vLLM's workers: it fits the model to embeddings and positions that come from outside."""
+
+from dataclasses import dataclass, field
+from typing import Any, ClassVar
+
+import msgspec
+import torch
+from vllm.distributed.ec_transfer.ec_connector.base import ECConnectorBase, ECConnectorMetadata
+
+from common.transfer.nixl_agent import calm_other_agents
+from common.vllm_engine.rank_inbox import RankInbox
+from common.vllm_engine.rank_messages import RankSetup
+
+POSITIONS = "triptych_positions"
+
+
+@dataclass
+class Embeddings(ECConnectorMetadata):
+    """The pages and the number of rows of each embedding that a step uses."""
+
+    by_key: dict[str, tuple[list[int], int]] = field(default_factory=dict)
+
+
+class EmbeddingConnector(ECConnectorBase):
+    """Lends a step the embeddings in this rank's pool. The scheduler's half has nothing to do."""
+
+    inbox: ClassVar[RankInbox]
+
+    def start_load_caches(self, encoder_cache: dict[str, torch.Tensor], **_: Any) -> None:
+        encoder_cache.clear()
+        for key, (pages, rows) in self._get_connector_metadata().by_key.items():
+            views = [view for _, view in self.inbox.pool.views(pages, slice(0, rows))]
+            encoder_cache[key] = views[0] if len(views) == 1 else torch.cat(views)
+
+    def save_caches(self, encoder_cache: dict[str, torch.Tensor], mm_hash: str, **_: Any) -> None:
+        pass
+
+    def has_cache_item(self, identifier: str) -> bool:
+        return False
+
+    def update_state_after_alloc(self, request: Any, index: int) -> None:
+        pass
+
+    def build_connector_meta(self, scheduler_output: Any) -> Embeddings:
+        return Embeddings()
+
+
+class RankExtension:
+    """vLLM mixes this into its worker class."""
+
+    def triptych_prepare(self: Any, setup: bytes | None) -> None:
+        """Runs after the weights are loaded, and before anything is compiled or the KV pool is sized."""
+        calm_other_agents()
+        model = self.get_model()
+        if hasattr(model, "get_mrope_input_positions"):
+            model.get_mrope_input_positions = _given_positions
+        if setup:
+            rank = msgspec.msgpack.decode(setup, type=RankSetup)
+            EmbeddingConnector.inbox = RankInbox(rank, self.model_config.dtype, self.device)
+            _restore_deepstack(model, rank.width, self.vllm_config, self.device)
+
+
+def _given_positions(tokens: list[int], features: list[Any]) -> tuple[torch.Tensor, int]:
+    """The router's. vLLM would derive its own from whole images and videos, which it does not get."""
+    positions = features[0].data[POSITIONS].data if features else torch.arange(len(tokens)).expand(3, -1)
+    return positions, int(positions.max()) + 1 - len(tokens)
+
+
+def _restore_deepstack(model: Any, width: int, config: Any, device: torch.device) -> None:
+    """A Qwen3-VL that has no tower switches deepstack off, though the levels come with our embeddings."""
+    hidden = config.model_config.get_hidden_size()
+    if levels := width // hidden - 1:
+        model.use_deepstack, model.deepstack_num_level, model.multiscale_dim = True, levels, levels * hidden
+        shape = config.scheduler_config.max_num_batched_tokens, hidden
+        dtype = config.model_config.dtype
+        model.deepstack_input_embeds = [torch.zeros(shape, dtype=dtype, device=device) for _ in range(levels)]
+        model.deepstack_input_embeds_num_tokens = 0

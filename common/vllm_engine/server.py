@@ -1,0 +1,103 @@
+"""What prefill and decode nodes on vLLM share: starting the engine, and stepping it on the compute thread."""
+
+import asyncio
+import logging
+import os
+from abc import abstractmethod
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from common.engine.compute import Compute
+from common.errors import StartupError
+from common.models.checkpoint import Checkpoint
+from common.node.protocol import Role
+from common.node.server import NodeServer
+from common.node.settings import KvSettings
+from common.transfer.messages import Transport
+from common.transfer.nixl_agent import rdma_shortfall
+from common.transfer.transports import Transports
+from common.vllm_engine.job import Report
+from common.vllm_engine.options import engine_config, prepare_environment
+from common.vllm_engine.rank_messages import RankSetup
+
+if TYPE_CHECKING:
+    from common.vllm_engine.engine import VllmEngine
+
+log = logging.getLogger(__name__)
+
+_POLL_S = 0.001
+
+
+class VllmServer(NodeServer):
+    engine: "VllmEngine"
+
+    def __init__(self, settings: KvSettings) -> None:
+        prepare_environment(settings)
+        super().__init__(settings)
+        self.kv_settings = settings
+        self.blocks_used = 0
+        self._commands: list[Callable[[], None]] = []
+        self._after_commands: list[Callable[[], None]] = []
+
+    @abstractmethod
+    def apply(self, report: Report) -> None: ...
+
+    def choose_compute(self, checkpoint: Checkpoint) -> Compute:
+        return Compute.for_vllm(self.kv_settings)
+
+    def open_transports(self, compute: Compute) -> Transports:
+        """The data goes to the ranks. This process only talks."""
+        return Transports(Transport.TCP, self.kv_settings.host, torch.device("cpu"))
+
+    async def start_engine(
+        self, checkpoint: Checkpoint, compute: Compute, ranks: RankSetup | None, **defaults: Any
+    ) -> int:
+        def load() -> "VllmEngine":
+            from common.vllm_engine.engine import VllmEngine
+
+            is_prefill = self.role is Role.PREFILL
+            config = engine_config(self.kv_settings, checkpoint, compute, is_prefill=is_prefill, defaults=defaults)
+            return VllmEngine(config, ranks, _exit_with_rank)
+
+        try:
+            self.engine = await self.on_compute_thread(load)
+        except ValueError as error:  # as vLLM refuses a configuration
+            raise StartupError(f"vLLM cannot start: {error}") from error
+        if shortfall := rdma_shortfall():
+            self.transports.note_fallback(shortfall)
+        return self.engine.max_tokens
+
+    def command(self, call: Callable[[], None], then: Callable[[], None] | None = None) -> None:
+        """Run `call` on the compute thread before the next step, and `then` here after that step."""
+        self._commands.append(call)
+        if then:
+            self._after_commands.append(then)
+        self.changed()
+
+    async def step(self) -> bool:
+        """A failure ends the node, because vLLM's state is then unknown. Routers resume its requests elsewhere."""
+        commands, self._commands = self._commands, []
+        after, self._after_commands = self._after_commands, []
+
+        def run() -> Report:
+            for command in commands:
+                command()
+            return self.engine.step()
+
+        report = await self.on_compute_thread(run)
+        has_freed, self.blocks_used = report.blocks_used < self.blocks_used, report.blocks_used
+        if report.tokens_computed:
+            self.counters.update(steps=1, tokens_computed=report.tokens_computed)
+        self.apply(report)
+        for call in after:
+            call()
+        if report.must_poll and not report.tokens_computed and not self._commands:
+            await asyncio.sleep(_POLL_S)
+        return bool(report.tokens_computed or report.must_poll or report.preempted or has_freed)
+
+
+def _exit_with_rank() -> None:
+    log.error("a rank of vLLM has died")
+    os._exit(1)

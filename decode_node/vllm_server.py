@@ -1,0 +1,108 @@
+"""The decode node on vLLM: its connector reads the KV, and prefill's room confirms that the copy is good."""
+
+from dataclasses import dataclass
+from functools import partial
+
+import msgspec
+import numpy as np
+
+from common.engine.compute import Compute
+from common.models.checkpoint import Checkpoint
+from common.models.weights import Weights
+from common.node.protocol import AttemptMessage, Decode, FailureKind, Load, Preempted, Role, Start
+from common.node.server import OverloadedError
+from common.transfer.inbox import Destination
+from common.transfer.messages import Transport
+from common.vllm_engine.job import Handoff, Job, Report
+from common.vllm_engine.server import VllmServer
+from decode_node.settings import DecodeSettings
+
+
+@dataclass
+class _Request:
+    work: Decode
+    handoff: Handoff
+    next_index: int = 0
+    """In the request's output. 0 until prefill's token has come."""
+    has_kv: bool = False
+
+
+class VllmDecodeServer(VllmServer):
+    role = Role.DECODE
+
+    def __init__(self, settings: DecodeSettings) -> None:
+        super().__init__(settings)
+        self.settings = settings
+        self._requests: dict[int, _Request] = {}
+
+    async def start(self, checkpoint: Checkpoint, weights: Weights, compute: Compute) -> int:
+        return await self.start_engine(checkpoint, compute, None, max_num_seqs=self.settings.max_batch)
+
+    def handle(self, message: AttemptMessage, frames: list[memoryview]) -> None:
+        request = self._requests.get(message.attempt)
+        if isinstance(message, Decode) and request is None:
+            self._add(message)
+        elif isinstance(message, Start) and request and not request.next_index:
+            self._start(request, message.token)
+        else:
+            raise ValueError(f"a decode node did not expect {type(message).__name__}")
+
+    def drop(self, attempt: int, reason: str) -> None:
+        if request := self._requests.pop(attempt, None):
+            self.inbox.leave(request.handoff.room.bootstrap_room, reason)
+            self.command(partial(self.engine.remove, attempt))
+
+    def apply(self, report: Report) -> None:
+        for attempt in (*report.failed, *report.stalled):
+            self.fail(attempt, FailureKind.TRANSFER, "the KV did not arrive: vLLM could not read it")
+        for attempt in (*report.received, *report.tokens):  # a prompt that was cached here needs no read
+            if (request := self._requests.get(attempt)) and not request.has_kv:
+                request.has_kv = True
+                self.inbox.landed(request.handoff.room.bootstrap_room)
+        emitted = []
+        for attempt, tokens in report.tokens.items():
+            if request := self._requests.get(attempt):
+                emitted += [(attempt, index, token) for index, token in enumerate(tokens, request.next_index)]
+                request.next_index += len(tokens)
+        self.emit(emitted)
+        for attempt in report.preempted:
+            self.counters["preemptions"] += 1
+            self.reply(Preempted(attempt))
+
+    def load(self) -> Load:
+        running = sum(request.has_kv for request in self._requests.values())
+        return Load(
+            running=running,
+            waiting=len(self._requests) - running,
+            kv_blocks_used=self.blocks_used,
+            kv_blocks_total=self.engine.blocks,
+        )
+
+    def _add(self, work: Decode) -> None:
+        if len(self._requests) >= self.settings.max_waiting + self.settings.max_batch:
+            raise OverloadedError
+        work.check(self.engine.vocabulary, self.engine.max_tokens)
+        try:
+            handoff = msgspec.msgpack.decode(work.ticket, type=Handoff)
+        except msgspec.DecodeError as error:
+            raise ValueError(f"the KV ticket is not from a vllm engine: {error}") from error
+        self.inbox.pull(handoff.room, Destination(None, [], partial(self._room_closed, work.attempt)))
+        self._requests[work.attempt] = _Request(work, handoff)
+
+    def _start(self, request: _Request, token: int) -> None:
+        work, token_ids = request.work, [*request.work.token_ids, token]
+        if token >= self.engine.vocabulary:
+            raise ValueError("the first token is outside the vocabulary")
+        request.next_index = len(token_ids) - work.prompt_tokens
+        if not work.sampling.finish_reason(token, request.next_index):
+            positions = np.tile(np.arange(len(token_ids)) + work.position_delta, (3, 1))  # only the last is used
+            max_tokens = work.sampling.max_tokens - request.next_index
+            job = Job(work, token_ids, max_tokens, request.handoff.places, positions, request.handoff.connector)
+            self.command(partial(self.engine.add, job))
+
+    def _room_closed(self, attempt: int, failure: str | None) -> None:
+        if failure:
+            self.fail(attempt, FailureKind.TRANSFER, f"the KV did not arrive: {failure}")
+        else:
+            self.transports.note_used(Transport.NIXL)
+            self.command(partial(self.engine.confirm, attempt))

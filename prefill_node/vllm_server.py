@@ -1,0 +1,182 @@
+"""The prefill node on vLLM: its ranks pull the embeddings, and its room vouches for the KV that vLLM hands over."""
+
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import msgspec
+from blake3 import blake3
+
+from common.engine.blocks import BlockPool
+from common.engine.compute import Compute
+from common.models.checkpoint import Checkpoint
+from common.models.weights import Weights
+from common.node.protocol import Admitted, AttemptMessage, FailureKind, Load, Need, Prefill, Role
+from common.node.server import OverloadedError
+from common.transfer.embeddings import pool_pages
+from common.transfer.messages import Transport
+from common.vllm_engine.job import Handoff, Job, Place, Report
+from common.vllm_engine.rank_messages import RankSetup
+from common.vllm_engine.server import VllmServer
+from prefill_node.inputs import Media, read_media
+from prefill_node.prompt import Piece
+from prefill_node.ranks import Ranks
+from prefill_node.settings import PrefillSettings
+
+
+@dataclass
+class _Request:
+    work: Prefill
+    media: Media
+    places: list[Place]
+    asked: set[int] = field(default_factory=set)
+
+
+class VllmPrefillServer(VllmServer):
+    role = Role.PREFILL
+
+    def __init__(self, settings: PrefillSettings) -> None:
+        super().__init__(settings)
+        self.settings = settings
+        self._requests: dict[int, _Request] = {}
+        self._waiting: dict[int, _Request] = {}  # for embedding pages
+        self._attempt_by_room: dict[int, int] = {}
+
+    async def start(self, checkpoint: Checkpoint, weights: Weights, compute: Compute) -> int:
+        settings, width, setup = self.settings, checkpoint.embedding_width, None
+        self._pages = BlockPool(pool_pages(settings.embedding_cache_size, width, compute.dtype))
+        if checkpoint.has_tower:
+            self._ranks = Ranks(settings.tensor_parallel_size, self.transports)
+            setup = RankSetup(self._ranks.endpoint, self._pages.total, width, settings.transport, settings.host)
+        self._rooms = self.open_outbox(None, self._kv_room_closed).rooms
+        max_tokens = await self.start_engine(checkpoint, compute, setup, max_num_batched_tokens=settings.chunk_tokens)
+        if setup:
+            await self._ranks.have_joined.wait()
+        return max_tokens
+
+    def handle(self, message: AttemptMessage, frames: list[memoryview]) -> None:
+        if not isinstance(message, Prefill) or message.attempt in self._requests:
+            raise ValueError(f"a prefill node did not expect {type(message).__name__}")
+        if len(self._requests) >= self.settings.max_waiting:
+            raise OverloadedError
+        message.check(self.engine.vocabulary, self.engine.max_tokens)
+        media = read_media(message, frames, self._pages.total)
+        request = _Request(message, media, [_place(piece, media) for piece in media.pieces])
+        if message.kv:
+            self._rooms.open(message.kv.bootstrap_room)
+            self._attempt_by_room[message.kv.bootstrap_room] = message.attempt
+        self._requests[message.attempt] = request
+        if media.pieces:
+            self._waiting[message.attempt] = request
+            self._admit()
+        else:
+            self._submit(request)
+
+    def drop(self, attempt: int, reason: str) -> None:
+        request = self._requests.pop(attempt, None)
+        if request is None:
+            return
+        if request.work.kv:  # before the blocks are freed, so that no copy of them is confirmed
+            del self._attempt_by_room[request.work.kv.bootstrap_room]
+            self._rooms.abort(request.work.kv.bootstrap_room, reason)
+        for index in request.asked:
+            self._ranks.leave(request.media.tickets[request.media.pieces[index]].bootstrap_room, reason)
+        if self._waiting.pop(attempt, None):
+            self._admit()
+        else:
+            self.command(partial(self.engine.remove, attempt), then=partial(self._free_pages, request))
+
+    def apply(self, report: Report) -> None:
+        for attempt in report.failed:
+            self.fail(attempt, FailureKind.INTERNAL, "vLLM failed it")
+        for attempt, computed in report.stalled.items():
+            if request := self._requests.get(attempt):
+                self._ask(request, computed)
+        for attempt, connector in report.finished.items():
+            if request := self._requests.get(attempt):
+                self._finish(request, report.tokens[attempt][0], report.cached_tokens.get(attempt, 0), connector)
+
+    def load(self) -> Load:
+        return Load(
+            running=len(self._requests) - len(self._waiting),
+            waiting=len(self._waiting),
+            kv_blocks_used=self.blocks_used,
+            kv_blocks_total=self.engine.blocks,
+            embedding_pages_used=self._pages.used,
+        )
+
+    def _admit(self) -> None:
+        """A prompt gets pages for all its pieces: what vLLM's cache holds now may be gone when its turn comes."""
+        for attempt, request in list(self._waiting.items()):
+            if request.media.page_count > self._pages.available:
+                break
+            for piece in request.media.pieces:
+                piece.pages = self._pages.take(piece.page_count) or []
+            self._submit(self._waiting.pop(attempt))
+
+    def _submit(self, request: _Request) -> None:
+        work, connector = request.work, {"do_remote_decode": True} if request.work.kv else None
+        job = Job(work, work.token_ids, 1, request.places, request.media.mrope_positions, connector)
+        self.command(partial(self.engine.add, job))
+
+    def _ask(self, request: _Request, computed: int) -> None:
+        attempt, pieces = request.work.attempt, list(request.media.tickets.items())
+        needed = [i for i, place in enumerate(request.places) if place.stop > computed and i not in request.asked]
+        if needed:
+            self.reply(Need(attempt, needed, self._ranks.count))
+        for index in needed:
+            piece, ticket = pieces[index]
+            on_closed = partial(self._embedding_closed, attempt, index, piece.pages)
+            try:
+                self._ranks.pull(ticket, piece.pages, on_closed, partial(self._release, piece.pages))
+            except ValueError as error:
+                self.fail(attempt, FailureKind.INVALID, str(error))
+                return
+            self._pages.hold(piece.pages)
+            request.asked.add(index)
+
+    def _embedding_closed(self, attempt: int, index: int, pages: list[int], failure: str | None) -> None:
+        if failure:
+            self.fail(attempt, FailureKind.TRANSFER, f"an embedding did not arrive: {failure}")
+        else:
+            self.command(partial(self.engine.land, attempt, index, pages))
+
+    def _finish(self, request: _Request, token: int, cached_tokens: int, connector: dict[str, Any] | None) -> None:
+        work, ticket = request.work, b""
+        self._free_pages(request)
+        self.counters["tokens_cached"] += cached_tokens
+        if work.kv and connector:
+            connector["remote_host"] = work.kv.bootstrap_host  # vLLM knows only the address that it listens on
+            ticket = msgspec.msgpack.encode(Handoff(work.kv, request.places, connector))
+            self._rooms.offer(work.kv.bootstrap_room, [], last=True)
+        self.reply(Admitted(work.attempt, cached_tokens, ticket))
+        self.emit([(work.attempt, len(work.token_ids) - work.prompt_tokens, token)])
+        if not work.kv:
+            self.drop(work.attempt, "the request ended")
+
+    def _free_pages(self, request: _Request) -> None:
+        pages = [page for piece in request.media.pieces for page in piece.pages]
+        for piece in request.media.pieces:
+            piece.pages = []
+        self._release(pages)
+
+    def _release(self, pages: list[int]) -> None:
+        self._pages.release(pages)
+        self._admit()
+        self.changed()
+
+    def _kv_room_closed(self, room: int, failure: str | None) -> None:
+        attempt = self._attempt_by_room.get(room)
+        if attempt is not None and failure:
+            self.fail(attempt, FailureKind.TRANSFER, f"could not hand over the KV: {failure}")
+        elif attempt is not None:
+            self.transports.note_used(Transport.NIXL)
+            self.drop(attempt, "the KV was handed over")
+
+
+def _place(piece: Piece, media: Media) -> Place:
+    if len(piece.ranges) != 1:
+        raise ValueError("on vLLM, an item's rows must lie together in the prompt")
+    start, stop = piece.ranges[0].start, piece.ranges[0].stop
+    positions = b"" if media.mrope_positions is None else media.mrope_positions[:, start:stop].tobytes()
+    return Place(blake3(msgspec.msgpack.encode((piece.key, stop - start, positions))).hexdigest(), start, stop)
