@@ -8,6 +8,8 @@ from collections import OrderedDict
 from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
+from common.errors import TooLargeError
+
 F = TypeVar("F")
 
 
@@ -54,7 +56,7 @@ class EncodeScheduler(Generic[F]):
     def want(self, room: int, key: bytes, rows: int, page_count: int) -> Piece[F]:
         """Attach a room to its piece, which may be encoded already."""
         if page_count > self._total_pages:
-            raise ValueError(f"an embedding of {rows} rows does not fit in --embedding-cache-size")
+            raise TooLargeError(f"an embedding of {rows} rows does not fit in --embedding-cache-size")
         if room in self._by_room:
             raise ValueError(f"room {room} is in use")
         piece = self._pieces.get((key, rows))

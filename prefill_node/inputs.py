@@ -7,8 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from common import wire
+from common.errors import TooLargeError
 from common.node.protocol import Prefill
-from common.node.server import TooLargeError
 from common.transfer.messages import Ticket
 from prefill_node.prompt import Piece, check_layout
 

@@ -87,5 +87,6 @@ class Ranks:
             on_closed(message.failure)
 
     def _finish(self, room: int, pull: _Pull) -> None:
-        if pull.on_closed is None and pull.settled == self.count and self._pulls.pop(room, None):
+        if pull.on_closed is None and pull.settled == self.count and room in self._pulls:
+            del self._pulls[room]
             pull.on_settled()

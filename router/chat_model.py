@@ -2,10 +2,14 @@
 
 import asyncio
 import json
+from contextlib import ExitStack
 from typing import Any
 
+import msgspec
 from transformers import AutoTokenizer
 
+from common.engine.sampling_params import SamplingParams
+from common.errors import StartupError
 from common.models.checkpoint import Checkpoint
 from router.decoding.pool import DecoderPool
 from router.errors import RequestError, too_long
@@ -16,6 +20,7 @@ from router.request import ChatRequest, MediaRef, Piece, Prompt
 from router.settings import ServingSettings
 
 _INLINE_CHARACTERS = 2000  # a shorter prompt is tokenized sooner than a thread would wake
+_DEFAULTED = ("temperature", "top_p", "top_k", "repetition_penalty")
 
 
 class ChatModel:
@@ -35,10 +40,13 @@ class ChatModel:
         self._placeholders = set(tokenizer.convert_tokens_to_ids(list(processor.placeholders)) if processor else ())
         self._template = ChatTemplate(tokenizer, processor)
         self.tokenizer = tokenizer.backend_tokenizer
-        self.eos_token_ids = _eos_token_ids(checkpoint, tokenizer)
+        path = checkpoint.folder / "generation_config.json"
+        generation = json.loads(path.read_bytes()) if path.exists() else {}
+        self.eos_token_ids = _eos_token_ids(generation, tokenizer)
+        self.sampling_defaults = _sampling_defaults(generation)
 
-    async def prompt(self, request: ChatRequest, max_tokens: int) -> Prompt:
-        """Raises RequestError unless the prompt leaves room for a token within `max_tokens`."""
+    async def prompt(self, request: ChatRequest, max_tokens: int, held: ExitStack) -> Prompt:
+        """Raises RequestError unless it leaves room for a token. Its media counts as in use until `held` closes."""
         self._template.check_length(request.messages, max_tokens)
         parts = [part for message in request.messages for part in message.parts]
         refs = [part for part in parts if isinstance(part, MediaRef)]
@@ -46,7 +54,7 @@ class ChatModel:
             if ref.modality not in self._modalities:
                 taken = ", ".join(["text", *(modality.name.lower() for modality in self._modalities)])
                 raise RequestError(f"{ref.where}: {self.id.name} takes only {taken}", param=ref.where)
-        items = await self._media.load(refs, request.processor_kwargs, max_tokens) if self._media else []
+        items = await self._media.load(refs, request.processor_kwargs, max_tokens, held) if self._media else []
         if sum(len(part) + 1 for part in parts if isinstance(part, str)) < _INLINE_CHARACTERS:
             compact = self._template.token_ids(request.messages, items)
         else:
@@ -66,9 +74,17 @@ class ChatModel:
         return Prompt(self.id, token_ids, placed, mrope_positions(len(token_ids), placed))
 
 
-def _eos_token_ids(checkpoint: Checkpoint, tokenizer: Any) -> frozenset[int]:
+def _eos_token_ids(generation: dict[str, Any], tokenizer: Any) -> frozenset[int]:
     """The tokens at which `generate` stops, or the tokenizer's if the checkpoint names none."""
-    path = checkpoint.folder / "generation_config.json"
-    ids = json.loads(path.read_bytes()).get("eos_token_id") if path.exists() else None
+    ids = generation.get("eos_token_id")
     ids = tokenizer.eos_token_id if ids is None else ids
     return frozenset([ids] if isinstance(ids, int) else ids or [])
+
+
+def _sampling_defaults(generation: dict[str, Any]) -> dict[str, Any]:
+    defaults = {name: generation[name] for name in _DEFAULTED if generation.get(name) not in (None, -1)}
+    try:
+        msgspec.convert({"max_tokens": 1, **defaults}, SamplingParams)
+    except msgspec.ValidationError as error:
+        raise StartupError(f"the model's generation_config.json: {error}") from error
+    return defaults

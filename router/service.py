@@ -3,7 +3,7 @@
 import secrets
 import time
 from collections.abc import AsyncGenerator
-from contextlib import aclosing, closing
+from contextlib import ExitStack, aclosing, closing
 from typing import Any
 
 from common.engine.sampling_params import SamplingParams
@@ -49,18 +49,19 @@ class Service:
         if not isinstance(model, ChatModel):
             raise RequestError(f"{request.model} is a speech model; use /v1/audio/transcriptions", param="model")
         limit = (await self.fleet.wait_for_team(model.id, needs_encoder=False)).max_tokens
-        answer = Answer(await model.prompt(request, limit))
-        sampling = _sampling(request, model, len(answer.prompt.token_ids), limit)
         detokenizer, stops = Detokenizer(model.tokenizer.decode), StopFilter(request.stop)
-        async with aclosing(self._generator.tokens(answer, sampling, arrival_ns)) as tokens:
-            async for token in tokens:
-                reason = sampling.finish_reason(token, len(answer.token_ids))
-                text = "" if reason == "stop" else detokenizer.add(token)
-                text = stops.add(text + detokenizer.flush(), last=True) if reason else stops.add(text, last=False)
-                answer.finish_reason = "stop" if stops.stopped else reason
-                if answer.finish_reason:
-                    break
-                yield text, answer
+        with ExitStack() as held:
+            answer = Answer(await model.prompt(request, limit, held))
+            sampling = _sampling(request, model, len(answer.prompt.token_ids), limit)
+            async with aclosing(self._generator.tokens(answer, sampling, arrival_ns)) as tokens:
+                async for token in tokens:
+                    reason = sampling.finish_reason(token, len(answer.token_ids))
+                    text = "" if reason == "stop" else detokenizer.add(token)
+                    text = stops.add(text + detokenizer.flush(), last=True) if reason else stops.add(text, last=False)
+                    answer.finish_reason = "stop" if stops.stopped else reason
+                    if answer.finish_reason:
+                        break
+                    yield text, answer
         yield text, answer  # after the nodes were told, so that a slow reader holds nothing of theirs
 
     async def transcribe(self, request: SpeechRequest) -> AsyncGenerator[tuple[str, float], None]:
@@ -83,7 +84,8 @@ def _sampling(request: ChatRequest, model: ChatModel, prompt_tokens: int, limit:
         raise too_long(f"the prompt's {prompt_tokens} tokens and max_tokens {max_tokens} exceed the limit of {limit}")
     if any(token >= model.vocabulary for token in request.sampling.get("logit_bias", ())):
         raise RequestError(f"logit_bias: token ids must be below {model.vocabulary}", param="logit_bias")
-    fields = {"seed": secrets.randbits(63), **request.sampling}  # fixed here, so that all attempts agree
+    seed = secrets.randbits(63)  # fixed here, so that all attempts agree
+    fields = {"seed": seed, **model.sampling_defaults, **request.sampling}
     fields["is_repeatable"] = "seed" in request.sampling
     return SamplingParams(
         max_tokens, stop_token_ids=frozenset() if request.ignore_eos else model.eos_token_ids, **fields

@@ -30,6 +30,9 @@ class ServingSettings(Settings):
     media_cache_size: ByteSize = Field(
         ByteSize(256 << 20), ge=0, description="Size of the router's cache of cut media. Default: 256MiB."
     )
+    media_buffer_size: ByteSize = Field(
+        ByteSize(4 << 30), gt=0, description="Size of the cut media of all requests in progress. Default: 4GiB."
+    )
     node_wait_s: float = Field(30, ge=0, description="Time that a request waits for a missing role.")
     stall_timeout_s: float = Field(600, gt=0, description="Time that a request may go without a token.")
 

@@ -7,6 +7,8 @@ from collections import deque
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 
+import numpy as np
+
 from common.engine.sampling_params import SamplingParams
 from router.errors import RequestError
 from router.generation import Answer, Generator
@@ -15,6 +17,7 @@ from router.speech_model import Sound, SpeechModel
 from router.text import Detokenizer
 
 _WINDOWS_IN_FLIGHT = 8
+_SILENT_BELOW = 3e-4  # -70 dBFS. Whisper makes words up for silence.
 
 _Texts = asyncio.Queue[str | None]
 """A window's text, then None. It holds at most the window's tokens."""
@@ -50,6 +53,7 @@ class Transcription:
                     yield text
                 await task
                 running.popleft()
+            yield ""
         finally:
             for task, _ in running:
                 task.cancel()
@@ -64,6 +68,8 @@ class Transcription:
         return task, texts
 
     async def _window(self, piece: Piece, arrival_ns: int, texts: _Texts) -> None:
+        if np.abs(np.frombuffer(piece.features.data, np.float32)).max() < _SILENT_BELOW:
+            return
         prompts, request, language = self._model.prompts, self._request, self._language
         if language is None:  # the transcription then finds the audio in prefill's cache
             (language,) = [token async for token in self._tokens(piece, arrival_ns, *prompts.detection())]

@@ -19,6 +19,7 @@ import msgspec
 
 from common.engine.blocks import BlockPool
 from common.engine.compute import Compute, prepare_compute_thread
+from common.errors import TooLargeError
 from common.models.checkpoint import Checkpoint, fetch_checkpoint
 from common.models.weights import Weights
 from common.node import protocol
@@ -42,10 +43,6 @@ _STATUS_DELAY_S = 0.04
 
 class OverloadedError(Exception):
     """The node's queue is full."""
-
-
-class TooLargeError(Exception):
-    """The request could never fit this node."""
 
 
 class NodeServer(ABC):

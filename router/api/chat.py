@@ -6,6 +6,7 @@ from collections.abc import AsyncGenerator
 from contextlib import ExitStack, aclosing
 from typing import Any
 
+import msgspec
 from starlette.requests import Request
 from starlette.responses import JSONResponse
 from starlette.types import Send
@@ -13,6 +14,7 @@ from starlette.types import Send
 from router.api.endpoint import Endpoint
 from router.api.events import EventStream
 from router.api.schema import ChatCompletionBody
+from router.errors import RequestError
 from router.generation import Answer
 
 Steps = AsyncGenerator[tuple[str, Answer], None]
@@ -20,7 +22,12 @@ Steps = AsyncGenerator[tuple[str, Answer], None]
 
 class ChatCompletions(Endpoint[ChatCompletionBody]):
     async def read(self, request: Request, held: ExitStack) -> ChatCompletionBody:
-        return ChatCompletionBody.model_validate_json(await self.admission.read_json(request, held))
+        body = await self.admission.read_json(request, held)
+        try:  # this holds the event loop half as long as pydantic's parser
+            fields = msgspec.json.decode(body)
+        except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+            raise RequestError(f"the body is not valid JSON: {error}") from error
+        return ChatCompletionBody.model_validate(fields)
 
     async def answer(self, body: ChatCompletionBody, request: Request, send: Send) -> None:
         head = {"id": f"chatcmpl-{secrets.token_hex(12)}", "created": int(time.time()), "model": body.model}

@@ -5,7 +5,8 @@ An unknown field is refused: ignoring one that would change the result gives a w
 
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
+from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, field_validator, model_validator
+from pydantic_core import PydanticCustomError
 
 from common.wire import Modality
 from router.request import ChatMessage, ChatRequest, MediaRef
@@ -24,6 +25,12 @@ _SAMPLING_FIELDS = {
 
 class _Strict(BaseModel):
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _without_nulls(cls, value: object) -> object:
+        """Some clients send every field that they know, as null."""
+        return {name: field for name, field in value.items() if field is not None} if isinstance(value, dict) else value
 
 
 class MediaUrl(_Strict):
@@ -82,12 +89,14 @@ class Message(BaseModel):
 
     @field_validator("content", mode="before")
     @classmethod
-    def _bare_text(cls, value: object) -> object:
+    def _bare_text(cls, value: object, info: ValidationInfo) -> object:
+        value = "" if value is None and info.data.get("role") == "assistant" else value
         return [{"type": "text", "text": value}] if isinstance(value, str) else value
 
 
 class StreamOptions(_Strict):
     include_usage: bool | None = None
+    include_obfuscation: bool | None = None
 
 
 class TextFormat(_Strict):
@@ -117,20 +126,34 @@ class ChatCompletionBody(_Strict):
     n: Literal[1] | None = None
     logprobs: Literal[False] | None = None
     response_format: TextFormat | None = None
+    tools: list[Any] | None = None
+    tool_choice: Literal["none", "auto"] | None = None
+    modalities: list[Literal["text"]] | None = None
     # These do not change the result.
     user: str | None = None
     metadata: dict[str, Any] | None = None
     store: bool | None = None
+    service_tier: str | None = None
+    prompt_cache_key: str | None = None
+    safety_identifier: str | None = None
+    parallel_tool_calls: bool | None = None
 
     @field_validator("stop", mode="before")
     @classmethod
     def _bare_stop(cls, value: object) -> object:
-        return [value] if isinstance(value, str) else value
+        return ([value] if value else []) if isinstance(value, str) else value
 
     @field_validator("top_k")
     @classmethod
-    def _all_tokens(cls, value: int | None) -> int | None:
-        return None if value == -1 else value
+    def _all_tokens(cls, value: int) -> int:
+        return max(0, value)
+
+    @field_validator("tools")
+    @classmethod
+    def _no_tools(cls, value: list[Any]) -> list[Any]:
+        if value:
+            raise PydanticCustomError("unsupported", "this parameter is not supported")
+        return value
 
     def to_request(self) -> ChatRequest:
         return ChatRequest(

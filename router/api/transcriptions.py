@@ -35,6 +35,7 @@ class TranscriptionBody(BaseModel):
     temperature: float = Field(0, ge=0, le=100)
     seed: int | None = Field(None, ge=-(2**63), lt=2**64)
     stream: bool = False
+    chunking_strategy: Literal["auto"] = "auto"
 
 
 class Transcriptions(Endpoint[TranscriptionBody]):

@@ -1,7 +1,6 @@
 """Decodes sound to mono at a given rate, in windows that end at pauses."""
 
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
 from itertools import chain, groupby
 from typing import BinaryIO
 
@@ -11,7 +10,7 @@ from av.audio.stream import AudioStream
 from av.container import InputContainer
 from numpy.typing import NDArray
 
-from router.decoding.container import check_duration, check_stated_duration, open_container
+from router.decoding.container import Damage, check_duration, open_container, stated_duration_s
 from router.decoding.messages import Limits
 
 Samples = NDArray[np.float32]
@@ -20,6 +19,7 @@ _STEPS_PER_S = 100
 _PAUSE_STEPS = 30
 _MIN_TAIL_S = 3  # a model makes words up for a scrap of sound
 _FLAC_SLACK_S = 0.01
+_MP3_SLACK_S, _MP3_LEAST_SHARE = 0.2, 0.9
 
 
 def decode_audio(file: BinaryIO, limits: Limits, rate: int) -> Iterator[Samples]:
@@ -29,7 +29,8 @@ def decode_audio(file: BinaryIO, limits: Limits, rate: int) -> Iterator[Samples]
         stream = container.streams.audio[0]
         if stream.codec_context is None:
             raise ValueError("its audio codec is not supported")
-        check_stated_duration(container, limits)
+        stated_s = stated_duration_s(container, file)
+        check_duration(stated_s, limits)
         samples = 0
         for chunk in _mono(_frames(container, stream), rate):
             samples += len(chunk)
@@ -37,9 +38,11 @@ def decode_audio(file: BinaryIO, limits: Limits, rate: int) -> Iterator[Samples]
             yield chunk
         if not samples:
             raise ValueError("the file has no sound")
-        stated_s = (container.duration or 0) / av.time_base
-        if container.format.name == "flac" and samples / rate < stated_s - _FLAC_SLACK_S:  # it states no size in bytes
-            raise ValueError(f"the file is truncated: it has {samples / rate:.1f} of {stated_s:.1f} s")
+        found_s, name = samples / rate, container.format.name
+        if name == "flac" and found_s < stated_s - _FLAC_SLACK_S:  # it states no size in bytes
+            raise ValueError(f"the file is truncated: it has {found_s:.1f} of {stated_s:.1f} s")
+        if name == "mp3" and found_s < _MP3_LEAST_SHARE * stated_s - _MP3_SLACK_S:  # its reader steps over ruins
+            raise ValueError(f"the file is damaged: only {found_s:.1f} of {stated_s:.1f} s can be decoded")
 
 
 def windows(chunks: Iterable[Samples], rate: int, window_samples: int) -> Iterator[Samples]:
@@ -70,9 +73,11 @@ def _pause(sound: Samples, rate: int) -> int:
 
 
 def _frames(container: InputContainer, stream: AudioStream) -> Iterator[av.AudioFrame]:
+    damage = Damage()
     for packet in container.demux(stream):
-        with suppress(av.InvalidDataError):  # such as a tag between two joined MP3s
+        with damage.packet():
             yield from packet.decode()
+    damage.check()
 
 
 def _mono(frames: Iterator[av.AudioFrame], rate: int) -> Iterator[Samples]:

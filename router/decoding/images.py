@@ -1,14 +1,25 @@
 """Decodes an image file into the upright 8-bit RGB picture that a viewer shows."""
 
+from contextlib import suppress
 from typing import BinaryIO
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, UnidentifiedImageError
 from pillow_heif import register_heif_opener
 
 # Only these: some of Pillow's other readers start outside programs.
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "HEIF")
+_TURN = Image.Transpose
+_UPRIGHT_BY_ORIENTATION = {
+    2: _TURN.FLIP_LEFT_RIGHT,
+    3: _TURN.ROTATE_180,
+    4: _TURN.FLIP_TOP_BOTTOM,
+    5: _TURN.TRANSPOSE,
+    6: _TURN.ROTATE_270,
+    7: _TURN.TRANSVERSE,
+    8: _TURN.ROTATE_90,
+}
 
 Image.MAX_IMAGE_PIXELS = None  # `max_pixels` replaces Pillow's own limit
 Image.init()
@@ -22,11 +33,16 @@ def check_pixels(width: int, height: int, max_pixels: int) -> None:
 
 def decode_image(file: BinaryIO, max_pixels: int) -> NDArray[np.uint8]:
     try:
-        image = Image.open(file, formats=_FORMATS)
+        image: Image.Image = Image.open(file, formats=_FORMATS)
     except UnidentifiedImageError:
         raise ValueError(f"the file is not an image in a supported format ({', '.join(_FORMATS)})") from None
     check_pixels(image.width, image.height, max_pixels)
-    ImageOps.exif_transpose(image, in_place=True)
+    image.load()  # some readers turn the picture themselves, and then drop the tag
+    turn = None
+    with suppress(Exception):  # a viewer shows a photo whose metadata is broken; `exif_transpose` would refuse it
+        turn = _UPRIGHT_BY_ORIENTATION.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+    if turn is not None:
+        image = image.transpose(turn)
     return as_rgb(image)
 
 
@@ -35,6 +51,8 @@ def as_rgb(image: Image.Image) -> NDArray[np.uint8]:
         levels = np.asarray(image)
         if image.mode == "F":
             grey = np.nan_to_num(levels * 255 if np.nanmax(levels) <= 1 else levels).clip(0, 255).round()
+        elif image.mode == "I" and levels.max() <= 255:  # what numpy's default integers are saved as
+            grey = levels.clip(0, 255)
         else:
             grey = levels.clip(0, 65_535) >> 8
         if "transparency" in image.info:

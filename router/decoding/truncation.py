@@ -17,6 +17,14 @@ def check_complete(file: BinaryIO) -> None:
         raise ValueError(f"the file is truncated: it has {size_bytes} of {stated_bytes} bytes")
 
 
+def has_mp3_length(file: BinaryIO) -> bool:
+    """Leaves the file's position as it is, since FFmpeg has it open."""
+    position = file.tell()
+    stated_bytes = _mp3_size(file, _at(file, 0, 128))
+    file.seek(position)
+    return stated_bytes > 0
+
+
 def _stated_size(file: BinaryIO) -> int:
     """0 if the file does not say."""
     head = _at(file, 0, 128)

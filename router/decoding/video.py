@@ -14,13 +14,14 @@ from av.video.stream import VideoStream
 from numpy.typing import NDArray
 from PIL import Image
 
-from router.decoding.container import check_duration, check_stated_duration, open_container
+from router.decoding.container import Damage, check_duration, open_container, stated_duration_s
 from router.decoding.images import as_rgb, check_pixels
 from router.decoding.messages import Limits, VideoInfo
 from router.decoding.timeline import PACKET, Timeline
 
 _MAX_FPS = 240  # with the limit on duration, this bounds the timeline
 _FALLBACK_FPS = 25
+_MAX_STEP_S = 10  # a longer step in a stream's clock is a splice, as FFmpeg's command line takes it too
 _UPRIGHT = np.eye(2)
 
 
@@ -31,12 +32,12 @@ class Video:
         self._file, self._limits = file, limits
         with open_container(file, limits) as container:
             stream = _video_stream(container)
-            check_stated_duration(container, limits)
+            check_duration(stated_duration_s(container, file), limits)
             check_pixels(stream.codec_context.width, stream.codec_context.height, limits.pixels)
             pixel_aspect = stream.sample_aspect_ratio or 1
             self._timeline = self._scan(container, stream)
         check_duration(self._timeline.frame_count / self._timeline.fps, limits)
-        first = next(self._decode([0]))  # only a frame tells its size and rotation for certain
+        first = next(self._decode([0], Damage()))  # only a frame tells its size and rotation for certain
         self._height, self._width = first.height, max(1, round(first.width * pixel_aspect))
         check_pixels(self._width, self._height, limits.pixels)
         matrix = first.side_data.get("DISPLAYMATRIX")
@@ -46,11 +47,12 @@ class Video:
         self.info = VideoInfo(self._timeline.frame_count, self._timeline.fps, *size)
 
     def frames(self, indices: list[int]) -> Iterator[NDArray[np.uint8]]:
-        converter = VideoReformatter()
-        for frame in self._decode(indices):
+        converter, damage = VideoReformatter(), Damage()
+        for frame in self._decode(indices, damage):
             has_alpha = frame.format.has_palette or any(part.is_alpha for part in frame.format.components)
             pixels = converter.reformat(frame, self._width, self._height, "rgba" if has_alpha else "rgb24").to_ndarray()
             yield self._upright(as_rgb(Image.fromarray(pixels)) if has_alpha else pixels.view(np.uint8))
+        damage.check()
 
     def _upright(self, pixels: NDArray[np.uint8]) -> NDArray[np.uint8]:
         across, down = np.where(self._matrix.sum(axis=0) < 0, -1, 1)
@@ -75,12 +77,12 @@ class Video:
         packets["time"], packets["duration"], packets["is_key"] = np.arange(len(packets)), 1, False
         return Timeline(packets, 1 / float(rate or _FALLBACK_FPS), [rate])
 
-    def _decode(self, indices: list[int]) -> Iterator[av.VideoFrame]:
+    def _decode(self, indices: list[int], damage: Damage) -> Iterator[av.VideoFrame]:
         """A frame that is damaged gives way to the one before it, as in a player."""
         packets = self._timeline.packets(indices)
         due = deque(self._timeline.time(packet) for packet in packets)
         last = None
-        for number, frame in enumerate(self._run_codec(packets)):
+        for number, frame in enumerate(self._run_codec(packets, damage)):
             time = number if self._counts or frame.pts is None else frame.pts
             while due and due[0] <= time:
                 yield frame if due.popleft() == time else last or frame
@@ -91,7 +93,7 @@ class Video:
             raise ValueError("none of its frames can be decoded")
         yield from [last] * len(due)
 
-    def _run_codec(self, packets: list[int]) -> Iterator[av.VideoFrame]:
+    def _run_codec(self, packets: list[int], damage: Damage) -> Iterator[av.VideoFrame]:
         needed, wanted = self._timeline.needed(packets), set(packets)
         with open_container(self._file, self._limits) as container:
             stream = _video_stream(container)
@@ -104,7 +106,7 @@ class Video:
                     continue
                 if can_skip:
                     codec.skip_frame = "DEFAULT" if number in wanted else "NONREF"
-                with suppress(av.InvalidDataError):
+                with damage.packet():
                     yield from codec.decode(packet)
                 if not self._counts and not needed[number + 1 : number + 2].any():
                     with suppress(av.InvalidDataError):
@@ -125,4 +127,19 @@ def _video_stream(container: InputContainer) -> VideoStream:
 
 
 def _packets(container: InputContainer, stream: VideoStream) -> Iterator["av.Packet[VideoStream]"]:
-    return (packet for packet in container.demux(stream) if packet.size)
+    packets = (packet for packet in container.demux(stream) if packet.size)
+    is_spliceable = container.format.name in ("mpegts", "mpeg")
+    return _on_one_clock(packets, _MAX_STEP_S / float(stream.time_base or 1)) if is_spliceable else packets
+
+
+def _on_one_clock(packets: Iterator["av.Packet[VideoStream]"], max_step: float) -> Iterator["av.Packet[VideoStream]"]:
+    """These streams may be joined with `cat`, and each part then brings its own clock."""
+    shift, end, last = 0, 0, None
+    for packet in packets:
+        if packet.pts is not None and packet.dts is not None:
+            if last is not None and not 0 <= packet.dts - last <= max_step:
+                shift = end - packet.pts
+            last = packet.dts
+            packet.pts, packet.dts = packet.pts + shift, packet.dts + shift
+            end = max(end, packet.pts + (packet.duration or 1))
+        yield packet

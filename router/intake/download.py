@@ -35,7 +35,8 @@ class Downloader:
             async with asyncio.timeout(self._timeout_s) as limit:
                 await self._download(url, into, limit)
         except TimeoutError:
-            raise ValueError(f"the download stalled for {self._timeout_s:g} s") from None
+            limits = f"stalled for {self._timeout_s:g} s, or fell that far behind {_MIN_BYTES_PER_S >> 10} KiB/s"
+            raise ValueError(f"the download {limits} (the server's --media-timeout-s)") from None
         except (httpx.HTTPError, httpx.InvalidURL, OverflowError, ExceptionGroup) as error:
             raise ValueError(f"the download failed: {str(error) or type(error).__name__}") from error
 
@@ -51,6 +52,8 @@ class Downloader:
     async def _read_body(self, response: httpx.Response, into: MediaFile, limit: asyncio.Timeout) -> None:
         if not response.is_success:
             raise ValueError(f"the URL answered with status {response.status_code}")
+        if response.headers.get("content-encoding", "").lower() in ("gzip", "deflate", "br", "zstd"):
+            raise ValueError("the URL answered with a compressed Content-Encoding, though none was accepted")
         into.allowance.check(int(response.headers.get("content-length", 0)))
         loop = asyncio.get_running_loop()
         async for chunk in response.aiter_raw():

@@ -1,8 +1,7 @@
-"""Turns the media URLs of a chat into items, and remembers the latest results."""
+"""Turns the media URLs of a chat into items."""
 
 import asyncio
-from collections import OrderedDict
-from contextlib import closing
+from contextlib import ExitStack, closing
 from typing import Any
 
 import msgspec
@@ -15,6 +14,7 @@ from router.errors import RequestError, too_long
 from router.intake.cutting import Cutter, Item
 from router.intake.download import Downloader
 from router.intake.files import Allowance, MediaFile, no_room
+from router.intake.store import ItemStore
 from router.request import MediaRef
 from router.settings import ServingSettings
 
@@ -28,10 +28,9 @@ class MediaIntake:
         self._settings = settings
         self._downloader = Downloader(settings.media_timeout_s)
         self._cutter = Cutter(model, processor, decoders, settings)
-        self._cache: OrderedDict[bytes, Item] = OrderedDict()  # by content and order, never by URL
-        self._cache_bytes = 0
+        self._store = ItemStore(settings.media_cache_size, settings.media_buffer_size)
 
-    async def load(self, refs: list[MediaRef], kwargs: dict[str, Any], max_tokens: int) -> list[Item]:
+    async def load(self, refs: list[MediaRef], kwargs: dict[str, Any], max_tokens: int, held: ExitStack) -> list[Item]:
         """Stops at the first bad item, or as soon as the media alone exceeds `max_tokens`."""
         if len(refs) > (limit := self._settings.max_items):
             raise RequestError(f"{len(refs)} media items exceed the server's --max-items of {limit}", param="messages")
@@ -43,16 +42,18 @@ class MediaIntake:
         allowance = Allowance(self._settings.max_media_size)
         slots = asyncio.Semaphore(_PARALLEL_ITEMS)
         rows = 0
+        sizes: dict[bytes, int] = {}
 
         async def load_one(ref: MediaRef) -> Item:
             nonlocal rows
             video_rows = int(_VIDEO_SHARE * max_tokens / videos) if ref.modality is Modality.VIDEO else 0
             async with slots:
-                item = await self._load(ref, Order(options, ref.low_detail, max_tokens, video_rows), allowance)
+                key, item = await self._load(ref, Order(options, ref.low_detail, max_tokens, video_rows), allowance)
             rows += sum(piece.rows for piece in item.pieces)
             if rows > max_tokens:
                 raise too_long(f'the media needs more than the limit of {max_tokens} tokens; try detail "low"')
-            return item
+            sizes[key] = item.size_bytes
+            return held.enter_context(self._store.use(key, item, sum(sizes.values())))
 
         tasks = [asyncio.create_task(load_one(ref)) for ref in refs]
         try:
@@ -61,25 +62,14 @@ class MediaIntake:
             for task in tasks:
                 task.cancel()
 
-    async def _load(self, ref: MediaRef, order: Order, allowance: Allowance) -> Item:
+    async def _load(self, ref: MediaRef, order: Order, allowance: Allowance) -> tuple[bytes, Item]:
         try:
             with closing(MediaFile(allowance)) as media:
                 await self._downloader.get(ref.url, media)
                 key = msgspec.msgpack.encode((media.finish(), ref.modality, order))
-                item = self._cache.get(key) or await self._cutter.cut(ref.modality, media.file, order)
+                return key, self._store.get(key) or await self._cutter.cut(ref.modality, media.file, order)
         except ValueError as error:
             code = "context_length_exceeded" if isinstance(error, TooManyRowsError) else f"invalid_{ref.kind}"
             raise RequestError(f"{ref.where}: {error}", code=code, param=ref.where) from error
         except OSError as error:
             raise no_room(error) from error
-        self._remember(key, item)
-        return item
-
-    def _remember(self, key: bytes, item: Item) -> None:
-        if key in self._cache:
-            self._cache.move_to_end(key)
-        elif item.size_bytes <= self._settings.media_cache_size:
-            self._cache[key] = item
-            self._cache_bytes += item.size_bytes
-            while self._cache_bytes > self._settings.media_cache_size:
-                self._cache_bytes -= self._cache.popitem(last=False)[1].size_bytes

@@ -1,9 +1,12 @@
 """The HTTP API, as clients use it."""
 
+import json
+
 import openai
 import pytest
 
 from support import tiny
+from support.cluster import Cluster, eventually, frozen
 from support.media import data_url, image_part, picture, saved, user
 
 HELLO = user("Hello")
@@ -70,6 +73,42 @@ def test_sampling_parameters(cluster):
         cluster.tokens(HELLO, temperature=1, top_k=-1, seed=seed) for seed in (2**64 - 1, 2**64 - 1, -1, None, None)
     ]
     assert seeded[0] == seeded[1] and len(set(map(tuple, seeded))) == 4
+
+
+def test_fields_that_change_nothing_are_accepted(cluster):
+    idle = {
+        "tools": [],
+        "tool_choice": "none",
+        "modalities": ["text"],
+        "stop": "",
+        "service_tier": "auto",
+        "audio": None,
+    }
+    assert cluster.tokens(HELLO, **idle) == cluster.tokens(HELLO)
+    empty, null = ([*HELLO, {"role": "assistant", "content": content}, *HELLO] for content in ("", None))
+    assert cluster.tokens(null) == cluster.tokens(empty)
+
+
+def test_a_router_takes_the_models_sampling_defaults_and_bounds_cut_media(cluster, tiny_vlm):
+    tile_bytes, path = 3 * tiny.TILE**2, tiny_vlm / "generation_config.json"
+    original = path.read_text()
+    with Cluster(tiny_vlm) as other:
+        path.write_text(json.dumps(json.loads(original) | {"top_k": 1}))
+        try:
+            other.start_router([node["address"] for node in cluster.nodes()], "--media-buffer-size", 10 * tile_bytes)
+        finally:
+            path.write_text(original)
+        assert (
+            other.tokens(HELLO, temperature=1) == cluster.tokens(HELLO) != other.tokens(HELLO, temperature=1, top_k=-1)
+        )
+
+        response = other.post(user(picture(5), picture(6)))  # of 7 tiles each
+        assert response.status_code == 400 and "--media-buffer-size" in response.text
+        with frozen(*cluster.nodes("encode")), other.abandoned(user(picture(7), picture(7))):
+            eventually(lambda: cluster.nodes("prefill")[0]["running"])
+            assert other.post(user(picture(5))).status_code == 503
+        cluster.settle()
+        assert other.post(user(picture(5))).status_code == 200
 
 
 def test_penalties(cluster, reference):

@@ -96,6 +96,12 @@ def test_a_long_recording_equals_the_reference_window_by_window_and_streams(clus
     assert done.text == "".join(map(expected, windows)).lstrip() == transcribe(cluster, long_wav).text
 
 
+def test_silence_has_no_words(cluster):
+    silence = np.zeros(65 * RATE, np.float32)
+    assert transcribe(cluster, audio(silence)).text == ""
+    assert [event.text for event in transcribe(cluster, audio(silence), stream=True)] == [""]
+
+
 def test_a_disconnect_cancels_every_window(cluster, long_wav):
     upload = httpx.Request("POST", "http://test", data={"model": cluster.model}, files={"file": long_wav[:-2] + b"ab"})
     head = "".join(f"{name}: {value}\r\n" for name, value in upload.headers.items())

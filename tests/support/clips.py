@@ -61,6 +61,12 @@ def video(frames, kind="mp4", codec="libx264", fps=10, *, times_ms=None, into=No
     return file.getvalue()
 
 
+def ruined(data, start, end):
+    """With noise in place of this share of the bytes."""
+    first, last = int(start * len(data)), int(end * len(data))
+    return data[:first] + np.random.default_rng(0).bytes(last - first) + data[last:]
+
+
 def played(data):
     """Every frame, decoded in the plainest way."""
     with av.open(io.BytesIO(data)) as container:

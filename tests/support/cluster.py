@@ -84,9 +84,12 @@ class Cluster:
         for role, *own in nodes:
             port = free_port()
             self.start(role, "--port", port, *own)
-            addresses += ["--node", f"127.0.0.1:{port}"]
-        self.start("router", "--port", self.port, *addresses, *flags)
-        self._wait(lambda: sum(node["state"] == "ready" for node in self.nodes()) == len(nodes))
+            addresses.append(f"127.0.0.1:{port}")
+        self.start_router(addresses, *flags)
+
+    def start_router(self, addresses, *flags):
+        self.start("router", "--port", self.port, *(f"--node={address}" for address in addresses), *flags)
+        self._wait(lambda: sum(node["state"] == "ready" for node in self.nodes()) == len(addresses))
 
     def start_exact(self, *flags):
         """In float32 and small chunks, with a node of each role on each kind of kernels. `flags` are for decode."""

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from router.decoding.audio import windows
-from support.clips import RATE, Pipe, audio, espeak, moving, samples, tones, video
+from support.clips import RATE, Pipe, audio, espeak, moving, ruined, samples, tones, video
 from support.decoding import read_audio
 
 CLEAN = tones(3)
@@ -91,6 +91,21 @@ def test_a_truncated_sound_is_refused(kind, codec):
     data = audio(CLEAN, kind, codec)
     with pytest.raises(ValueError, match="truncated"):
         read_audio(data[: len(data) * 3 // 4])
+
+
+@pytest.mark.parametrize(("kind", "codec"), [("mp3", "libmp3lame"), ("ipod", "aac"), ("flac", "flac")])
+def test_a_ruined_sound_is_refused(kind, codec):
+    with pytest.raises(ValueError, match=r"damaged|truncated"):
+        read_audio(ruined(audio(tones(10), kind, codec), 0.3, 0.8))
+
+
+def test_a_click_is_no_reason_to_refuse():
+    assert len(read_audio(ruined(audio(tones(10), "ipod", "aac"), 0.5, 0.503))[0]) > 9.5 * RATE
+
+
+def test_a_guessed_duration_is_not_held_against_the_limit():
+    low, high = (audio(tones(s, rate=r), "mp3", "libmp3lame", r, into=Pipe()) for s, r in ((3, 8000), (20, 44_100)))
+    assert abs(sum(map(len, read_audio(low + high, duration_s=25))) / RATE - 23) < 0.5
 
 
 def test_a_file_without_sound_is_named():

@@ -1,6 +1,8 @@
+import io
+
 import numpy as np
 import pytest
-from PIL import Image, ImageCms
+from PIL import Image, ImageCms, ImageOps
 from pillow_heif import register_heif_opener
 
 from support.decoding import read_image
@@ -47,8 +49,22 @@ def test_exif_rotation_is_applied(kind):
     assert np.abs(decoded(data) - np.asarray(PICTURE)).mean() < 10
 
 
+@pytest.mark.parametrize("orientation", range(10))
+def test_every_orientation_equals_pillows(orientation):
+    exif = Image.Exif()
+    exif[0x0112] = orientation
+    data = saved(PICTURE, exif=exif.tobytes())
+    assert np.array_equal(decoded(data), ImageOps.exif_transpose(Image.open(io.BytesIO(data))))
+
+
+@pytest.mark.parametrize("kind", ["JPEG", "PNG", "WEBP"])
+def test_broken_metadata_does_not_hide_the_picture(kind):
+    assert np.abs(decoded(saved(PICTURE, kind, exif=b"Exif\0\0not a directory")) - np.asarray(PICTURE)).mean() < 10
+
+
 @pytest.mark.parametrize(
-    ("kind", "scale"), [("PNG", np.uint16(257)), ("TIFF", np.uint16(257)), ("TIFF", np.float32(1 / 255))]
+    ("kind", "scale"),
+    [("PNG", np.uint16(257)), ("TIFF", np.uint16(257)), ("TIFF", np.float32(1 / 255)), ("TIFF", np.int32(1))],
 )
 def test_deep_grey_is_scaled(kind, scale):
     grey = np.asarray(PICTURE.convert("L"))

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 from router.decoding.timeline import PACKET, Timeline
-from support.clips import Pipe, audio, moving, played, tones, video
+from support.clips import Pipe, audio, moving, played, ruined, tones, video
 from support.decoding import read_audio, read_video
 
 FRAMES = moving(60)
@@ -121,6 +121,23 @@ def test_a_truncated_video_is_refused(kind, muxer):
     data = video(FRAMES, kind, muxer=muxer)
     with pytest.raises(ValueError, match="truncated"):
         read_video(data[: len(data) * 3 // 4])
+
+
+def test_a_ruined_video_is_refused():
+    with pytest.raises(ValueError, match="damaged"):
+        read_video(ruined(video(FRAMES, g="12"), 0.3, 0.8))
+
+
+@pytest.mark.parametrize(("kind", "codec"), [("mpegts", "libx264"), ("vob", "mpeg2video")])
+def test_joined_streams_play_through(kind, codec):
+    data = b"".join(video(part, kind, codec, fps=25, **GROUPS) for part in (FRAMES[:30], FRAMES[30:]))
+    info, frames = read_video(data, [0, 20, 35, 55])
+    assert (info.frame_count, nearest(frames)) == (60, [0, 20, 35, 55])
+
+
+def test_a_late_start_does_not_count_as_length():
+    data = video(FRAMES[:3], "matroska", times_ms=[90_000, 90_100, 90_200], bf="0")
+    assert nearest(read_video(data, [0], duration_s=5)[1]) == [0]
 
 
 def test_other_bad_files_and_limits_name_their_cause():
