@@ -1,13 +1,19 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: run test lint bench-intake
+.PHONY: run test test-vllm test-gpu lint bench-intake bench-handoff bench-gpu
 
 run: .venv/.installed-bench
 	$(BIN)/triptych up $(ARGS)
 
 test: .venv/.installed-dev
 	$(BIN)/pytest $(ARGS)
+
+test-vllm: .venv/.installed-dev .venv-vllm/.installed
+	$(BIN)/pytest -m vllm $(ARGS)
+
+test-gpu: .venv/.installed-dev
+	$(BIN)/pytest -m gpu $(ARGS)
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .
@@ -18,9 +24,20 @@ lint: .venv/.installed-dev
 bench-intake: .venv/.installed-dev
 	PYTHONPATH=tests $(BIN)/python benchmarks/intake.py
 
+bench-handoff: .venv/.installed-dev
+	$(BIN)/python benchmarks/handoff.py $(ARGS)
+
+bench-gpu: .venv/.installed-dev
+	PYTHONPATH=tests $(BIN)/python benchmarks/gpu.py $(ARGS)
+
 .venv/.installed-%: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --editable '.[$*]'
 	touch $@
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
+
+.venv-vllm/.installed: pyproject.toml tests/support/install_vllm.py
+	$(PYTHON) -m venv .venv-vllm
+	.venv-vllm/bin/python tests/support/install_vllm.py
+	touch $@

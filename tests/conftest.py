@@ -8,6 +8,11 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
+@pytest.fixture(scope="session", params=["torch", pytest.param("vllm", marks=pytest.mark.vllm)])
+def engine(request):
+    return request.param
+
+
 @pytest.fixture(scope="session")
 def tiny_vlm(tmp_path_factory):
     return tiny.save_vlm(tmp_path_factory.mktemp("tiny-vlm"))

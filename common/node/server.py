@@ -11,7 +11,7 @@ import os
 import secrets
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import ClassVar, TypeVar
 
@@ -29,10 +29,11 @@ from common.node.protocol import AttemptMessage, FailureKind, HostedModel, Load,
 from common.node.settings import NodeSettings
 from common.transfer.arena import memory_domain
 from common.transfer.inbox import Destination, Inbox
-from common.transfer.messages import Fail, RoomMessage, Ticket
+from common.transfer.messages import Confirm, Fail, RoomMessage, Ticket
 from common.transfer.outbox import Outbox
 from common.transfer.pages import Pages
 from common.transfer.transports import Transports
+from common.wire import Frame
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -111,7 +112,12 @@ class NodeServer(ABC):
         return await asyncio.get_running_loop().run_in_executor(self._thread, work)
 
     def open_outbox(self, pool: Pages | None, on_closed: Callable[[int, str | None], None]) -> Outbox:
-        self._outbox = Outbox(pool, self.transports, self._listener.send, on_closed)
+        def send(peer: bytes, message: RoomMessage, frames: Sequence[Frame]) -> None:
+            if isinstance(message, Confirm):
+                self.counters["handoffs"] += 1
+            self._listener.send(peer, message, frames)
+
+        self._outbox = Outbox(pool, self.transports, send, on_closed)
         return self._outbox
 
     def changed(self) -> None:

@@ -19,8 +19,8 @@ def test_probes_models_and_fleet(cluster):
     nodes = cluster.nodes()
     assert {(node["role"], node["engine"], node["state"]) for node in nodes} == {
         ("encode", None, "ready"),
-        ("prefill", "torch", "ready"),
-        ("decode", "torch", "ready"),
+        ("prefill", cluster.engine, "ready"),
+        ("decode", cluster.engine, "ready"),
     }
     assert len({node["pid"] for node in nodes}) == len({node["address"] for node in nodes}) == 3
     assert cluster.http.get("/nowhere").json()["error"]["message"] == "Not Found"

@@ -20,10 +20,10 @@ class Family:
 
     @pytest.fixture(scope="class")
     @classmethod
-    def cluster(cls, tmp_path_factory):
+    def cluster(cls, tmp_path_factory, engine):
         folder = tmp_path_factory.mktemp("family")
         cls.save(folder)
-        with Cluster(folder) as cluster:
+        with Cluster(folder, engine=engine) as cluster:
             cluster.start_exact("--kv-cache-size", "4MiB")
             yield cluster
 
@@ -116,6 +116,12 @@ class TestQwen3Vl(QwenFamily):
         wrong.model.model.visual.deepstack_merger_list[level].register_forward_hook(lambda *call: call[-1] * 0)
         for messages in self.conversations[1:3]:
             assert wrong.generate(messages, 16)[1] != cluster.tokens(messages)
+
+
+@pytest.mark.parametrize("engine", [pytest.param("vllm", marks=pytest.mark.vllm)], indirect=True)
+class TestQwen3VlMoe(Family):
+    save = staticmethod(families.save_qwen3_vl_moe)
+    conversations = QwenFamily.conversations
 
 
 class TestLlava(Family):

@@ -1,4 +1,6 @@
-"""Greedy float32 tokens equal `transformers`' on every topology, transport and cache state."""
+"""Greedy float32 tokens equal `transformers`' on every engine, topology, transport and cache state."""
+
+from dataclasses import dataclass
 
 import pytest
 
@@ -9,24 +11,39 @@ from support.media import picture, user
 KV_BLOCKS = 64
 
 
+@dataclass(frozen=True)
+class Layout:
+    engine: str
+    transport: str
+    nodes_per_role: int = 1
+    ranks: tuple[int, int] = (1, 1)
+    """Of a prefill and of a decode node."""
+
+    def __str__(self):
+        return f"{self.engine}-{self.transport}-{self.nodes_per_role}-tp{self.ranks[0]}{self.ranks[1]}"
+
+
+ON_TORCH = [Layout("torch", transport, count) for count in (1, 2) for transport in ("shm", "tcp", "nixl")]
+ON_VLLM = [Layout("vllm", "shm", ranks=(2, 2)), Layout("vllm", "tcp", 2), Layout("vllm", "nixl", ranks=(2, 1))]
+
+
 @pytest.fixture(
-    scope="module",
-    params=[("shm", 1), ("tcp", 1), ("nixl", 1), ("shm", 2), ("tcp", 2), ("nixl", 2)],
-    ids="{0[0]}-{0[1]}".format,
+    scope="module", params=ON_TORCH + [pytest.param(each, marks=pytest.mark.vllm) for each in ON_VLLM], ids=str
 )
 def cluster(request, tiny_vlm):
-    transport, count = request.param
-    common = ["--dtype", "float32", "--device", "cpu", "--transport", transport, "--threads", 1]
+    layout = request.param
+    common = ["--dtype", "float32", "--device", "cpu", "--transport", layout.transport, "--threads", 1]
+    pool_bytes = KV_BLOCKS * tiny.KV_BLOCK_BYTES // layout.ranks[1]
     own = {
         "encode": ["--encode-batch", 3],
-        "prefill": ["--chunk-tokens", 50],
-        "decode": ["--kv-cache-size", KV_BLOCKS * tiny.KV_BLOCK_BYTES],
+        "prefill": ["--chunk-tokens", 50, "--kv-cache-size", "64MiB", "--tensor-parallel-size", layout.ranks[0]],
+        "decode": ["--kv-cache-size", pool_bytes, "--tensor-parallel-size", layout.ranks[1]],
     }
-    kernels = ["native", "torch"][:count]  # so that two nodes per role also hand KV from one layout to the other
-    with Cluster(tiny_vlm) as cluster:
+    kernels = ["native", "torch"][: layout.nodes_per_role]  # so that KV also goes from one layout to the other
+    with Cluster(tiny_vlm, engine=layout.engine) as cluster:
         nodes = [(role, *common, *flags, "--kernels", kind) for role, flags in own.items() for kind in kernels]
-        cluster.start_roles(nodes, "--transport", transport)
-        cluster.transport = transport
+        cluster.start_roles(nodes, "--transport", layout.transport)
+        cluster.layout = layout
         yield cluster
 
 
@@ -43,15 +60,26 @@ def conversations(seed):
 
 
 def test_alone_with_cold_and_warm_caches(cluster, reference):
+    block_tokens = 32 if cluster.engine == "vllm" else 16
     for messages in conversations(10):
         cold, warm = cluster.chat(messages, 20), cluster.chat(messages, 20)
         reference.check(cold, messages, 20)
         reference.check(warm, messages, 20)
         assert cold["usage"]["prompt_tokens_details"]["cached_tokens"] == 0
-        assert warm["usage"]["prompt_tokens_details"]["cached_tokens"] == (len(warm["prompt_token_ids"]) - 1) // 16 * 16
+        cacheable = (len(warm["prompt_token_ids"]) - 1) // block_tokens * block_tokens
+        assert warm["usage"]["prompt_tokens_details"]["cached_tokens"] == cacheable
     cluster.settle()
-    assert {transport for node in cluster.nodes() for transport in node["transports"]} == {cluster.transport}
-    assert cluster.count("encode", "features_inline" if cluster.transport == "shm" else "features_shm") == 0
+    transport = cluster.layout.transport
+    for role, expected in (("encode", transport), ("decode", "nixl" if cluster.engine == "vllm" else transport)):
+        assert {used for node in cluster.nodes(role) for used in node["transports"]} == {expected}
+    assert cluster.count("encode", "features_inline" if transport == "shm" else "features_shm") == 0
+
+
+def test_every_rank_takes_each_embedding_from_the_one_room(cluster, reference):
+    before = cluster.count("encode", "handoffs")
+    reference.check(cluster.chat(user(picture(15))), user(picture(15)), 16)
+    cluster.settle()
+    assert cluster.count("encode", "handoffs") - before == 7 * cluster.layout.ranks[0]
 
 
 def test_the_same_text_with_another_image_gets_its_own_answer(cluster, reference):

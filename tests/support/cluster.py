@@ -10,6 +10,7 @@ import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
+from pathlib import Path
 
 import httpx
 import openai
@@ -17,6 +18,12 @@ import openai
 from support.forked import ForkedCommand
 
 HELD = ("running", "waiting", "rooms", "kv_blocks_used", "embedding_pages_used")
+_VLLM_PYTHON = Path(__file__).parents[2] / ".venv-vllm/bin/python"
+
+
+def triptych(*arguments):
+    """vLLM pins its own torch and transformers, so it has its own environment, which `make test-vllm` sets up."""
+    return [_VLLM_PYTHON if "vllm" in arguments else sys.executable, "-m", "triptych", *map(str, arguments)]
 
 
 def free_port():
@@ -46,7 +53,9 @@ def frozen(*nodes):
 
 
 class Cluster:
-    def __init__(self, model, api_key=None, prints_log=True):
+    def __init__(self, model, api_key=None, prints_log=True, engine="torch"):
+        self.engine = engine
+        self.engine_flags = ["--engine", "vllm", "--enforce-eager"] if engine == "vllm" else []
         self._prints_log = prints_log
         self.model = str(model)
         self.port = free_port()
@@ -71,11 +80,16 @@ class Cluster:
         self.http.close()
 
     def start(self, command, *flags):
-        self.processes.append(ForkedCommand([command, "--model", self.model, *map(str, flags)], self._log.name))
+        arguments = [command, "--model", self.model, *map(str, flags)]
+        if self.engine_flags and command in ("prefill", "decode"):
+            arguments = triptych(*arguments, *self.engine_flags)
+            self.processes.append(subprocess.Popen(arguments, stdout=self._log, stderr=self._log))
+        else:
+            self.processes.append(ForkedCommand(arguments, self._log.name))
 
     def up(self, *flags, **options):
-        arguments = [sys.executable, "-m", "triptych", "up", "--model", self.model, "--port", self.port, *flags]
-        self.processes.append(subprocess.Popen(map(str, arguments), stdout=self._log, stderr=self._log, **options))
+        arguments = triptych("up", "--model", self.model, "--port", self.port, *flags, *self.engine_flags)
+        self.processes.append(subprocess.Popen(arguments, stdout=self._log, stderr=self._log, **options))
         self._wait(lambda: "is serving" in self.log())
 
     def start_roles(self, nodes, *flags):
@@ -96,8 +110,9 @@ class Cluster:
         common = ["--dtype", "float32", "--device", "cpu", "--threads", 1]
         native, torch = [*common, "--kernels", "native"], [*common, "--kernels", "torch"]
         nodes = [("encode", *native), ("encode", *torch, "--encode-batch", 3)]
-        nodes += [("prefill", *kernels, "--chunk-tokens", 50) for kernels in (native, torch)]
-        self.start_roles(nodes + [("decode", *kernels, *flags) for kernels in (native, torch)])
+        kinds = [native, torch] if self.engine == "torch" else [common]
+        nodes += [("prefill", *kernels, "--chunk-tokens", 50) for kernels in kinds]
+        self.start_roles(nodes + [("decode", *kernels, *flags) for kernels in kinds])
 
     def log(self):
         self._log.seek(0)

@@ -41,18 +41,23 @@ def save_qwen2_5_vl(folder):
     (folder / "config.json").write_text(json.dumps(published))
 
 
-def save_qwen3_vl(folder):
+def save_qwen3_vl(folder, model_class=hf.Qwen3VLForConditionalGeneration, **text):
     tokenizer, size = _tokenizer(_QWEN_TOKENS), {"shortest_edge": 4 * 32**2, "longest_edge": 400 * 32**2}
     images = hf.Qwen2VLImageProcessor(size=size, patch_size=16, image_mean=[0.5] * 3, image_std=[0.5] * 3)
     hf.Qwen3VLProcessor(images, tokenizer, hf.Qwen3VLVideoProcessor(size=size), _QWEN_TEMPLATE).save_pretrained(folder)
     rope = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [6, 5, 5], "mrope_interleaved": True}
     vision = {"depth": 3, "hidden_size": 32, "intermediate_size": 50, "num_heads": 2, "out_hidden_size": 128}
-    config = hf.Qwen3VLConfig(
-        text_config={**_TEXT, "num_hidden_layers": 3, "vocab_size": len(tokenizer), "rope_parameters": rope},
+    config = model_class.config_class(
+        text_config={**_TEXT, "num_hidden_layers": 3, "vocab_size": len(tokenizer), "rope_parameters": rope, **text},
         vision_config={**vision, "num_position_embeddings": 36, "deepstack_visual_indexes": [0, 1]},
         **_qwen_ids(tokenizer),
     )
-    tiny.randomized(hf.Qwen3VLForConditionalGeneration(config)).save_pretrained(folder)
+    tiny.randomized(model_class(config)).save_pretrained(folder)
+
+
+def save_qwen3_vl_moe(folder):
+    experts = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
+    save_qwen3_vl(folder, hf.Qwen3VLMoeForConditionalGeneration, **experts)
 
 
 def save_llava(folder):
