@@ -1,8 +1,12 @@
 import pytest
 from hypothesis import settings
 
-from support import tiny
-from support.reference import Reference
+from support.devices import import_kernel
+
+import_kernel()  # before transformers imports Triton
+
+from support import tiny  # noqa: E402
+from support.reference import Reference  # noqa: E402
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")

@@ -29,7 +29,7 @@ class Outbox:
         self._pool = pool
         self._transports = transports
         self._send = send
-        self._nixl_handle = transports.register(pool) if pool else None
+        self.nixl_handle = transports.register(pool) if pool else None
         self._chosen: dict[bytes, Transport] = {}
 
         def report_later(room: int, failure: str | None) -> None:
@@ -58,7 +58,7 @@ class Outbox:
             and (pool.data.is_cpu or visible_gpus()[pool.data.device.index] in reach.gpus)
             and self._shared_handle is not None
         )
-        return choose_transport(*settings, can_share, reach.has_nixl and self._nixl_handle is not None)
+        return choose_transport(*settings, can_share, reach.has_nixl and self.nixl_handle is not None)
 
     @cached_property
     def _shared_handle(self) -> ArenaHandle | CudaHandle | None:
@@ -78,7 +78,7 @@ class Outbox:
         self._transports.note_used(transport)
         handle = self._shared_handle if transport is Transport.SHM else None
         origin = Origin(
-            pool.count, pool.page_bytes, pool.layout, self._nixl_handle if transport is Transport.NIXL else handle
+            pool.count, pool.page_bytes, pool.layout, self.nixl_handle if transport is Transport.NIXL else handle
         )
         is_copied_by_host = origin.handle is None or isinstance(origin.handle, ArenaHandle)
         step = max(1, _PART_BYTES // pool.page_bytes if is_copied_by_host else len(message.pages))

@@ -3,12 +3,10 @@
 import os
 import signal
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from pathlib import Path
 
-import msgspec
 import pytest
-import zmq
 
 from common import wire
 from common.engine.sampling_params import SamplingParams
@@ -18,13 +16,9 @@ from common.transfer.messages import new_room
 from support import tiny
 from support.cluster import eventually, frozen
 from support.media import picture, user
+from support.session import session
 
 LONG = {"max_tokens": 1700, "ignore_eos": True}
-
-
-def node(cluster, role):
-    (only,) = cluster.nodes(role)
-    return only
 
 
 def all_ready(cluster):
@@ -35,59 +29,44 @@ def all_ready(cluster):
 def test_a_disconnect_stops_decoding(cluster, stream):
     before = cluster.count("decode", "tokens_computed")
     with cluster.abandoned(user("Hi"), stream=stream, temperature=1, top_p=0.99, **LONG):
-        eventually(lambda: node(cluster, "decode")["kv_blocks_used"])
+        eventually(lambda: cluster.node("decode")["kv_blocks_used"])
     cluster.settle()
     assert cluster.count("decode", "tokens_computed") - before < LONG["max_tokens"] - 1
 
 
 def test_a_disconnect_frees_nodes_that_wait_for_an_encoder(cluster):
-    with frozen(node(cluster, "encode")):
+    with frozen(cluster.node("encode")):
         with cluster.abandoned(user(picture(80))):
-            eventually(lambda: node(cluster, "prefill")["rooms"] == 8 and node(cluster, "decode")["kv_blocks_used"])
-        eventually(lambda: not node(cluster, "prefill")["kv_blocks_used"] + node(cluster, "decode")["kv_blocks_used"])
+            eventually(lambda: cluster.node("prefill")["kv_blocks_used"])
+            if cluster.engine == "torch":  # vLLM's decode node hears of a request only when its prompt is done
+                eventually(lambda: cluster.node("prefill")["rooms"] == 8 and cluster.node("decode")["kv_blocks_used"])
+        eventually(lambda: not cluster.node("prefill")["kv_blocks_used"] + cluster.node("decode")["kv_blocks_used"])
 
 
 def test_a_disconnect_frees_kv_that_decode_never_took(cluster):
-    with frozen(node(cluster, "decode")):
+    with frozen(cluster.node("decode")):
         with cluster.stream(user(picture(81))) as chunks:
             next(chunks)  # the first token does not wait for decode
-            eventually(lambda: node(cluster, "prefill")["kv_blocks_used"])
-        eventually(lambda: not node(cluster, "prefill")["kv_blocks_used"])
+            eventually(lambda: cluster.node("prefill")["kv_blocks_used"])
+        eventually(lambda: not cluster.node("prefill")["kv_blocks_used"])
 
 
 def test_a_full_router_answers_503_at_once(cluster):
     with ExitStack() as stack:
-        stack.enter_context(frozen(node(cluster, "decode")))
+        stack.enter_context(frozen(cluster.node("decode")))
         for _ in range(24):
             stack.enter_context(cluster.abandoned(user("Hi")))
-        eventually(lambda: node(cluster, "prefill")["running"] == 24)
+        eventually(lambda: cluster.node("prefill")["running"] == 24)
         response = cluster.post(user("Hi"))
     assert (response.status_code, response.headers["retry-after"]) == (503, "1")
-
-
-@contextmanager
-def session(node):
-    with zmq.Context.instance().socket(zmq.DEALER) as socket:
-        socket.linger, socket.rcvtimeo = 0, 20_000
-        socket.connect(f"tcp://{node['address']}")
-
-        def exchange(*frames):
-            socket.send_multipart([f if isinstance(f, wire.Frame) else msgspec.msgpack.encode(f) for f in frames])
-            for _ in range(40):
-                if not isinstance(reply := protocol.read_message(socket.recv()), protocol.Ping):
-                    return reply
-            raise AssertionError("the node sent only heartbeats")
-
-        socket.send(msgspec.msgpack.encode(protocol.Hello(watch=False)))
-        yield exchange, ModelId(node["models"][0]["name"], node["models"][0]["revision"])
 
 
 def test_nodes_outlive_malformed_frames(cluster, reference):
     before = cluster.nodes()
     for target in before:
         for garbage in (b"", b"\xc1", b"\x91\xa7Unknown", b"\x92\xa6Cancel\xa1x", b"\xdd\xff\xff\xff\xff"):
-            with session(target) as (exchange, _):
-                assert "malformed" in exchange(garbage).reason
+            with session(target) as link:
+                assert "malformed" in link.exchange(garbage).reason
     reference.check(cluster.chat(user(picture(82))), user(picture(82)), 16)
     assert [node["id"] for node in cluster.nodes()] == [node["id"] for node in before]
 
@@ -98,30 +77,33 @@ def test_a_bad_piece_fails_with_its_reason(cluster, cause):
     tile, room = wire.Tensor("uint8", [3, edge, edge], os.urandom(3 * edge * edge)), new_room()
     items = [wire.MultimodalDataItem(wire.Modality.IMAGE, feature=tile)] * (2 if cause == "one item" else 1)
     request = wire.EncodeRequest(request_id="r", bootstrap_host="", bootstrap_port=0, bootstrap_room=room, items=items)
-    with session(node(cluster, "encode")) as (exchange, model):
-        key = b"other" if cause == "match their key" else piece_key(model, wire.Modality.IMAGE, tile)
+    with session(cluster.node("encode")) as link:
+        key = b"other" if cause == "match their key" else piece_key(link.model, wire.Modality.IMAGE, tile)
         rows = tiny.ROWS + (cause == "the tower gave")
-        assert exchange(protocol.Offer(1, model, key, rows, room)) == protocol.Miss(1, room)
-        assert cause in exchange(protocol.Features(1), *wire.encode(request)[: 1 if cause == "malformed" else 3]).reason
+        assert link.exchange(protocol.Offer(1, link.model, key, rows, room)) == protocol.Miss(1, room)
+        assert (
+            cause
+            in link.exchange(protocol.Features(1), *wire.encode(request)[: 1 if cause == "malformed" else 3]).reason
+        )
 
 
 def test_prefill_refuses_bad_work_and_frees_that_of_a_vanished_router(cluster):
     empty = wire.encode(wire.MultimodalInputs([]))
-    with session(node(cluster, "prefill")) as (exchange, model):
+    with session(cluster.node("prefill")) as link:
 
-        def work(tokens, model=model, kv=None):
+        def work(tokens, model=link.model, kv=None):
             return protocol.Prefill(1, model, tokens, len(tokens), SamplingParams(2), 0, [], kv)
 
-        assert "vocabulary" in exchange(work([10**6]), *empty).reason
-        assert "do not fit" in exchange(work([1] * tiny.CONTEXT), *empty).reason
-        assert "does not serve" in exchange(work([1], ModelId(model.name, "other")), *empty).reason
-        assert isinstance(exchange(work([1], kv=protocol.Ticket("", 0, new_room())), *empty), protocol.Admitted)
-        eventually(lambda: node(cluster, "prefill")["kv_blocks_used"])
+        assert "vocabulary" in link.exchange(work([10**6]), *empty).reason
+        assert "do not fit" in link.exchange(work([1] * tiny.CONTEXT), *empty).reason
+        assert "does not serve" in link.exchange(work([1], ModelId(link.model.name, "other")), *empty).reason
+        assert isinstance(link.exchange(work([1], kv=protocol.Ticket("", 0, new_room())), *empty), protocol.Admitted)
+        eventually(lambda: cluster.node("prefill")["kv_blocks_used"])
 
 
 def test_a_stream_goes_on_when_its_decode_node_dies(cluster):
     fields = {"temperature": 1, "top_p": 0.99, "seed": 1, "max_tokens": 600, "ignore_eos": True}
-    expected, victim = cluster.tokens(user(picture(83)), **fields), node(cluster, "decode")
+    expected, victim = cluster.tokens(user(picture(83)), **fields), cluster.node("decode")
     with cluster.stream(user(picture(83)), **fields) as chunks:
         next(chunks)
         tokens = [token for _ in range(5) for token in next(chunks)["choices"][0]["token_ids"]]
@@ -129,16 +111,28 @@ def test_a_stream_goes_on_when_its_decode_node_dies(cluster):
         eventually(lambda: "no decode node is ready" in cluster.http.get("/ready").text)
         tokens += [token for chunk in chunks for token in chunk["choices"][0]["token_ids"]]
     assert tokens == expected
-    assert node(cluster, "decode")["id"] != victim["id"]
+    assert cluster.node("decode")["id"] != victim["id"]
+
+
+def test_a_stream_goes_on_when_prefill_dies_before_decode_has_the_kv(cluster, reference):
+    messages, victim = user(picture(85)), cluster.node("prefill")
+    with ExitStack() as stack:
+        with frozen(cluster.node("decode")):
+            chunks = stack.enter_context(cluster.stream(messages))
+            first = next(chunks)
+            os.kill(victim["pid"], signal.SIGKILL)
+        tokens = [token for chunk in (first, *chunks) for token in chunk["choices"][0].get("token_ids", [])]
+    assert tokens == reference.generate(messages, 16)[1]
+    all_ready(cluster)
 
 
 def test_a_request_outlives_a_frozen_encoder_and_a_dead_prefill_node(cluster, reference):
     messages = user(picture(84))
     with ThreadPoolExecutor(1) as pool:
-        with frozen(node(cluster, "encode")):
+        with frozen(cluster.node("encode")):
             answer = pool.submit(cluster.chat, messages)
-            eventually(lambda: node(cluster, "prefill")["kv_blocks_used"])
-            os.kill(node(cluster, "prefill")["pid"], signal.SIGKILL)
+            eventually(lambda: cluster.node("prefill")["kv_blocks_used"])
+            os.kill(cluster.node("prefill")["pid"], signal.SIGKILL)
             eventually(lambda: not cluster.nodes("encode"))
         reference.check(answer.result(), messages, 16)
     all_ready(cluster)

@@ -15,20 +15,13 @@ import pytest
 from PIL import Image
 
 from support import clips, tiny
-from support.cluster import Cluster, eventually
+from support.cluster import Cluster, eventually, is_gone
 from support.media import user
 from support.reference import Reference
 from triptych.bench.inputs import sample_photographs
 
 PHOTOS = {path.stem: Image.open(path).convert("RGB") for path in sample_photographs()}
 FIVE_TILES = {"size": {"longest_edge": 1024}}
-
-
-def is_gone(process):
-    try:
-        return process.status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True
 
 
 class TestTheDefaultModel:

@@ -14,6 +14,7 @@ from pathlib import Path
 
 import httpx
 import openai
+import psutil
 
 from support.forked import ForkedCommand
 
@@ -40,6 +41,13 @@ def eventually(condition, timeout_s=60):
     return result
 
 
+def is_gone(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
 @contextmanager
 def frozen(*nodes):
     for node in nodes:
@@ -53,7 +61,8 @@ def frozen(*nodes):
 
 
 class Cluster:
-    def __init__(self, model, api_key=None, prints_log=True, engine="torch"):
+    def __init__(self, model, api_key=None, prints_log=True, engine="torch", hosts=None):
+        self._hosts = hosts
         self.engine = engine
         self.engine_flags = ["--engine", "vllm", "--enforce-eager"] if engine == "vllm" else []
         self._prints_log = prints_log
@@ -81,8 +90,9 @@ class Cluster:
 
     def start(self, command, *flags):
         arguments = [command, "--model", self.model, *map(str, flags)]
-        if self.engine_flags and command in ("prefill", "decode"):
-            arguments = triptych(*arguments, *self.engine_flags)
+        engine_flags = self.engine_flags if command in ("prefill", "decode") else []
+        if engine_flags or self._hosts:
+            arguments = (self._hosts[command].prefix if self._hosts else []) + triptych(*arguments, *engine_flags)
             self.processes.append(subprocess.Popen(arguments, stdout=self._log, stderr=self._log))
         else:
             self.processes.append(ForkedCommand(arguments, self._log.name))
@@ -120,6 +130,10 @@ class Cluster:
 
     def nodes(self, role=None):
         return [node for node in self.http.get("/v1/fleet").json()["nodes"] if role in (None, node["role"])]
+
+    def node(self, role):
+        (only,) = self.nodes(role)
+        return only
 
     def count(self, role, counter):
         return sum(node["counters"].get(counter, 0) for node in self.nodes(role))

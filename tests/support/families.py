@@ -4,11 +4,12 @@ import json
 import string
 
 import transformers as hf
+from tokenizers.pre_tokenizers import ByteLevel
 
 from support import tiny
 
 _TEXT = {**tiny.TEXT, "hidden_size": 128}  # Qwen2.5-VL derives the head size
-_QWEN_TOKENS = ["<|vision_start|>", "<|vision_end|>", "<|image_pad|>", "<|video_pad|>"]
+QWEN_TOKENS = ["<|vision_start|>", "<|vision_end|>", "<|image_pad|>", "<|video_pad|>"]
 _QWEN_TEMPLATE = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{% for p in m.content %}"
     "{% if p.type == 'text' %}{{ p.text }}{% else %}<|vision_start|><|{{ p.type }}_pad|><|vision_end|>{% endif %}"
@@ -21,14 +22,14 @@ _LLAVA_TEMPLATE = (
 
 
 def save_qwen2_5_vl(folder):
-    tokenizer, size = _tokenizer(_QWEN_TOKENS), {"shortest_edge": 4 * 28**2, "longest_edge": 200 * 28**2}
+    tokenizer, size = byte_tokenizer(QWEN_TOKENS), {"shortest_edge": 4 * 28**2, "longest_edge": 200 * 28**2}
     images, videos = hf.Qwen2VLImageProcessor(size=size), hf.Qwen2VLVideoProcessor(size=size)
     hf.Qwen2_5_VLProcessor(images, tokenizer, videos, _QWEN_TEMPLATE).save_pretrained(folder)
     vision = {"depth": 2, "hidden_size": 32, "intermediate_size": 50, "num_heads": 2, "out_hidden_size": 128}
     published = {  # flat, with the older name of the rotary settings
         "model_type": "qwen2_5_vl",
         **{name: value for name, value in _TEXT.items() if name != "head_dim"},
-        **_qwen_ids(tokenizer),
+        **qwen_ids(tokenizer),
         "vocab_size": len(tokenizer),
         "bos_token_id": 1,
         "eos_token_id": 2,
@@ -42,7 +43,7 @@ def save_qwen2_5_vl(folder):
 
 
 def save_qwen3_vl(folder, model_class=hf.Qwen3VLForConditionalGeneration, **text):
-    tokenizer, size = _tokenizer(_QWEN_TOKENS), {"shortest_edge": 4 * 32**2, "longest_edge": 400 * 32**2}
+    tokenizer, size = byte_tokenizer(QWEN_TOKENS), {"shortest_edge": 4 * 32**2, "longest_edge": 400 * 32**2}
     images = hf.Qwen2VLImageProcessor(size=size, patch_size=16, image_mean=[0.5] * 3, image_std=[0.5] * 3)
     hf.Qwen3VLProcessor(images, tokenizer, hf.Qwen3VLVideoProcessor(size=size), _QWEN_TEMPLATE).save_pretrained(folder)
     rope = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [6, 5, 5], "mrope_interleaved": True}
@@ -50,7 +51,7 @@ def save_qwen3_vl(folder, model_class=hf.Qwen3VLForConditionalGeneration, **text
     config = model_class.config_class(
         text_config={**_TEXT, "num_hidden_layers": 3, "vocab_size": len(tokenizer), "rope_parameters": rope, **text},
         vision_config={**vision, "num_position_embeddings": 36, "deepstack_visual_indexes": [0, 1]},
-        **_qwen_ids(tokenizer),
+        **qwen_ids(tokenizer),
     )
     tiny.randomized(model_class(config)).save_pretrained(folder)
 
@@ -78,7 +79,7 @@ def save_llava(folder):
 
 
 def save_qwen2_audio(folder):
-    tokenizer = _tokenizer(["<|AUDIO|>", "<|audio_bos|>", "<|audio_eos|>"])
+    tokenizer = byte_tokenizer(["<|AUDIO|>", "<|audio_bos|>", "<|audio_eos|>"])
     hf.Qwen2AudioProcessor(hf.WhisperFeatureExtractor(feature_size=128), tokenizer).save_pretrained(folder)
     config = hf.Qwen2AudioConfig(
         text_config={"model_type": "qwen2", **_TEXT, "vocab_size": len(tokenizer)},
@@ -88,13 +89,15 @@ def save_qwen2_audio(folder):
     tiny.randomized(hf.Qwen2AudioForConditionalGeneration(config)).save_pretrained(folder)
 
 
-def _tokenizer(special_tokens):
-    tokenizer = hf.AutoTokenizer.from_pretrained(tiny.small_files(tiny.SMOLLM2))
-    tokenizer.add_tokens(special_tokens, special_tokens=True)
-    tokenizer.chat_template = None
+def byte_tokenizer(special_tokens, size=1000):
+    """It needs no download. Each byte is a token, and words that no text is cut into fill the vocabulary."""
+    controls, alphabet = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"], sorted(ByteLevel.alphabet())
+    pieces = [*controls, *alphabet, *(f"w{number}" for number in range(size - len(controls) - len(alphabet)))]
+    tokenizer = hf.GPT2Tokenizer({piece: id_ for id_, piece in enumerate(pieces)}, [], pad_token=controls[0])
+    tokenizer.add_tokens(controls + special_tokens, special_tokens=True)
     return tokenizer
 
 
-def _qwen_ids(tokenizer):
+def qwen_ids(tokenizer):
     names = ("vision_start_token_id", "vision_end_token_id", "image_token_id", "video_token_id")
-    return dict(zip(names, tokenizer.convert_tokens_to_ids(_QWEN_TOKENS), strict=True))
+    return dict(zip(names, tokenizer.convert_tokens_to_ids(QWEN_TOKENS), strict=True))

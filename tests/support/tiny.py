@@ -1,7 +1,7 @@
 """Tiny random-weight checkpoints in the published layout, with the real tokenizers and processors."""
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, AutoProcessor, AutoTokenizer
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, AutoProcessor
 
 from common.models.checkpoint import fetch_checkpoint
 from common.node.settings import Settings
@@ -54,7 +54,6 @@ def save_vlm(folder):
 
 
 def save_text_model(folder, model_type, **overrides):
-    AutoTokenizer.from_pretrained(small_files(SMOLLM2)).save_pretrained(folder)
     config = AutoConfig.for_model(model_type, **{"vocab_size": 1001, **TEXT, **overrides})
     randomized(AutoModelForCausalLM.from_config(config)).save_pretrained(folder)
     return folder

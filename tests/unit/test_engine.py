@@ -7,21 +7,12 @@ import torch
 from torch.nn import functional as F
 from transformers import AutoModelForCausalLM
 
-from common.engine.compute import Compute
-from common.engine.engine import Engine
-from common.engine.sampler import Sampler
-from common.engine.sampling_params import SamplingParams
 from common.engine.span import Span
 from common.errors import StartupError
 from common.kernels.native import Kernels
-from common.models.checkpoint import fetch_checkpoint
-from common.models.weights import Weights
-from common.node.settings import KvSettings
 from support import tiny
+from support.engines import BLOCKS, GREEDY, TOKENS, load, logits_at
 
-GREEDY = Sampler(SamplingParams(1, temperature=0), 1)
-TOKENS = torch.randint(1001, (70,), generator=torch.Generator().manual_seed(1)).tolist()
-BLOCKS = [9, 2, 5, 11, 0]
 # This processor's own code path, and those of AVX-512 with bfloat16 and of NEON in portable vectors.
 VARIANTS = {"host": [], "paired": ["-DLANES=16", "-DPAIRED_DOT=1"], "narrow": ["-DLANES=4"]}
 LLAMA3_ROPE = {
@@ -32,20 +23,6 @@ LLAMA3_ROPE = {
     "high_freq_factor": 4.0,
     "original_max_position_embeddings": 32,
 }
-
-
-def load(folder, native=None, max_batch=0, **fields):
-    settings = KvSettings(
-        model=str(folder), **{"kv_cache_size": 1 << 21, "dtype": "float32", "device": "cpu", **fields}
-    )
-    checkpoint = fetch_checkpoint(settings, weights=True)
-    compute = Compute(torch.device("cpu"), native.dtype, native, []) if native else Compute.choose(settings, checkpoint)
-    return Engine(checkpoint, Weights(checkpoint, settings.load_format), compute, settings, max_batch=max_batch)
-
-
-def logits_at(engine, ends, others=()):
-    spans = [Span(TOKENS, start, end, BLOCKS, GREEDY) for start, end in zip([0, *ends], ends, strict=False)]
-    return torch.stack([engine.logits([*others, span])[-1] for span in spans])
 
 
 @pytest.fixture(scope="module")

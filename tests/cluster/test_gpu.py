@@ -1,0 +1,35 @@
+"""The whole cluster on the GPU path, with random weights and no network."""
+
+import os
+
+import pytest
+
+from support import families
+from support.clips import moving, video, video_part
+from support.cluster import Cluster
+from support.devices import INTERPRET, ON_GPU, interprets
+from support.media import picture, user
+from support.reference import Reference
+
+
+@pytest.mark.parametrize(
+    ("device", "transport"),
+    [pytest.param("cpu", "shm", marks=interprets)]
+    + [pytest.param("cuda", transport, marks=ON_GPU) for transport in ("shm", "tcp", "nixl")],
+)
+def test_answers_equal_the_reference(tmp_path, device, transport):
+    families.save_qwen3_vl(tmp_path)
+    reference, is_interpreted = Reference(tmp_path), device == "cpu"
+    batch = [user(picture(1, (130, 70)), "What?"), user("Text."), user(video_part(video(moving(4, (64, 64)), fps=2)))]
+    flags = ["--device", device, "--dtype", "float32", "--kernels", "triton", "--transport", transport]
+    max_tokens = 3 if is_interpreted else 40
+    with Cluster(tmp_path) as cluster:
+        environment = os.environ | (INTERPRET if is_interpreted else {})
+        cluster.up(*flags, "--kv-cache-size", "16MiB", "--chunk-tokens", 50, env=environment)
+        for messages in batch:
+            reference.check(cluster.chat(messages, max_tokens), messages, max_tokens)
+        for messages, completion in zip(batch, cluster.chat_at_once(batch, max_tokens), strict=True):
+            reference.check(completion, messages, max_tokens)
+        cluster.settle()
+        assert [node["transports"] for node in cluster.nodes()] == [[transport]] * 3
+        assert {(node["device"].partition(":")[0], node["kernels"]) for node in cluster.nodes()} == {(device, "triton")}

@@ -1,0 +1,92 @@
+"""Hand-offs that would give a wrong answer with no error, if they were not refused."""
+
+import os
+from concurrent.futures import ThreadPoolExecutor
+
+import msgspec
+import pytest
+
+from common import wire
+from common.engine.sampling_params import SamplingParams
+from common.models.identity import piece_key
+from common.node import protocol
+from common.node.address import Address
+from common.transfer.messages import Fail, Ticket, new_room
+from common.vllm_engine.job import Handoff
+from support import tiny
+from support.cluster import eventually, frozen
+from support.media import picture, user
+from support.session import session
+
+GREEDY = SamplingParams(8, temperature=0)
+NO_MEDIA = wire.encode(wire.MultimodalInputs([]))
+
+
+def room_on(node):
+    return Ticket(*Address.parse(node["address"]), new_room())
+
+
+def prefilled(node, link, attempt, tokens):
+    """The ticket for decode, and the first token."""
+    work = protocol.Prefill(attempt, link.model, tokens, len(tokens), GREEDY, 0, [], room_on(node))
+    return link.exchange(work, *NO_MEDIA).ticket, link.receive().tokens[0][2]
+
+
+def start_decoding(link, tokens, ticket, first):
+    link.send(protocol.Decode(1, link.model, tokens, len(tokens), GREEDY, 0, ticket, 0))
+    link.send(protocol.Start(1, first))
+
+
+def test_a_pull_after_prefill_gave_the_blocks_up_fails(cluster, reference):
+    messages, prefill = user("Late. " * 40), cluster.node("prefill")
+    tokens = reference.generate(messages, 16)[0]
+    with session(prefill) as producer, session(cluster.node("decode")) as consumer:
+        ticket, first = prefilled(prefill, producer, 1, tokens)
+        producer.send(protocol.Cancel(1))
+        cluster.settle()
+        start_decoding(consumer, tokens, ticket, first)
+        assert consumer.receive().kind is protocol.FailureKind.TRANSFER
+    reference.check(cluster.chat(messages), messages, 16)
+
+
+@pytest.mark.parametrize("engine", [pytest.param("vllm", marks=pytest.mark.vllm)], indirect=True)
+def test_kv_that_vllm_has_read_is_neither_used_nor_cached_without_a_confirmation(cluster, reference):
+    messages, prefill = user("Reused. " * 40), cluster.node("prefill")
+    tokens, unconfirmed = reference.generate(messages, 16)[0], room_on(prefill)
+    with session(prefill) as producer, session(cluster.node("decode")) as consumer:
+        ticket, first = prefilled(prefill, producer, 1, tokens[::-1])  # as if the blocks had a new owner
+        handoff = msgspec.structs.replace(msgspec.msgpack.decode(ticket, type=Handoff), room=unconfirmed)
+        start_decoding(consumer, tokens, msgspec.msgpack.encode(handoff), first)
+        eventually(lambda: cluster.node("decode")["running"])
+        reference.check(cluster.chat(messages), messages, 16)
+        producer.send(Fail(unconfirmed.bootstrap_room, "the blocks were reused"))
+        assert "the blocks were reused" in consumer.receive().reason
+    reference.check(cluster.chat(messages), messages, 16)
+
+
+def test_an_embedding_that_does_not_fill_its_place_fails_only_its_request(cluster, reference):
+    encode, prefill = cluster.node("encode"), cluster.node("prefill")
+    tile, ticket = wire.Tensor("uint8", [3, tiny.TILE, tiny.TILE], os.urandom(3 * tiny.TILE**2)), room_on(encode)
+    handshake = msgspec.structs.asdict(ticket)
+    place = wire.MultimodalDataItem(wire.Modality.IMAGE, offsets=[(1, 64)], encode_handshake=handshake)
+    with session(encode) as producer, session(prefill) as consumer:
+        key = piece_key(producer.model, wire.Modality.IMAGE, tile)
+        producer.exchange(protocol.Offer(1, producer.model, key, tiny.ROWS, ticket.bootstrap_room))
+        producer.send_features(1, ticket, tile)
+        work = protocol.Prefill(1, consumer.model, [5] * 70, 70, GREEDY, 0, [key], None)
+        reply = consumer.exchange(work, *wire.encode(wire.MultimodalInputs([place])))
+        while not isinstance(reply, protocol.Failed):
+            assert isinstance(reply, protocol.Need | protocol.Admitted)
+            reply = consumer.receive()
+    assert "expected 4 pages" in reply.reason
+    reference.check(cluster.chat(user(picture(90))), user(picture(90)), 16)
+    assert cluster.node("prefill")["id"] == prefill["id"]
+
+
+def test_prefill_starts_before_the_embeddings_have_come(cluster, reference):
+    messages, before = user("Early. " * 40, picture(91)), cluster.count("prefill", "tokens_computed")
+    with ThreadPoolExecutor(1) as pool:
+        with frozen(cluster.node("encode")):
+            answer = pool.submit(cluster.chat, messages)
+            eventually(lambda: cluster.count("prefill", "tokens_computed") > before)
+        reference.check(answer.result(), messages, 16)

@@ -1,0 +1,53 @@
+"""A NIXL read cannot be called back, so its pages must stay out of use until it has ended."""
+
+import asyncio
+import os
+import signal
+import time
+
+import pytest
+import torch
+
+from common import wire
+from common.models.identity import piece_key
+from common.node import protocol
+from common.node.address import Address
+from common.transfer.embeddings import EmbeddingPool
+from common.transfer.inbox import Destination, Inbox
+from common.transfer.messages import Ticket, Transport, new_room
+from common.transfer.transports import Transports
+from support import tiny
+from support.cluster import Cluster, frozen
+from support.session import session
+
+CPU = torch.device("cpu")
+
+
+@pytest.mark.parametrize("ending", [signal.SIGCONT, signal.SIGKILL])
+def test_pages_are_kept_while_a_frozen_producer_may_still_fill_them(tiny_vlm, ending):
+    async def pull_from(node, link):
+        pool, transports = EmbeddingPool(6, 72, torch.float32, CPU), Transports(Transport.NIXL, "127.0.0.1", CPU)
+        transports.register(pool)
+        inbox, tile = Inbox(transports), wire.Tensor("uint8", [3, 96, 96], os.urandom(3 * 96**2))
+        first, second = (Ticket(*Address.parse(node["address"]), new_room()) for _ in range(2))
+        key, closed, settled = piece_key(link.model, wire.Modality.IMAGE, tile), asyncio.Queue(), asyncio.Event()
+        link.exchange(protocol.Offer(1, link.model, key, tiny.ROWS, first.bootstrap_room))
+        link.send_features(1, first, tile)
+        inbox.pull(first, Destination(pool, [0, 1, 2], closed.put_nowait))
+        assert await closed.get() is None
+        link.send(protocol.Offer(2, link.model, key, tiny.ROWS, second.bootstrap_room))
+        inbox.pull(second, Destination(pool, [3, 4, 5], closed.put_nowait, settled.set))
+        time.sleep(1)  # noqa: ASYNC251 (the offer arrives, but this loop does not see it before the freeze)
+        with frozen(node):
+            await asyncio.sleep(0.2)
+            inbox.leave(second.bootstrap_room, "cancelled")
+            await asyncio.sleep(0.2)
+            assert not settled.is_set() and not pool.data[3:].any()
+            os.kill(node["pid"], ending)
+        await asyncio.wait_for(settled.wait(), 60)
+        assert closed.empty() and bool(pool.data[3:].any()) == (ending == signal.SIGCONT)
+
+    with Cluster(tiny_vlm) as cluster:
+        cluster.start_roles([("encode", "--dtype", "float32", "--device", "cpu", "--transport", "nixl")])
+        with session(cluster.node("encode")) as link:
+            asyncio.run(pull_from(cluster.node("encode"), link))

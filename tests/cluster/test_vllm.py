@@ -1,0 +1,53 @@
+"""What only nodes on vLLM have: its options, its ranks, and its own copy of real weights."""
+
+import subprocess
+
+import psutil
+import pytest
+from PIL import Image
+
+from support import tiny
+from support.cluster import Cluster, eventually, free_port, is_gone, triptych
+from support.media import user
+from support.reference import Reference
+from triptych.bench.inputs import sample_photographs
+
+pytestmark = pytest.mark.vllm
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        (["--model", tiny.WHISPER], "Whisper needs --engine torch"),
+        (["--pipeline-parallel-size", 2], "--pipeline-parallel-size is not supported"),
+        (["--kv-transfer-config", '{"kv_connector": "Other", "kv_role": "kv_both"}'], "is set by Triptych"),
+        (["--max-modle-len", 5], "unrecognized arguments: --max-modle-len"),
+    ],
+)
+def test_what_it_cannot_do_is_named(tiny_vlm, flags, cause):
+    command = triptych("prefill", "--engine", "vllm", "--model", tiny_vlm, "--port", free_port(), *flags)
+    result = subprocess.run(command, capture_output=True, text=True)
+    assert result.returncode == 1 and cause in result.stderr and "Traceback" not in result.stderr
+
+
+def test_a_node_and_its_ranks_end_together(tiny_vlm):
+    with Cluster(tiny_vlm, engine="vllm") as cluster:
+        for role in ("prefill", "decode"):
+            cluster.start(role, "--port", free_port(), "--tensor-parallel-size", 2, "--kv-cache-size", "4MiB")
+        eventually(lambda: cluster.log().count("ready on") == 2, timeout_s=280)
+        prefill, decode = (psutil.Process(process.pid) for process in cluster.processes)
+        children = prefill.children(recursive=True) + decode.children(recursive=True)
+        max(prefill.children(), key=lambda child: child.memory_info().rss).kill()
+        decode.kill()
+        assert cluster.processes[0].wait(60) == 1
+        eventually(lambda: all(map(is_gone, children)))
+
+
+def test_real_weights_equal_the_reference_and_an_option_passes_through():
+    whole = {"do_image_splitting": False}
+    messages = user(Image.open(sample_photographs()[1]), "What animal is this?")
+    with Cluster(tiny.SMOLVLM, engine="vllm") as cluster:
+        cluster.up("--dtype", "float32", "--device", "cpu", "--kv-cache-size", "256MiB", "--max-model-len", 512)
+        completion = cluster.chat(messages, 16, mm_processor_kwargs=whole)
+        Reference(tiny.SMOLVLM).check(completion, messages, 16, mm_processor_kwargs=whole)
+        assert "512 tokens" in cluster.post(user("Long. " * 400)).json()["error"]["message"]

@@ -1,0 +1,30 @@
+"""The torch engine in the test's own process."""
+
+import torch
+
+from common.engine.compute import Compute
+from common.engine.engine import Engine
+from common.engine.sampler import Sampler
+from common.engine.sampling_params import SamplingParams
+from common.engine.span import Span
+from common.models.checkpoint import fetch_checkpoint
+from common.models.weights import Weights
+from common.node.settings import KvSettings
+
+GREEDY = Sampler(SamplingParams(1, temperature=0), 1)
+TOKENS = torch.randint(1001, (70,), generator=torch.Generator().manual_seed(1)).tolist()
+BLOCKS = [9, 2, 5, 11, 0]
+
+
+def load(folder, native=None, max_batch=0, **fields):
+    settings = KvSettings(
+        model=str(folder), **{"kv_cache_size": 1 << 21, "dtype": "float32", "device": "cpu", **fields}
+    )
+    checkpoint = fetch_checkpoint(settings, weights=True)
+    compute = Compute(torch.device("cpu"), native.dtype, native, []) if native else Compute.choose(settings, checkpoint)
+    return Engine(checkpoint, Weights(checkpoint, settings.load_format), compute, settings, max_batch=max_batch)
+
+
+def logits_at(engine, ends, others=()):
+    spans = [Span(TOKENS, start, end, BLOCKS, GREEDY) for start, end in zip([0, *ends], ends, strict=False)]
+    return torch.stack([engine.logits([*others, span])[-1].clone() for span in spans])

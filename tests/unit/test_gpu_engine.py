@@ -1,0 +1,127 @@
+"""The Triton kernel, decode graphs and the sizing of the KV pool."""
+
+import subprocess
+import sys
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+
+from common.engine.engine import choose_tokens
+from common.engine.memory import gpu_pool_bytes
+from common.engine.sampler import Sampler
+from common.engine.sampling_params import SamplingParams
+from common.engine.span import Span
+from support import tiny
+from support.devices import INTERPRET, ON_GPU, interprets, needs_gpu
+from support.engines import BLOCKS, GREEDY, TOKENS, load, logits_at
+
+GIB = 1 << 30
+
+
+@pytest.fixture(params=[pytest.param("cpu", marks=interprets), pytest.param("cuda", marks=ON_GPU)])
+def device(request, monkeypatch):
+    for name, value in INTERPRET.items() if request.param == "cpu" else ():
+        monkeypatch.setenv(name, value)
+    return request.param
+
+
+@pytest.fixture(scope="module")
+def llama(tmp_path_factory):
+    return tiny.save_text_model(tmp_path_factory.mktemp("llama"), "llama")
+
+
+@pytest.mark.parametrize(
+    "config", [{}, {"num_key_value_heads": 4, "head_dim": 8}, {"num_attention_heads": 6, "head_dim": 80}], ids=str
+)
+def test_logits_equal_the_reference(tmp_path, device, config):
+    folder = tiny.save_text_model(tmp_path, "llama", **config)
+    engine = load(folder, kernels="triton", device=device, max_batch=4)
+    with torch.no_grad():
+        expected = AutoModelForCausalLM.from_pretrained(folder)(torch.tensor([TOKENS])).logits[0]
+    for ends in ([1, 20, 21, 32, 69, 70], [68, 69]):
+        torch.testing.assert_close(logits_at(engine, ends).cpu(), expected[[e - 1 for e in ends]], atol=3e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_half_precision_is_as_close_as_plain_torch(llama, device, dtype):
+    if (device, dtype) == ("cpu", "bfloat16"):
+        pytest.skip("Triton's interpreter has no bfloat16")
+    exact = logits_at(load(llama, kernels="torch"), [30, 31, 70])
+    ours, plain = (
+        (logits_at(load(llama, kernels=kernels, dtype=dtype, device=device), [30, 31, 70]).cpu() - exact).norm()
+        for kernels in ("triton", "torch")
+    )
+    assert ours < 1.5 * plain
+
+
+def test_a_padded_batch_gives_each_sequence_its_own_logits_and_spares_the_other_blocks(llama, device):
+    engine, plain = load(llama, kernels="triton", device=device, max_batch=8), load(llama, kernels="torch")
+    lengths, tables = (3, 70, 17), ([7], BLOCKS, [3, 1])
+    for each in (engine, plain):
+        each.step([Span(TOKENS, 0, end - 1, table, None) for end, table in zip(lengths, tables, strict=True)])
+    spans = [
+        Span(TOKENS, end - 1, end, table, GREEDY, position_delta=-2) for end, table in zip(lengths, tables, strict=True)
+    ]
+    torch.testing.assert_close(engine.logits(spans).cpu(), plain.logits(spans), atol=3e-4, rtol=1e-4)
+    torch.testing.assert_close(engine.kv.tensor[:-1].cpu(), plain.kv.tensor[:-1], atol=3e-4, rtol=1e-4)
+    assert engine.kv.tensor[-1].any()  # where the padding row wrote
+
+
+def test_a_nan_embedding_harms_no_other_request(llama, device):
+    engine = load(llama, kernels="triton", device=device)
+    good = Span(TOKENS, 0, 9, [1], GREEDY)
+    bad = Span(TOKENS, 0, 15, [0], GREEDY, [(2, torch.full((3, 72), torch.nan, device=device))])
+    expected = engine.step([good])
+    assert engine.step([bad, good]) == [None, *expected]
+    assert engine.step([Span(TOKENS, 0, 9, [0], GREEDY)]) == expected
+
+
+@pytest.mark.gpu
+@needs_gpu
+def test_a_step_does_not_wait_for_the_device_before_it_has_chosen(llama):
+    engine = load(llama, device="cuda", max_batch=4)
+    params = SamplingParams(9, top_p=0.9, top_k=40, presence_penalty=1, repetition_penalty=1.1, logit_bias={3: 1})
+    spans = [Span(TOKENS, 69, 70, BLOCKS, Sampler(params, 60)), Span(TOKENS, 4, 5, [1], GREEDY)]
+    expected = engine.step(spans)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        chosen = choose_tokens(engine.logits(spans), spans)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert chosen.tolist() == expected
+
+
+@pytest.mark.gpu
+@needs_gpu
+def test_the_pool_fills_most_of_its_share(llama):
+    engine = load(llama, device="cuda", max_batch=4, kv_cache_size=None, gpu_memory_share=0.4)
+    assert 0.25 < engine.kv.data.nbytes / torch.cuda.mem_get_info()[1] < 0.4
+
+
+def test_the_pool_is_bounded_by_the_share_and_by_what_is_free(llama, monkeypatch):
+    sizes = {"total": 80 * GIB, "share": 0.5, "held": 16 * GIB, "step": 2 * GIB}
+    assert [gpu_pool_bytes(free=free * GIB, **sizes) // GIB for free in (60, 10, 3)] == [19, 5, 0]
+    monkeypatch.setattr("common.engine.engine.default_pool_bytes", lambda device, share, step: step() or 1 << 20)
+    assert load(llama, kernels="torch", max_batch=4, kv_cache_size=None).blocks == (1 << 20) // tiny.KV_BLOCK_BYTES
+
+
+_COMPILE = """
+import triton
+from triton.backends.compiler import GPUTarget
+from common.engine.triton_attention import kernel_constants
+from common.kernels.paged import attend_paged
+
+for is_decode in (True, False):
+    constants = kernel_constants(32, 8, 128, 2, is_decode)
+    kinds = ["*bf16", "*bf16", "*fp32" if is_decode else "*bf16", "*fp32", "*i32", "*i32", *["i32"] * 4, "fp32"]
+    signature = dict(zip(attend_paged.arg_names, kinds + ["constexpr"] * len(constants), strict=True))
+    source = triton.compiler.ASTSource(attend_paged, signature, constants)
+    print(triton.compile(source, GPUTarget("cuda", 90, 32)).metadata.shared)
+"""
+
+
+@interprets
+def test_the_kernel_compiles_for_an_h100_and_fits_the_shared_memory_of_smaller_gpus():
+    decode, prefill = map(int, subprocess.check_output([sys.executable, "-c", _COMPILE]).split())
+    assert 0 < decode <= 99 << 10 and 0 < prefill <= 99 << 10

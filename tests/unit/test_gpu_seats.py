@@ -1,0 +1,32 @@
+from collections import Counter
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from common.errors import StartupError
+from common.node.protocol import Role
+from triptych.gpus import seats
+
+
+def first_gpus(gpus, counts, ranks=1):
+    seated = seats(range(gpus), dict(zip(Role, counts, strict=True)), ranks, 0.9)
+    return [[seat.gpu for seat in seated[role]] for role in Role]
+
+
+def test_encoders_join_prefill_unless_a_gpu_is_spare():
+    assert first_gpus(1, (1, 1, 1)) == [[0], [0], [0]]
+    assert first_gpus(2, (1, 1, 1)) == [[0], [0], [1]]
+    assert first_gpus(4, (2, 1, 1)) == [[2, 3], [0], [1]]
+    assert first_gpus(4, (2, 1, 1), ranks=2) == [[0, 1], [0], [2]]
+    with pytest.raises(StartupError, match="there are 1"):
+        first_gpus(1, (1, 1, 1), ranks=2)
+
+
+@given(st.integers(2, 8), st.tuples(st.integers(0, 6), st.integers(1, 6), st.integers(1, 6)), st.integers(1, 2))
+def test_no_gpu_is_promised_beyond_the_share(gpus, counts, ranks):
+    seated, promised = seats(range(gpus), dict(zip(Role, counts, strict=True)), ranks, 0.9), Counter()
+    for seat in seated[Role.PREFILL] + seated[Role.DECODE]:
+        promised.update(dict.fromkeys(range(seat.gpu, seat.gpu + ranks), seat.share))
+    assert max(promised) < gpus and max(promised.values()) < 0.91
+    assert all(promised[seat.gpu] < 0.8 for seat in seated[Role.ENCODE])
