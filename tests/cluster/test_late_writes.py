@@ -24,7 +24,10 @@ CPU = torch.device("cpu")
 
 
 @pytest.mark.parametrize("ending", [signal.SIGCONT, signal.SIGKILL])
-def test_pages_are_kept_while_a_frozen_producer_may_still_fill_them(tiny_vlm, ending):
+def test_pages_are_kept_while_a_frozen_producer_may_still_fill_them(tiny_vlm, ending, monkeypatch):
+    monkeypatch.setenv("UCX_NET_DEVICES", "lo")
+    monkeypatch.setenv("UCX_TLS", "tcp")  # on one host, UCX would read a frozen process's memory without its help
+
     async def pull_from(node, link):
         pool, transports = EmbeddingPool(6, 72, torch.float32, CPU), Transports(Transport.NIXL, "127.0.0.1", CPU)
         transports.register(pool)
