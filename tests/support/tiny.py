@@ -15,7 +15,7 @@ TILE, ROWS, CONTEXT = 96, 36, 2048
 KV_BLOCK_BYTES = 2 * 2 * 2 * 16 * 32 * 4  # layers, keys and values, KV heads, tokens, head size, float32
 TEXT = {
     "hidden_size": 72,
-    "intermediate_size": 89,
+    "intermediate_size": 90,
     "num_hidden_layers": 2,
     "num_attention_heads": 4,
     "num_key_value_heads": 2,

@@ -110,7 +110,7 @@ def test_dummy_weights_need_no_file_and_agree_between_nodes(tmp_path, llama):
 
 def test_a_config_that_contradicts_the_weights_is_named(tmp_path, llama):
     config = json.loads((llama / "config.json").read_text())
-    (tmp_path / "config.json").write_text(json.dumps(config | {"intermediate_size": 90}))
+    (tmp_path / "config.json").write_text(json.dumps(config | {"intermediate_size": 91}))
     (tmp_path / "model.safetensors").symlink_to(llama / "model.safetensors")
     with pytest.raises(StartupError, match=r"gate_proj\.weight has shape"):
         load(tmp_path)
