@@ -28,7 +28,8 @@ _ADAPTERS = {
     "qwen2_audio": "qwen2_audio",
     "whisper": "whisper",
 }
-_TORCH_TYPES = (*(name for name in _ADAPTERS if not name.endswith("_moe")), "llama", "mistral", "qwen2", "qwen3")
+_VLLM_ONLY = ("qwen3_vl_moe",)
+_TORCH_TYPES = (*(name for name in _ADAPTERS if name not in _VLLM_ONLY), "llama", "mistral", "qwen2", "qwen3")
 
 _SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model"]
 WEIGHT_FILES = ["model.safetensors", "model-*.safetensors"]  # not `model.fp32-*`, a second copy of them
