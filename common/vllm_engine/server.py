@@ -65,6 +65,10 @@ class VllmServer(NodeServer):
             self.engine = await self.on_compute_thread(load)
         except ValueError as error:  # as vLLM refuses a configuration
             raise StartupError(f"vLLM cannot start: {error}") from error
+        except Exception as error:
+            if type(error) is Exception:  # as it reports a rank, which has logged its own cause
+                raise StartupError("a rank of vLLM could not start; its error is above") from error
+            raise
         if shortfall := rdma_shortfall():
             self.transports.note_fallback(shortfall)
         return self.engine.max_tokens

@@ -50,4 +50,4 @@ def test_real_weights_equal_the_reference_and_an_option_passes_through():
         cluster.up("--dtype", "float32", "--device", "cpu", "--kv-cache-size", "256MiB", "--max-model-len", 512)
         completion = cluster.chat(messages, 16, mm_processor_kwargs=whole)
         Reference(tiny.SMOLVLM).check(completion, messages, 16, mm_processor_kwargs=whole)
-        assert "512 tokens" in cluster.post(user("Long. " * 400)).json()["error"]["message"]
+        assert "limit is 512" in cluster.post(user("Long. " * 400)).json()["error"]["message"]

@@ -28,6 +28,7 @@ def save_qwen2_5_vl(folder):
     vision = {"depth": 2, "hidden_size": 32, "intermediate_size": 50, "num_heads": 2, "out_hidden_size": 128}
     published = {  # flat, with the older name of the rotary settings
         "model_type": "qwen2_5_vl",
+        "architectures": ["Qwen2_5_VLForConditionalGeneration"],
         **{name: value for name, value in _TEXT.items() if name != "head_dim"},
         **qwen_ids(tokenizer),
         "vocab_size": len(tokenizer),
@@ -57,7 +58,7 @@ def save_qwen3_vl(folder, model_class=hf.Qwen3VLForConditionalGeneration, **text
 
 
 def save_qwen3_vl_moe(folder):
-    experts = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
+    experts = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64, "norm_topk_prob": True}
     save_qwen3_vl(folder, hf.Qwen3VLMoeForConditionalGeneration, **experts)
 
 
