@@ -4,11 +4,12 @@ import json
 import string
 
 import transformers as hf
+from safetensors.torch import load_file, save_file
 from tokenizers.pre_tokenizers import ByteLevel
 
 from support import tiny
 
-_TEXT = {**tiny.TEXT, "hidden_size": 128}  # Qwen2.5-VL derives the head size
+_TEXT = {**tiny.TEXT, "hidden_size": 128, "eos_token_id": 2}  # Qwen2.5-VL derives the head size
 QWEN_TOKENS = ["<|vision_start|>", "<|vision_end|>", "<|image_pad|>", "<|video_pad|>"]
 _QWEN_TEMPLATE = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{% for p in m.content %}"
@@ -33,7 +34,6 @@ def save_qwen2_5_vl(folder):
         **qwen_ids(tokenizer),
         "vocab_size": len(tokenizer),
         "bos_token_id": 1,
-        "eos_token_id": 2,
         "rope_theta": 100.0,
         "rope_scaling": {"type": "mrope", "mrope_section": [4, 6, 6]},
         "vision_config": {**vision, "window_size": 56, "fullatt_block_indexes": [1], "tokens_per_second": 2},
@@ -58,8 +58,10 @@ def save_qwen3_vl(folder, model_class=hf.Qwen3VLForConditionalGeneration, **text
 
 
 def save_qwen3_vl_moe(folder):
-    experts = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64, "norm_topk_prob": True}
+    experts = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 96, "norm_topk_prob": True}
     save_qwen3_vl(folder, hf.Qwen3VLMoeForConditionalGeneration, **experts)
+    saved = load_file(path := folder / "model.safetensors")  # the published experts are [input, output]
+    save_file({name: (w.mT if ".experts." in name else w).contiguous() for name, w in saved.items()}, path)
 
 
 def save_llava(folder):
@@ -94,7 +96,7 @@ def byte_tokenizer(special_tokens, size=1000):
     """It needs no download. Each byte is a token, and words that no text is cut into fill the vocabulary."""
     controls, alphabet = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"], sorted(ByteLevel.alphabet())
     pieces = [*controls, *alphabet, *(f"w{number}" for number in range(size - len(controls) - len(alphabet)))]
-    tokenizer = hf.GPT2Tokenizer({piece: id_ for id_, piece in enumerate(pieces)}, [], pad_token=controls[0])
+    tokenizer = hf.GPT2Tokenizer({piece: id_ for id_, piece in enumerate(pieces)}, [], eos_token=controls[2], pad_token=controls[0])
     tokenizer.add_tokens(controls + special_tokens, special_tokens=True)
     return tokenizer
 
