@@ -96,7 +96,9 @@ def byte_tokenizer(special_tokens, size=1000):
     """It needs no download. Each byte is a token, and words that no text is cut into fill the vocabulary."""
     controls, alphabet = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"], sorted(ByteLevel.alphabet())
     pieces = [*controls, *alphabet, *(f"w{number}" for number in range(size - len(controls) - len(alphabet)))]
-    tokenizer = hf.GPT2Tokenizer({piece: id_ for id_, piece in enumerate(pieces)}, [], eos_token=controls[2], pad_token=controls[0])
+    tokenizer = hf.GPT2Tokenizer(
+        {piece: id_ for id_, piece in enumerate(pieces)}, [], eos_token=controls[2], pad_token=controls[0]
+    )
     tokenizer.add_tokens(controls + special_tokens, special_tokens=True)
     return tokenizer
 
