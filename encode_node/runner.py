@@ -7,7 +7,7 @@ from common.engine.compute import Compute
 from common.errors import StartupError
 from common.models.checkpoint import Checkpoint
 from common.models.weights import Weights
-from common.transfer.device import finish_work
+from common.transfer.device import exit_if_faulted, finish_work
 from common.transfer.embeddings import EmbeddingPool, pool_pages
 from common.wire import Tensor
 
@@ -31,16 +31,21 @@ class EncodeRunner:
 
     def run(self, jobs: list[Job]) -> list[Exception | None]:
         """What went wrong with each job. A batch that fails is tried job by job, so a bad one fails alone."""
+        error = self._try(jobs)
+        return [self._try([job]) for job in jobs] if error and len(jobs) > 1 else [error] * len(jobs)
+
+    def _try(self, jobs: list[Job]) -> Exception | None:
+        """The error is a new one, without the frames that would keep the failed batch's activations."""
         try:
             for job, embedding in zip(jobs, self._tower([job.features for job in jobs]), strict=True):
                 if embedding.shape != (shape := (job.rows, self.pool.width)):
                     raise ValueError(f"the tower gave shape {list(embedding.shape)}, not {list(shape)}")
                 self.pool.store(job.pages, embedding)
             finish_work(self.pool.device)
+        except ValueError as error:
+            return ValueError(str(error))
         except Exception as error:
-            if len(jobs) > 1:
-                return [self.run([job])[0] for job in jobs]
-            if not isinstance(error, ValueError):
-                log.exception("the tower failed")
-            return [error]
-        return [None] * len(jobs)
+            log.exception("the tower failed")
+            exit_if_faulted(self.pool.device)
+            return RuntimeError(str(error))
+        return None

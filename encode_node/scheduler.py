@@ -6,11 +6,15 @@ waits in the routers as keys and not here as pixels.
 
 from collections import OrderedDict
 from dataclasses import dataclass, field
+from itertools import accumulate
 from typing import Generic, TypeVar
 
 from common.errors import TooLargeError
 
 F = TypeVar("F")
+
+BATCH_ROWS = 16_384
+"""Bounds a batch's activations where a piece is a whole image. A larger piece runs alone."""
 
 
 @dataclass(eq=False)
@@ -96,7 +100,8 @@ class EncodeScheduler(Generic[F]):
         return piece if piece and piece.supplier == room and not piece.encoded and piece.features is None else None
 
     def plan(self) -> list[Piece[F]]:
-        batch = [piece for piece in self._active if piece.features is not None][: self._batch]
+        ready = [piece for piece in self._active if piece.features is not None][: self._batch]
+        batch = ready[: max(1, sum(rows <= BATCH_ROWS for rows in accumulate(piece.rows for piece in ready)))]
         for piece in batch:
             piece.running = True
         return batch

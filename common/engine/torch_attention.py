@@ -1,5 +1,6 @@
 """Attention over paged KV in plain torch, for any device. It is the twin of `NativeAttention`."""
 
+from dataclasses import replace
 from functools import cached_property
 from itertools import accumulate
 
@@ -8,6 +9,9 @@ from torch.nn import functional as F
 
 from common.engine.blocks import BLOCK_TOKENS, blocks_for
 from common.engine.span import Span
+
+# These bound the memory of one call, which no rehearsal of a step could: history tokens, and queries times those.
+_MAX_GATHERED, _MAX_SCORES = 1 << 14, 1 << 21
 
 
 class _Group:
@@ -62,7 +66,17 @@ class TorchAttention:
         alike: dict[tuple[int, int], tuple[list[Span], list[int]]] = {}
         first_rows = accumulate((span.end - span.start for span in self._spans), initial=0)
         for span, row in zip(self._spans, first_rows, strict=False):
-            members, rows = alike.setdefault((span.end - span.start, self._visible or span.end.bit_length()), ([], []))
-            members.append(span)
-            rows.append(row)
-        return [_Group(members, rows, self._visible, self._kv.device) for members, rows in alike.values()]
+            most = max(1, _MAX_SCORES // (self._visible or span.end))
+            for start in range(span.start, span.end, most):
+                part = replace(span, start=start, end=min(span.end, start + most))
+                members, rows = alike.setdefault(
+                    (part.end - start, self._visible or 1 << part.end.bit_length()), ([], [])
+                )
+                members.append(part)
+                rows.append(row + start - span.start)
+        groups = []
+        for (queries, history), (members, rows) in alike.items():
+            most = max(1, min(_MAX_GATHERED, _MAX_SCORES // queries) // history)
+            for at in range(0, len(members), most):
+                groups.append(_Group(members[at : at + most], rows[at : at + most], self._visible, self._kv.device))
+        return groups

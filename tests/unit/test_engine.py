@@ -48,6 +48,22 @@ def test_logits_equal_the_reference(tmp_path, model_type, config):
         torch.testing.assert_close(logits_at(load(folder, kernels=kernels), ends), expected, atol=2e-4, rtol=1e-4)
 
 
+def test_torch_attention_in_bounded_calls_gives_the_same_logits(llama, monkeypatch):
+    others = [Span(TOKENS[first:], 0, 5, [block], GREEDY) for first, block in enumerate((1, 3, 4, 6))]
+    spans = [Span(TOKENS, 0, 70, BLOCKS, GREEDY), *others]
+    expected, sizes, attend = load(llama, kernels="torch").logits(spans), [], F.scaled_dot_product_attention
+
+    def measured(queries, keys, *arguments, **options):
+        sizes.append((len(keys) * keys.shape[2], queries.shape[2]))
+        return attend(queries, keys, *arguments, **options)
+
+    monkeypatch.setattr("common.engine.torch_attention._MAX_GATHERED", 16)
+    monkeypatch.setattr("common.engine.torch_attention._MAX_SCORES", 600)
+    monkeypatch.setattr(F, "scaled_dot_product_attention", measured)
+    torch.testing.assert_close(load(llama, kernels="torch").logits(spans), expected, atol=2e-4, rtol=1e-4)
+    assert (10, 5) in sizes and max(history * queries for history, queries in sizes) <= 600
+
+
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_bfloat16_kernels_follow_their_twins(llama, variant):
     kernels, generator = Kernels(torch.bfloat16, VARIANTS[variant]), torch.Generator().manual_seed(0)

@@ -6,7 +6,7 @@ import pytest
 
 from common.engine.blocks import BLOCK_TOKENS, BlockPool
 from decode_node.scheduler import DecodeScheduler, Sequence
-from encode_node.scheduler import EncodeScheduler
+from encode_node.scheduler import BATCH_ROWS, EncodeScheduler
 from prefill_node.prompt import Piece, Prompt, block_keys, check_layout
 from prefill_node.scheduler import PrefillScheduler
 from router.placement import place_pieces, place_prompt
@@ -184,6 +184,16 @@ def test_encode_gives_every_room_its_own_embedding(seed):
             break
     assert not arrivals and not keys
     assert (scheduler.used_pages, scheduler.waiting, scheduler.running) == (0, 0, 0)
+
+
+def test_an_encode_batch_is_bounded_by_its_rows():
+    scheduler, batches = EncodeScheduler(pages=8, batch=8), []
+    for room, rows in enumerate([BATCH_ROWS + 1, BATCH_ROWS - 1, 1, 1]):
+        scheduler.want(room, bytes([room]), rows, 1).features = "pixels"
+    scheduler.requests()
+    while batch := scheduler.plan():
+        batches.append([room for piece in batch for room in scheduler.apply(piece, True)])
+    assert batches == [[0], [1, 2], [3]]
 
 
 @seeds
