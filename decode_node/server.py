@@ -15,6 +15,7 @@ from common.models.checkpoint import Checkpoint
 from common.models.weights import Weights
 from common.node.protocol import AttemptMessage, Decode, FailureKind, Load, Preempted, Role, Start
 from common.node.server import NodeServer, OverloadedError
+from common.transfer.device import exit_if_faulted
 from common.transfer.messages import Ticket
 from decode_node.scheduler import DecodeScheduler, Sequence
 from decode_node.settings import DecodeSettings
@@ -79,6 +80,7 @@ class DecodeServer(NodeServer):
             tokens = dict(zip(batch, await self.on_compute_thread(partial(self._engine.step, spans)), strict=True))
         except Exception as error:
             log.exception("a step failed")
+            exit_if_faulted(self._engine.compute.device)
             for sequence in self._scheduler.apply():
                 self.fail(sequence.attempt, FailureKind.INTERNAL, f"its step failed: {error!r}")
             return True

@@ -15,6 +15,7 @@ from common.models.checkpoint import Checkpoint
 from common.models.weights import Weights
 from common.node.protocol import Admitted, AttemptMessage, FailureKind, Load, Need, Prefill, Role
 from common.node.server import NodeServer, OverloadedError
+from common.transfer.device import exit_if_faulted
 from common.transfer.embeddings import EmbeddingPool, pool_pages
 from prefill_node.inputs import Media, read_media
 from prefill_node.prompt import Piece, Prompt, block_keys
@@ -22,8 +23,6 @@ from prefill_node.scheduler import Chunk, PrefillScheduler
 from prefill_node.settings import PrefillSettings
 
 log = logging.getLogger(__name__)
-
-_CHUNK_TOKENS = {"cpu": 256, "cuda": 8192}
 
 
 @dataclass
@@ -45,7 +44,7 @@ class PrefillServer(NodeServer):
 
     async def start(self, checkpoint: Checkpoint, weights: Weights, compute: Compute) -> int:
         settings, width, dtype = self.settings, checkpoint.embedding_width, compute.dtype
-        chunk_tokens = settings.chunk_tokens or _CHUNK_TOKENS[compute.device.type]
+        chunk_tokens = settings.chunk_tokens_on(compute.device.type)
         pages = pool_pages(settings.embedding_cache_size if checkpoint.has_tower else 0, width, dtype)
         self._embeddings = await self.on_compute_thread(partial(EmbeddingPool, pages, width, dtype, compute.device))
         load = partial(Engine, checkpoint, weights, compute, settings, chunk_tokens=chunk_tokens)
@@ -93,6 +92,7 @@ class PrefillServer(NodeServer):
             tokens = await self.on_compute_thread(partial(self._engine.step, [self._span(c) for c in chunks]))
         except Exception as error:
             log.exception("a step failed")
+            exit_if_faulted(self._engine.compute.device)
             for chunk in self._scheduler.apply(chunks, succeeded=False):
                 self.fail(chunk.prompt.attempt, FailureKind.INTERNAL, f"its step failed: {error!r}")
             return True

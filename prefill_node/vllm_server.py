@@ -49,7 +49,8 @@ class VllmPrefillServer(VllmServer):
             self._ranks = Ranks(settings.tensor_parallel_size, self.transports)
             setup = RankSetup(self._ranks.endpoint, self._pages.total, width, settings.transport, settings.host)
         self._rooms = self.open_outbox(None, self._kv_room_closed).rooms
-        max_tokens = await self.start_engine(checkpoint, compute, setup, max_num_batched_tokens=settings.chunk_tokens)
+        chunk_tokens = settings.chunk_tokens_on(compute.device.type)
+        max_tokens = await self.start_engine(checkpoint, compute, setup, max_num_batched_tokens=chunk_tokens)
         if setup:
             await self._ranks.have_joined.wait()
         return max_tokens

@@ -6,9 +6,11 @@ import os
 import platform
 import shutil
 import sys
+import sysconfig
 import threading
 from dataclasses import dataclass
 from importlib.util import find_spec
+from pathlib import Path
 from typing import Self
 
 import torch
@@ -117,7 +119,8 @@ def _uses_triton(choice: KernelChoice, device: torch.device, fallbacks: list[str
         obstacle = "" if os.environ.get("TRITON_INTERPRET") == "1" else "it needs a GPU"
     else:
         has_compiler = "CC" in os.environ or shutil.which("gcc") or shutil.which("clang")
-        obstacle = "" if has_compiler else "Triton needs a C compiler for its launcher"
+        has_headers = Path(sysconfig.get_path("include"), "Python.h").exists()
+        obstacle = "" if has_compiler and has_headers else "Triton needs a C compiler and Python's headers"
     if obstacle and choice is KernelChoice.TRITON:
         raise StartupError(f"--kernels triton is set, but {obstacle}")
     if obstacle:

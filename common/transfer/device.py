@@ -1,11 +1,15 @@
 """Copies to and from an accelerator that do not wait for the step that it is running. On a CPU they are plain."""
 
+import logging
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
 from typing import Protocol
 
 import torch
+
+log = logging.getLogger(__name__)
 
 
 class Copy(Protocol):
@@ -25,17 +29,28 @@ class SideCopy:
         if self._device.type != "cuda":
             yield
             return
-        stream = _side_stream(self._device)
-        with torch.cuda.stream(stream):
+        with self._as_os_error(), torch.cuda.stream(stream := _side_stream(self._device)):
             yield
-        self._event = stream.record_event()
+            self._event = stream.record_event()
 
     def is_done(self) -> bool:
-        return self._event is None or bool(self._event.query())
+        if self._event is None:
+            return True
+        with self._as_os_error():
+            return bool(self._event.query())
 
     def wait(self) -> None:
         if self._event is not None:
-            self._event.synchronize()
+            with self._as_os_error():
+                self._event.synchronize()
+
+    @contextmanager
+    def _as_os_error(self) -> Iterator[None]:
+        try:
+            yield
+        except RuntimeError as error:
+            exit_if_faulted(self._device)  # which also waits for what was issued
+            raise OSError(f"a copy on {self._device} failed: {error}") from error
 
 
 def host_buffer(shape: tuple[int, ...], device: torch.device) -> torch.Tensor:
@@ -51,6 +66,16 @@ def finish_work(device: torch.device) -> None:
     """Wait for what this thread has issued. Peers and the side stream cannot see that it is still running."""
     if device.type == "cuda":
         torch.cuda.current_stream(device).synchronize()
+
+
+def exit_if_faulted(device: torch.device) -> None:
+    """Call this after an error. A CUDA context that has faulted fails all later work, so the process must go."""
+    if device.type == "cuda":
+        try:
+            torch.cuda.synchronize(device)
+        except RuntimeError:
+            log.exception("%s has faulted", device)
+            os._exit(1)
 
 
 @cache

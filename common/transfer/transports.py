@@ -42,6 +42,8 @@ class Transports:
         self.used: set[Transport] = set()
         self.fallbacks: list[str] = []
         self._gpus = visible_gpus() if device.type == "cuda" else []
+        if device.type == "cuda":
+            torch.cuda.set_device(device)  # or this thread's copies would also make a context on GPU 0
         if setting is Transport.SHM and memory_domain() is None:
             raise StartupError("--transport shm needs Linux")
         if setting is Transport.NIXL and not find_spec("nixl"):

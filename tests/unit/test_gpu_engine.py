@@ -99,6 +99,25 @@ def test_the_pool_fills_most_of_its_share(llama):
     assert 0.25 < engine.kv.data.nbytes / torch.cuda.mem_get_info()[1] < 0.4
 
 
+_FAULT = """
+import torch
+from common.transfer.device import exit_if_faulted
+
+device = torch.device("cuda:0")
+exit_if_faulted(device)
+print("healthy", flush=True)
+torch.zeros(1, device=device)[torch.tensor([9], device=device)]
+exit_if_faulted(device)
+"""
+
+
+@pytest.mark.gpu
+@needs_gpu
+def test_a_faulted_context_ends_its_process():
+    result = subprocess.run([sys.executable, "-c", _FAULT], capture_output=True, text=True)
+    assert (result.returncode, result.stdout[:7]) == (1, "healthy") and "cuda:0 has faulted" in result.stderr
+
+
 def test_the_pool_is_bounded_by_the_share_and_by_what_is_free(llama, monkeypatch):
     sizes = {"total": 80 * GIB, "share": 0.5, "held": 16 * GIB, "step": 2 * GIB}
     assert [gpu_pool_bytes(free=free * GIB, **sizes) // GIB for free in (60, 10, 3)] == [19, 5, 0]
