@@ -1,6 +1,7 @@
 """vLLM's engine core, stepped by a node. Every method belongs to the compute thread."""
 
 from collections.abc import Callable
+from socket import socket
 from typing import Any
 
 import msgspec
@@ -23,12 +24,15 @@ from common.vllm_engine.sampling import vllm_params
 
 
 class VllmEngine:
-    def __init__(self, config: Any, ranks: RankSetup | None, on_death: Callable[[], None]) -> None:
+    def __init__(
+        self, config: Any, ranks: RankSetup | None, side_channel: socket, on_death: Callable[[], None]
+    ) -> None:
         def executor(config: Any) -> Any:
             workers = Executor.get_class(config)(config)
             workers.collective_rpc("triptych_prepare", args=(ranks and msgspec.msgpack.encode(ranks),))
             return workers
 
+        config.scheduler_config.get_scheduler_cls().side_channel = side_channel
         self._core = EngineCore(config, executor, log_stats=False, executor_fail_callback=on_death)
         self._scheduler = self._core.scheduler
         self._pool = self._scheduler.kv_cache_manager.block_pool

@@ -6,11 +6,12 @@ from importlib import metadata
 from importlib.util import find_spec
 from typing import Any, NoReturn
 
+import torch
+
 from common.engine.compute import Compute
 from common.engine.memory import host_pool_bytes
 from common.errors import StartupError
 from common.models.checkpoint import Checkpoint
-from common.node.address import Address
 from common.node.resources import usable_cores
 from common.node.settings import KvSettings, LoadFormat
 from common.transfer.nixl_agent import prepare_ucx
@@ -33,12 +34,9 @@ def prepare_environment(settings: KvSettings) -> None:
     if not (version := metadata.version("vllm")).startswith(_TESTED):
         raise StartupError(f"--engine vllm works with vLLM {_TESTED}x, but {version} is installed")
     prepare_ucx(is_loopback(settings.host))
-    with Address(settings.host, settings.kv_port or 0).listen() as probe:
-        port = probe.getsockname()[1]
-    if first := settings.device.partition(":")[2]:  # vLLM's ranks take the first GPUs that they see
-        last = int(first) + settings.tensor_parallel_size
-        visible = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(last)))).split(",")
-        os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(visible[int(first) : last])
+    if first := settings.device.partition(":")[2]:
+        visible = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(torch.cuda.device_count()))))
+        os.environ["CUDA_VISIBLE_DEVICES"] = ranks_first(visible, int(first), settings.tensor_parallel_size)
     threads = max(1, (settings.threads or usable_cores()) // settings.tensor_parallel_size)
     for name, value in {
         "VLLM_NO_USAGE_STATS": "1",
@@ -54,8 +52,15 @@ def prepare_environment(settings: KvSettings) -> None:
         "VLLM_USE_V2_MODEL_RUNNER": "0",  # the first runner is the one that a CPU can test
         "VLLM_WORKER_MULTIPROC_METHOD": "spawn",
         "VLLM_NIXL_SIDE_CHANNEL_HOST": settings.host,
-        "VLLM_NIXL_SIDE_CHANNEL_PORT": str(port),
     }
+
+
+def ranks_first(visible: str, first: int, ranks: int) -> str:
+    """vLLM's ranks take the first GPUs that they see. The others stay visible, for CUDA IPC with encoders on them."""
+    gpus = visible.split(",") if visible else []
+    if first + ranks > len(gpus):
+        raise StartupError(f"{ranks} rank(s) from cuda:{first} on need {first + ranks} GPUs, but there are {len(gpus)}")
+    return ",".join(gpus[first:] + gpus[:first])
 
 
 def engine_config(

@@ -1,12 +1,18 @@
 """What runs inside each of vLLM's workers: it fits the model to embeddings and positions that come from outside."""
 
+from collections.abc import Callable
+from copy import copy
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, ClassVar
 
 import msgspec
 import torch
+from vllm.config import set_current_vllm_config
 from vllm.distributed.ec_transfer.ec_connector.base import ECConnectorBase, ECConnectorMetadata
+from vllm.distributed.kv_transfer.kv_connector.v1.nixl import base_worker, metadata
 
+from common.engine.memory import default_pool_bytes
 from common.transfer.nixl_agent import calm_other_agents
 from common.vllm_engine.rank_inbox import RankInbox
 from common.vllm_engine.rank_messages import RankSetup
@@ -51,6 +57,8 @@ class RankExtension:
     def triptych_prepare(self: Any, setup: bytes | None) -> None:
         """Runs after the weights are loaded, and before anything is compiled or the KV pool is sized."""
         calm_other_agents()
+        base_worker.compute_nixl_compatibility_hash = _hash_without_path
+        self.determine_available_memory = partial(_size_pool, self, self.determine_available_memory)
         model = self.get_model()
         if hasattr(model, "get_mrope_input_positions"):
             model.get_mrope_input_positions = _given_positions
@@ -58,6 +66,25 @@ class RankExtension:
             rank = msgspec.msgpack.decode(setup, type=RankSetup)
             EmbeddingConnector.inbox = RankInbox(rank, self.model_config.dtype, self.device)
             _restore_deepstack(model, rank.width, self.vllm_config, self.device)
+
+
+def _hash_without_path(config: Any, *arguments: Any, **options: Any) -> Any:
+    """Hosts may keep one model in different folders. Routers compare its name, revision and weights."""
+    config = copy(config)
+    config.model_config = copy(config.model_config)
+    config.model_config.model = ""
+    return metadata.compute_nixl_compatibility_hash(config, *arguments, **options)
+
+
+def _size_pool(worker: Any, vllm_size: Callable[[], int]) -> int:
+    """vLLM measures the whole GPU, and would take what a neighbour loads meanwhile for its own use."""
+    if (cache := worker.cache_config).kv_cache_memory_bytes is None:
+        with set_current_vllm_config(worker.vllm_config):
+            size = default_pool_bytes(worker.device, cache.gpu_memory_utilization, worker.model_runner.profile_run)
+        if not size:
+            raise ValueError("--gpu-memory-share leaves no room for KV beside the weights")
+        cache.kv_cache_memory_bytes = size
+    return vllm_size()
 
 
 def _given_positions(tokens: list[int], features: list[Any]) -> tuple[torch.Tensor, int]:

@@ -4,7 +4,8 @@ Each of vLLM's private names that we rely on for scheduling is in this file.
 """
 
 import time
-from typing import Any
+from socket import socket
+from typing import Any, ClassVar
 
 from vllm.v1.core.sched.async_scheduler import AsyncScheduler
 from vllm.v1.core.sched.scheduler import Scheduler
@@ -15,6 +16,9 @@ from common.vllm_engine.rank import Embeddings
 
 
 class _Handoff(Scheduler):
+    side_channel: ClassVar[socket]
+    """Holds the connector's port until now: vLLM would hang if it were taken."""
+
     def __init__(self, *arguments: Any, **options: Any) -> None:
         super().__init__(*arguments, **options)
         self.report = Report()
@@ -24,6 +28,8 @@ class _Handoff(Scheduler):
         self._ending_leases: set[str] = set()
         # The prompt on decode ends with the token that prefill sampled, which has no KV yet.
         self.connector.connector_scheduler._get_remote_prefill_token_count = lambda tokens: tokens - 1
+        with self.side_channel:  # vLLM's variable for the port is part of the key of its compile cache
+            self.connector.connector_scheduler.side_channel_port = self.side_channel.getsockname()[1]
 
     def end_lease(self, request_id: str) -> None:
         """Free the blocks that a finished prompt holds for decode. Aborting the request would not."""

@@ -12,6 +12,7 @@ import torch
 from common.engine.compute import Compute
 from common.errors import StartupError
 from common.models.checkpoint import Checkpoint
+from common.node.address import Address
 from common.node.protocol import Role
 from common.node.server import NodeServer
 from common.node.settings import KvSettings
@@ -37,6 +38,7 @@ class VllmServer(NodeServer):
         prepare_environment(settings)
         super().__init__(settings)
         self.kv_settings = settings
+        self._side_channel = Address(settings.host, settings.kv_port or 0).listen()
         self.blocks_used = 0
         self._commands: list[Callable[[], None]] = []
         self._after_commands: list[Callable[[], None]] = []
@@ -59,7 +61,7 @@ class VllmServer(NodeServer):
 
             is_prefill = self.role is Role.PREFILL
             config = engine_config(self.kv_settings, checkpoint, compute, is_prefill=is_prefill, defaults=defaults)
-            return VllmEngine(config, ranks, _exit_with_rank)
+            return VllmEngine(config, ranks, self._side_channel, _exit_with_rank)
 
         try:
             self.engine = await self.on_compute_thread(load)

@@ -7,7 +7,7 @@ import pytest
 from support import families
 from support.clips import moving, video, video_part
 from support.cluster import Cluster
-from support.devices import INTERPRET, ON_GPU, interprets
+from support.devices import INTERPRET, ON_GPU, interprets, needs_gpu
 from support.media import picture, user
 from support.reference import Reference
 
@@ -33,3 +33,19 @@ def test_answers_equal_the_reference(tmp_path, device, transport):
         cluster.settle()
         assert [node["transports"] for node in cluster.nodes()] == [[transport]] * 3
         assert {(node["device"].partition(":")[0], node["kernels"]) for node in cluster.nodes()} == {(device, "triton")}
+
+
+@pytest.mark.gpu
+@needs_gpu
+@pytest.mark.skipif("VLLM_PYTHON" not in os.environ, reason="VLLM_PYTHON must name a Python with the `vllm` extra")
+@pytest.mark.timeout(900)
+def test_vllm_with_its_own_defaults_equals_the_reference(tmp_path):
+    """Compiled, with graphs and asynchronous scheduling, and with pools sized from free memory."""
+    families.save_qwen3_vl(tmp_path)
+    reference, batch = Reference(tmp_path), [user(picture(1, (130, 70)), "What?"), user("Text.")]
+    with Cluster(tmp_path) as cluster:
+        cluster.up("--engine", "vllm", "--device", "cuda", "--dtype", "float32")
+        for messages, completion in zip(batch, cluster.chat_at_once(batch, 40), strict=True):
+            reference.check(completion, messages, 40)
+        cluster.settle()
+        assert cluster.node("encode")["transports"] == ["shm"]

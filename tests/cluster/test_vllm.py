@@ -1,9 +1,11 @@
 """What only nodes on vLLM have: its options, its ranks, and its own copy of real weights."""
 
 import subprocess
+from pathlib import Path
 
 import psutil
 import pytest
+from huggingface_hub.constants import HF_HUB_CACHE
 from PIL import Image
 
 from support import tiny
@@ -30,6 +32,15 @@ def test_what_it_cannot_do_is_named(tiny_vlm, flags, cause):
     assert result.returncode == 1 and cause in result.stderr and "Traceback" not in result.stderr
 
 
+def test_a_taken_side_channel_port_is_named(tiny_vlm):
+    port = free_port()
+    with Cluster(tiny_vlm, engine="vllm") as cluster:
+        for role in ("prefill", "decode"):
+            cluster.start(role, "--port", free_port(), "--kv-port", port)
+        eventually(lambda: any(process.poll() == 1 for process in cluster.processes))
+        assert f"cannot listen on 127.0.0.1:{port}" in cluster.log()
+
+
 def test_a_node_and_its_ranks_end_together(tiny_vlm):
     with Cluster(tiny_vlm, engine="vllm") as cluster:
         for role in ("prefill", "decode"):
@@ -43,11 +54,18 @@ def test_a_node_and_its_ranks_end_together(tiny_vlm):
         eventually(lambda: all(map(is_gone, children)))
 
 
-def test_real_weights_equal_the_reference_and_an_option_passes_through():
-    whole = {"do_image_splitting": False}
+def test_real_weights_in_different_folders_equal_the_reference_and_an_option_passes_through(tmp_path, monkeypatch):
+    whole, reference = {"do_image_splitting": False}, Reference(tiny.SMOLVLM)
     messages = user(Image.open(sample_photographs()[1]), "What animal is this?")
+    exact, engine = ["--dtype", "float32", "--device", "cpu"], ["--kv-cache-size", "256MiB", "--max-model-len", 512]
+    folder, ports = f"models--{tiny.SMOLVLM.replace('/', '--')}", [free_port() for _ in range(3)]
+    (tmp_path / folder).symlink_to(Path(HF_HUB_CACHE, folder))
     with Cluster(tiny.SMOLVLM, engine="vllm") as cluster:
-        cluster.up("--dtype", "float32", "--device", "cpu", "--kv-cache-size", "256MiB", "--max-model-len", 512)
+        cluster.start("encode", "--port", ports[0], *exact)
+        cluster.start("prefill", "--port", ports[1], *exact, *engine)
+        monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path))
+        cluster.start("decode", "--port", ports[2], *exact, *engine)
+        cluster.start_router([f"127.0.0.1:{port}" for port in ports])
         completion = cluster.chat(messages, 16, mm_processor_kwargs=whole)
-        Reference(tiny.SMOLVLM).check(completion, messages, 16, mm_processor_kwargs=whole)
+        reference.check(completion, messages, 16, mm_processor_kwargs=whole)
         assert "limit is 512" in cluster.post(user("Long. " * 400)).json()["error"]["message"]

@@ -19,7 +19,7 @@ import psutil
 from support.forked import ForkedCommand
 
 HELD = ("running", "waiting", "rooms", "kv_blocks_used", "embedding_pages_used")
-_VLLM_PYTHON = Path(__file__).parents[2] / ".venv-vllm/bin/python"
+_VLLM_PYTHON = os.environ.get("VLLM_PYTHON", Path(__file__).parents[2] / ".venv-vllm/bin/python")
 
 
 def triptych(*arguments):

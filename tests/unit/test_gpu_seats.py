@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 
 from common.errors import StartupError
 from common.node.protocol import Role
+from common.vllm_engine.options import ranks_first
 from triptych.gpus import seats
 
 
@@ -30,3 +31,9 @@ def test_no_gpu_is_promised_beyond_the_share(gpus, counts, ranks):
         promised.update(dict.fromkeys(range(seat.gpu, seat.gpu + ranks), seat.share))
     assert max(promised) < gpus and max(promised.values()) < 0.91
     assert all(promised[seat.gpu] < 0.8 for seat in seated[Role.ENCODE])
+
+
+def test_vllm_ranks_get_their_gpus_and_still_see_the_others():
+    assert ranks_first("4,5,GPU-a,GPU-b", 2, 2) == "GPU-a,GPU-b,4,5"
+    with pytest.raises(StartupError, match="there are 3"):
+        ranks_first("0,1,2", 2, 2)
