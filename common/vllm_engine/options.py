@@ -108,6 +108,8 @@ def engine_config(
     config = arguments.create_engine_config()
     if config.model_config.is_hybrid or config.model_config.is_attention_free:
         raise StartupError("--engine vllm cannot hand over the state of a model with recurrent layers")
+    if arguments.async_scheduling:  # decode's default on a GPU. On a CPU, vLLM would ignore the flag.
+        config.scheduler_config.async_scheduling = True
     kind = "AsyncHandoffScheduler" if config.scheduler_config.async_scheduling else "SyncHandoffScheduler"
     config.scheduler_config.scheduler_cls = f"{_PACKAGE}.scheduler.{kind}"
     return config

@@ -39,6 +39,8 @@ def cluster(request, tiny_vlm):
         "prefill": ["--chunk-tokens", 50, "--kv-cache-size", "64MiB", "--tensor-parallel-size", layout.ranks[0]],
         "decode": ["--kv-cache-size", pool_bytes, "--tensor-parallel-size", layout.ranks[1]],
     }
+    if layout.engine == "vllm" and layout.ranks[1] == 1:
+        own["decode"].append("--async-scheduling")  # as on a GPU
     kernels = ["native", "torch"][: layout.nodes_per_role]  # so that KV also goes from one layout to the other
     with Cluster(tiny_vlm, engine=layout.engine) as cluster:
         nodes = [(role, *common, *flags, "--kernels", kind) for role, flags in own.items() for kind in kernels]
