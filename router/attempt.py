@@ -65,6 +65,8 @@ class Attempt:
         transport: Transport,
     ) -> None:
         self.cached_tokens = 0
+        self.suspects: set[str] = set()
+        """After a failed transfer, the ids of the nodes that may be to blame."""
         self._id = secrets.randbits(63)
         self._team = team
         self._transport = transport
@@ -127,6 +129,7 @@ class Attempt:
             case protocol.Preempted():
                 self._events.put_nowait(PreemptedError())
             case protocol.Failed(kind=FailureKind.TRANSFER):
+                self.suspects = {each.status.id for each in (node, self._prefill, self._decode) if each}
                 self._events.put_nowait(InterruptedAttemptError(f"on {node}, {message.reason}"))
             case protocol.Failed(kind=kind):
                 status = {FailureKind.OVERLOADED: 503, FailureKind.TOO_LARGE: 400}.get(kind, 500)

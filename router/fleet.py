@@ -3,13 +3,13 @@
 import asyncio
 import logging
 import socket
+from collections import Counter
 from contextlib import suppress
 from dataclasses import dataclass
 
 from common.models.identity import ModelId
 from common.node.address import Address
-from common.node.protocol import Role
-from common.node.settings import EngineName
+from common.node.protocol import HostedModel, Role
 from router.errors import RequestError
 from router.node import Node
 
@@ -21,10 +21,19 @@ _RECONNECT_DELAY_S = 0.1
 
 @dataclass(frozen=True)
 class Team:
-    """Ready nodes, by role and id, that have the same weights in the same dtype, and the same engine."""
+    """Ready nodes, by role and id, that have the same weights in the same dtype, and the same engine and KV format."""
 
     nodes: dict[Role, dict[str, Node]]
     max_tokens: int
+
+    def least_suspect(self, suspicions: Counter[str]) -> "Team":
+        """Of each role, the nodes that took part in the fewest of a request's failed transfers."""
+
+        def best(nodes: dict[str, Node]) -> dict[str, Node]:
+            fewest = min((suspicions[id_] for id_ in nodes), default=0)
+            return {id_: node for id_, node in nodes.items() if suspicions[id_] == fewest}
+
+        return Team({role: best(nodes) for role, nodes in self.nodes.items()}, self.max_tokens) if suspicions else self
 
 
 class Fleet:
@@ -65,29 +74,29 @@ class Fleet:
         return self.team(model, needs_encoder)
 
     def _form_teams(self, model: ModelId) -> list[Team]:
-        by_variant: dict[str, list[tuple[Node, int | None]]] = {}
-        for node in self.nodes:
-            if hosted := node.hosted(model):
-                by_variant.setdefault(hosted.variant, []).append((node, hosted.max_tokens))
-        groups = [
-            [(node, limit) for node, limit in members if node.status.engine in (None, engine)]
-            for members in by_variant.values()
-            for engine in EngineName
-        ]
+        serving = [(node, hosted) for node in self.nodes if (hosted := node.hosted(model))]
+        groups: dict[str, list[tuple[Node, HostedModel]]] = {}
+        for node, hosted in serving:
+            if node.status.role is not Role.ENCODE:
+                if (kind := _kind(node, hosted)) not in groups:
+                    encoders = [(n, h) for n, h in serving if n.status.role is Role.ENCODE]
+                    groups[kind] = [(n, h) for n, h in encoders if h.variant == hosted.variant]
+                groups[kind].append((node, hosted))
+        if len(groups) > 1 or len({hosted.variant for _, hosted in serving}) > 1:
+            log.warning("only the largest set of alike nodes gets work: %s", _kinds(serving))
         return [
             Team(
                 {role: {n.status.id: n for n, _ in members if n.status.role is role} for role in Role},
-                min((limit for _, limit in members if limit), default=0),
+                min(hosted.max_tokens for _, hosted in members if hosted.max_tokens),
             )
-            for members in sorted(groups, key=len, reverse=True)
+            for members in sorted(groups.values(), key=len, reverse=True)
         ]
 
     def _explain(self, model: ModelId, roles: list[Role]) -> str:
         serving = [(node, hosted) for node in self.nodes if (hosted := node.hosted(model))]
         missing = [role for role in roles if not any(node.status.role is role for node, _ in serving)]
         if not missing:
-            variants = "; ".join(f"{n} has {hosted.variant} {n.status.engine or ''}".strip() for n, hosted in serving)
-            return f"the nodes differ in dtype, weights or engine: {variants}"
+            return f"the nodes differ in dtype, weights, engine or KV format: {_kinds(serving)}"
         others = [
             f"; {node} serves {node.status.models[0].id}" if node.status.models else f"; {node} is loading"
             for node in self.nodes
@@ -131,3 +140,11 @@ class Fleet:
         self._teams.clear()
         self._changed.set()
         self._changed = asyncio.Event()
+
+
+def _kind(node: Node, hosted: HostedModel) -> str:
+    return " ".join(filter(None, (hosted.variant, node.status.engine, hosted.kv_format)))
+
+
+def _kinds(serving: list[tuple[Node, HostedModel]]) -> str:
+    return "; ".join(f"{node} has {_kind(node, hosted)}" for node, hosted in serving)

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+from collections import Counter
 from collections.abc import AsyncGenerator
 from dataclasses import dataclass, field
 
@@ -39,10 +40,10 @@ class Generator:
         Preemption and failover are one operation: submit the prompt and the output so far again.
         """
         prompt, output, settings = answer.prompt, answer.token_ids, self._settings
-        interruptions = 0
+        interruptions, suspicions = 0, Counter[str]()
         while True:
             team = await self._fleet.wait_for_team(prompt.model, needs_encoder=bool(prompt.pieces))
-            attempt = Attempt(team, prompt, output, sampling, arrival_ns, settings.transport)
+            attempt = Attempt(team.least_suspect(suspicions), prompt, output, sampling, arrival_ns, settings.transport)
             try:
                 while True:
                     output.append(await attempt.next_token(settings.stall_timeout_s))
@@ -53,6 +54,7 @@ class Generator:
                 continue
             except InterruptedAttemptError as error:
                 interruptions += 1
+                suspicions.update(attempt.suspects)
                 if interruptions > _MAX_INTERRUPTIONS:
                     message = f"the request failed {interruptions} times; last: {error}"
                     raise RequestError(message, status=503, code="interrupted") from error

@@ -57,7 +57,9 @@ class Node:
         return {
             **{name: getattr(status, name) for name in fields},
             "address": str(self.address),
-            "models": [{**msgspec.structs.asdict(m.id), "variant": m.variant} for m in status.models],
+            "models": [
+                {**msgspec.structs.asdict(m.id), "variant": m.variant, "kv_format": m.kv_format} for m in status.models
+            ],
             **msgspec.structs.asdict(status.load),
         }
 

@@ -49,6 +49,8 @@ class HostedModel(msgspec.Struct, frozen=True):
     """The dtype and a digest of the weights. Nodes work together only when theirs are equal."""
     max_tokens: int | None = None
     """The longest sequence that fits the context and this node's pool."""
+    kv_format: str | None = None
+    """What else an engine's KV depends on. Prefill hands over only to a decode node with the same."""
 
 
 class Load(msgspec.Struct):

@@ -50,6 +50,7 @@ class NodeServer(ABC):
     role: ClassVar[Role]
     transports: Transports
     inbox: Inbox
+    kv_format: str | None = None
 
     def __init__(self, settings: NodeSettings) -> None:
         self.counters: Counter[str] = Counter()
@@ -93,7 +94,7 @@ class NodeServer(ABC):
         self.transports = self.open_transports(compute)
         self.inbox = Inbox(self.transports)
         max_tokens = await self.start(checkpoint, weights, compute)
-        self._model = HostedModel(checkpoint.id, f"{compute.dtype_name} {weights.digest}", max_tokens)
+        self._model = HostedModel(checkpoint.id, f"{compute.dtype_name} {weights.digest}", max_tokens, self.kv_format)
         gc.freeze()  # or a full collection walks all of torch and transformers between two tokens
         log.info("ready on %s: %s", Address(settings.host, settings.port), compute)
         while True:

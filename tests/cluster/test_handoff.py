@@ -14,7 +14,7 @@ from common.node.address import Address
 from common.transfer.messages import Fail, Ticket, new_room
 from common.vllm_engine.job import Handoff
 from support import tiny
-from support.cluster import eventually, frozen
+from support.cluster import Cluster, eventually, frozen
 from support.media import picture, user
 from support.session import session
 
@@ -90,3 +90,15 @@ def test_prefill_starts_before_the_embeddings_have_come(cluster, reference):
             answer = pool.submit(cluster.chat, messages)
             eventually(lambda: cluster.count("prefill", "tokens_computed") > before)
         reference.check(answer.result(), messages, 16)
+
+
+def test_a_retry_avoids_the_node_whose_transfer_failed(tiny_vlm, reference):
+    nodes = [("prefill", "shm"), ("decode", "tcp"), ("decode", "shm")]
+    batch = [user(f"Question {number}") for number in range(12)]
+    with Cluster(tiny_vlm) as cluster:
+        cluster.start_roles(
+            [(role, "--dtype", "float32", "--device", "cpu", "--transport", kind) for role, kind in nodes]
+        )
+        for messages, completion in zip(batch, cluster.chat_at_once(batch, 40), strict=True):
+            reference.check(completion, messages, 40)
+        assert 0 < cluster.log().count("resuming a request") <= len(batch)
