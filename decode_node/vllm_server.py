@@ -54,7 +54,9 @@ class VllmDecodeServer(VllmServer):
 
     def apply(self, report: Report) -> None:
         for attempt in (*report.failed, *report.stalled):
-            self.fail(attempt, FailureKind.TRANSFER, "the KV did not arrive: vLLM could not read it")
+            self.fail(
+                attempt, FailureKind.TRANSFER, "the KV did not arrive: vLLM could not read it; see that node's log"
+            )
         for attempt in (*report.received, *report.tokens):  # a prompt that was cached here needs no read
             if (request := self._requests.get(attempt)) and not request.has_kv:
                 request.has_kv = True

@@ -1,11 +1,13 @@
 """vLLM's engine core, stepped by a node. Every method belongs to the compute thread."""
 
+import json
 from collections.abc import Callable
 from socket import socket
 from typing import Any
 
 import msgspec
 import torch
+from blake3 import blake3
 from vllm.multimodal.inputs import (
     MultiModalBatchedField,
     MultiModalFeatureSpec,
@@ -17,6 +19,9 @@ from vllm.v1.engine import EngineCoreRequest, FinishReason
 from vllm.v1.engine.core import EngineCore
 from vllm.v1.executor import Executor
 
+from common.engine.sampling_params import SamplingParams
+from common.models.identity import ModelId
+from common.node.protocol import Generation
 from common.vllm_engine.job import Job, Report
 from common.vllm_engine.rank import POSITIONS
 from common.vllm_engine.rank_messages import RankSetup
@@ -32,6 +37,7 @@ class VllmEngine:
             workers.collective_rpc("triptych_prepare", args=(ranks and msgspec.msgpack.encode(ranks),))
             return workers
 
+        meaning = _meaning_of_kv(config)  # loading the model may change its config
         config.scheduler_config.get_scheduler_cls().side_channel = side_channel
         self._core = EngineCore(config, executor, log_stats=False, executor_fail_callback=on_death)
         self._scheduler = self._core.scheduler
@@ -40,6 +46,18 @@ class VllmEngine:
         self.blocks: int = self._pool.get_num_free_blocks()
         self.vocabulary: int = config.model_config.get_vocab_size()
         self.max_tokens: int = min(config.model_config.max_model_len, self.blocks * config.cache_config.block_size)
+        (handshake,) = self._core.model_executor.get_kv_connector_handshake_metadata()[0].values()
+        digest = blake3(f"{meaning} {handshake.compatibility_hash}".encode()).hexdigest(4)
+        cache = config.cache_config
+        self.kv_format = f"block-size={cache.block_size} kv-cache-dtype={cache.cache_dtype} config={digest}"
+
+    def warm_up(self, model: ModelId) -> None:
+        """vLLM compiles some operations at their first use, and for a single token again."""
+        work = Generation(0, model, [0, 0], 2, SamplingParams(2), 0)
+        self.add(Job(work, work.token_ids, 2, [], None, None))
+        while self._scheduler.has_unfinished_requests():
+            self.step()
+        self.remove(work.attempt)
 
     def add(self, job: Job) -> None:
         request_id = str(job.work.attempt)
@@ -94,6 +112,16 @@ class VllmEngine:
         report.must_poll = self._scheduler.must_poll or bool(has_stopped)
         report.blocks_used = self.blocks - self._pool.get_num_free_blocks()
         return report
+
+
+def _meaning_of_kv(config: Any) -> str:
+    """vLLM's own check leaves these out, and would decode from KV that another model computed."""
+    model = config.model_config
+    text = model.hf_text_config.to_dict() | {"_name_or_path": ""}
+    rope = text.get("rope_parameters") or {}
+    is_long = rope.get("rope_type") == "longrope" and model.max_model_len  # which chooses between two tables
+    facts = text, is_long, model.quantization, model.quantization_config, model.disable_sliding_window
+    return json.dumps(facts, default=str)
 
 
 def _features(job: Job) -> list[Any]:

@@ -1,9 +1,11 @@
 """Turns a node's settings into vLLM's environment and configuration."""
 
 import os
+import secrets
 import shlex
 from importlib import metadata
 from importlib.util import find_spec
+from pathlib import Path
 from typing import Any, NoReturn
 
 import torch
@@ -37,11 +39,13 @@ def prepare_environment(settings: KvSettings) -> None:
     if first := settings.device.partition(":")[2]:
         visible = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(torch.cuda.device_count()))))
         os.environ["CUDA_VISIBLE_DEVICES"] = ranks_first(visible, int(first), settings.tensor_parallel_size)
+    if "VLLM_LOGGING_LEVEL" not in os.environ:
+        os.environ.setdefault("VLLM_LOGGING_CONFIG_PATH", str(Path(__file__).with_name("logging.json")))
     threads = max(1, (settings.threads or usable_cores()) // settings.tensor_parallel_size)
     for name, value in {
         "VLLM_NO_USAGE_STATS": "1",
-        "VLLM_LOGGING_LEVEL": "WARNING",
         "VLLM_HOST_IP": "127.0.0.1",  # a node's ranks are on one host
+        "PYTHONWARNINGS": "ignore:resource_tracker,ignore::FutureWarning",  # it unlinks the ranks' memory, as it should
         "GLOO_SOCKET_IFNAME": "lo",
         "VLLM_CPU_OMP_THREADS_BIND": "nobind",  # the roles may share cores
         "OMP_NUM_THREADS": str(threads),
@@ -101,6 +105,7 @@ def engine_config(
         "kv_cache_memory_bytes": settings.kv_cache_size
         or (host_pool_bytes() if compute.device.type == "cpu" else None),
         "gpu_memory_utilization": settings.gpu_memory_share,
+        "seed": secrets.randbits(31),  # or every node would draw the same numbers for unseeded requests
         "max_model_len": -1,  # the model's context, or what the pool holds
         "block_size": 32 if compute.device.type == "cpu" else None,
     }
@@ -122,7 +127,7 @@ def _parse(text: str, defaults: dict[str, Any], ours: dict[str, Any]) -> Any:
     def refuse(message: str) -> NoReturn:
         raise StartupError(f"vLLM's options: {message}")
 
-    parser = EngineArgs.add_cli_args(FlexibleArgumentParser())
+    parser = EngineArgs.add_cli_args(FlexibleArgumentParser(allow_abbrev=False))
     parser.error = refuse
     parser.set_defaults(**defaults)
     plain, given = parser.parse_args([]), parser.parse_args(shlex.split(text))

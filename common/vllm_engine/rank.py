@@ -1,9 +1,12 @@
 """What runs inside each of vLLM's workers: it fits the model to embeddings and positions that come from outside."""
 
+import os
+import signal
 from collections.abc import Callable
 from copy import copy
 from dataclasses import dataclass, field
 from functools import partial
+from pathlib import Path
 from typing import Any, ClassVar
 
 import msgspec
@@ -57,6 +60,8 @@ class RankExtension:
     def triptych_prepare(self: Any, setup: bytes | None) -> None:
         """Runs after the weights are loaded, and before anything is compiled or the KV pool is sized."""
         calm_other_agents()
+        if self.parallel_config.world_size > 1:
+            _make_killable()
         base_worker.compute_nixl_compatibility_hash = _hash_without_path
         self.determine_available_memory = partial(_size_pool, self, self.determine_available_memory)
         model = self.get_model()
@@ -66,6 +71,14 @@ class RankExtension:
             rank = msgspec.msgpack.decode(setup, type=RankSetup)
             EmbeddingConnector.inbox = RankInbox(rank, self.model_config.dtype, self.device)
             _restore_deepstack(model, rank.width, self.vllm_config, self.device)
+
+
+def _make_killable() -> None:
+    """vLLM's orderly end of a rank takes many seconds. Only the names of its CPU ranks' memory would outlast it."""
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    if group := os.environ.get("VLLM_DIST_IDENT"):
+        for path in Path("/dev/shm").glob(f"{group}-*-cpushm_*"):  # all ranks have mapped these by now
+            path.unlink(missing_ok=True)
 
 
 def _hash_without_path(config: Any, *arguments: Any, **options: Any) -> Any:

@@ -5,6 +5,7 @@ import logging
 import os
 from abc import abstractmethod
 from collections.abc import Callable
+from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -61,11 +62,15 @@ class VllmServer(NodeServer):
 
             is_prefill = self.role is Role.PREFILL
             config = engine_config(self.kv_settings, checkpoint, compute, is_prefill=is_prefill, defaults=defaults)
-            return VllmEngine(config, ranks, self._side_channel, _exit_with_rank)
+            with TemporaryDirectory(prefix="triptych-") as sockets:  # the ranks need the names only to connect
+                os.environ["VLLM_RPC_BASE_PATH"] = sockets
+                engine = VllmEngine(config, ranks, self._side_channel, _exit_with_rank)
+                engine.warm_up(checkpoint.id)
+            return engine
 
         try:
             self.engine = await self.on_compute_thread(load)
-        except ValueError as error:  # as vLLM refuses a configuration
+        except (ValueError, RuntimeError) as error:  # as vLLM refuses a configuration, or lacks a kernel or memory
             raise StartupError(f"vLLM cannot start: {error}") from error
         except Exception as error:
             if type(error) is Exception:  # as it reports a rank, which has logged its own cause
@@ -73,6 +78,7 @@ class VllmServer(NodeServer):
             raise
         if shortfall := rdma_shortfall():
             self.transports.note_fallback(shortfall)
+        self.kv_format = self.engine.kv_format
         return self.engine.max_tokens
 
     def command(self, call: Callable[[], None], then: Callable[[], None] | None = None) -> None:

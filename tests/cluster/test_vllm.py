@@ -41,6 +41,18 @@ def test_a_taken_side_channel_port_is_named(tiny_vlm):
         assert f"cannot listen on 127.0.0.1:{port}" in cluster.log()
 
 
+def test_decode_never_gets_kv_that_it_would_misread(tiny_vlm):
+    """vLLM's own check lets both of these through, and the answers are wrong."""
+    rope = '{"text_config": {"rope_parameters": {"rope_type": "linear", "factor": 4.0, "rope_theta": 10000.0}}}'
+    options = [("prefill",), ("decode", "--block-size", 64), ("decode", "--hf-overrides", rope)]
+    with Cluster(tiny_vlm, engine="vllm") as cluster:
+        nodes = [("encode",)] + [(*each, "--kv-cache-size", "4MiB") for each in options]
+        cluster.start_roles([(*each, "--dtype", "float32") for each in nodes], "--node-wait-s", 1)
+        for response in (cluster.http.get("/ready"), cluster.post(user("Hello"))):
+            assert response.status_code == 503 and "block-size=64" in response.json()["error"]["message"]
+        assert len({node["models"][0]["kv_format"] for node in cluster.nodes() if node["engine"]}) == 3
+
+
 def test_a_node_and_its_ranks_end_together(tiny_vlm):
     with Cluster(tiny_vlm, engine="vllm") as cluster:
         for role in ("prefill", "decode"):
