@@ -1,4 +1,4 @@
-"""Compiles kernels.c for this host on first use, so that the package itself needs no compiler."""
+"""Compiles our C files for this host on first use, so that the package itself needs no compiler."""
 
 import ctypes
 import os
@@ -10,7 +10,6 @@ from pathlib import Path
 
 from blake3 import blake3
 
-_SOURCE = Path(__file__).with_name("kernels.c")
 _FLAGS = ["-O3", "-march=native", "-ffp-contract=fast", "-fno-math-errno", "-fopenmp", "-fPIC"]
 
 
@@ -18,19 +17,20 @@ class KernelsUnavailableError(Exception):
     """The native kernels cannot run this model here. The message says why."""
 
 
-def load_library(defines: Sequence[str]) -> ctypes.CDLL:
+def load_library(name: str, defines: Sequence[str] = ()) -> ctypes.CDLL:
+    source = Path(__file__).with_name(name)
     command = [*shlex.split(os.environ.get("CC", "cc")), *_FLAGS, *defines]
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "triptych"
     try:
         # The compiler's macros name its version and this processor's features, so hosts can share a cache.
         macros = _run([*command, "-dM", "-E", "-x", "c", os.devnull])
-        digest = blake3(_SOURCE.read_bytes() + macros + shlex.join(command).encode()).hexdigest(12)
-        library = cache / f"kernels-{digest}.so"
+        digest = blake3(source.read_bytes() + macros + shlex.join(command).encode()).hexdigest(12)
+        library = cache / f"{source.stem}-{digest}.so"
         if not library.exists():
             cache.mkdir(parents=True, exist_ok=True)
             with tempfile.TemporaryDirectory(dir=cache) as folder:
                 built = Path(folder, library.name)
-                _run([*command, "-shared", str(_SOURCE), "-o", str(built), "-lm"])
+                _run([*command, "-shared", str(source), "-o", str(built), "-lm"])
                 built.replace(library)
         return ctypes.CDLL(str(library))
     except OSError as error:

@@ -28,7 +28,7 @@ class Kernels:
             raise KernelsUnavailableError("they support only bfloat16 and float32")
         self.dtype = dtype
         self.pair = 4 // dtype.itemsize
-        self.library = load_library([f"-DBFLOAT16={int(dtype == torch.bfloat16)}", *defines])
+        self.library = load_library("kernels.c", [f"-DBFLOAT16={int(dtype == torch.bfloat16)}", *defines])
         p, i = c_void_p, c_int
         self.library.run_linear.argtypes = (p, p, i, i, p, i)
         self.library.run_attention.argtypes = (p, p, p, i, i, i, c_float, p, i)

@@ -12,7 +12,8 @@ from common.transfer.producer import Producer
 from common.transfer.transports import Transports, choose_transport
 from common.wire import Frame
 
-_PART_BYTES = 4 << 20  # where the consumer's event loop does the copying
+# Where the consumer's event loop does the copying, a part should hold it up for only a few milliseconds.
+_PART_BYTES = {Transport.TCP: 4 << 20, Transport.SHM: 32 << 20}
 
 
 class Outbox:
@@ -81,7 +82,7 @@ class Outbox:
             pool.count, pool.page_bytes, pool.layout, self.nixl_handle if transport is Transport.NIXL else handle
         )
         is_copied_by_host = origin.handle is None or isinstance(origin.handle, ArenaHandle)
-        step = max(1, _PART_BYTES // pool.page_bytes if is_copied_by_host else len(message.pages))
+        step = max(1, _PART_BYTES[transport] // pool.page_bytes if is_copied_by_host else len(message.pages))
         for start in range(0, max(len(message.pages), 1), step):
             pages = message.pages[start : start + step]
             last = message.last and start + step >= len(message.pages)

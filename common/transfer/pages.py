@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from common.kernels.copy import host_copier
 from common.transfer.arena import create_arena, memory_domain
 from common.transfer.device import SideCopy, host_buffer
 from common.transfer.messages import ArenaHandle
@@ -42,7 +43,7 @@ class Pages:
         else:
             memory = mmap.mmap(-1, count * page_bytes, flags=mmap.MAP_PRIVATE)
         self.data = torch.frombuffer(memory, dtype=torch.uint8).view(count, page_bytes)
-        self._host = self.data.numpy()
+        self._host, self._copy = self.data.numpy(), host_copier()
 
     def read(self, pages: list[int]) -> list[memoryview]:
         """On a CPU these are the pages themselves."""
@@ -63,7 +64,7 @@ class Pages:
                 pages = slice(targets[index], targets[index] + len(source))
                 index += len(source)
                 if self._host is not None:
-                    self._host[pages] = source
+                    self._copy(self._host[pages], np.asarray(source))
                 else:
                     self.data[pages].copy_(self._staged(source), non_blocking=True)
         return copy

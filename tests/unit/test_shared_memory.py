@@ -1,8 +1,12 @@
 import os
 from pathlib import Path
 
+import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
+from common.kernels.copy import host_copier
 from common.transfer import segments
 from common.transfer.arena import create_arena, map_arena
 from common.transfer.messages import ArenaHandle
@@ -43,3 +47,12 @@ def test_an_arena_is_shared_and_read_only():
     view = map_arena(handle)
     memory[5] = 42
     assert view[5] == 42 and view.readonly
+
+
+@given(st.integers(0, 70), st.integers(0, 70), st.sampled_from([0, 1 << 18, 1 << 19]), st.integers(0, 20_000))
+def test_the_host_copy_moves_exactly_its_bytes_at_any_alignment(to, start, base, extra):
+    size = base + extra
+    source = np.random.default_rng(size).integers(1, 256, start + size, np.uint8)[start:]
+    target = np.zeros(to + size + 100, np.uint8)
+    host_copier()(target[to : to + size], source)
+    assert np.array_equal(target, np.pad(source, (to, 100)))
