@@ -38,9 +38,6 @@ class Ranks:
         self._pulls: dict[int, _Pull] = {}
         self.have_joined = asyncio.Event()
 
-    def __len__(self) -> int:
-        return len(self._pulls)
-
     def pull(
         self, ticket: Ticket, pages: list[int], on_closed: Callable[[str | None], None], on_settled: Callable[[], None]
     ) -> None:

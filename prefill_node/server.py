@@ -18,6 +18,7 @@ from common.node.server import NodeServer, OverloadedError
 from common.transfer.device import exit_if_faulted
 from common.transfer.embeddings import EmbeddingPool, pool_pages
 from prefill_node.inputs import Media, read_media
+from prefill_node.kv_rooms import KvRooms
 from prefill_node.prompt import Piece, Prompt, block_keys
 from prefill_node.scheduler import Chunk, PrefillScheduler
 from prefill_node.settings import PrefillSettings
@@ -40,7 +41,6 @@ class PrefillServer(NodeServer):
         super().__init__(settings)
         self.settings = settings
         self._requests: dict[int, _Request] = {}
-        self._attempt_by_room: dict[int, int] = {}
 
     async def start(self, checkpoint: Checkpoint, weights: Weights, compute: Compute) -> int:
         settings, width, dtype = self.settings, checkpoint.embedding_width, compute.dtype
@@ -51,7 +51,7 @@ class PrefillServer(NodeServer):
         self._engine = engine = await self.on_compute_thread(load)
         self._salt = msgspec.msgpack.encode((checkpoint.id, compute.dtype_name, weights.digest))
         self._scheduler = PrefillScheduler(BlockPool(engine.blocks), BlockPool(pages), chunk_tokens)
-        self._rooms = self.open_outbox(engine.kv, self._kv_room_closed).rooms
+        self._rooms = KvRooms(self, engine.kv)
         self.transports.register(self._embeddings)
         return engine.max_tokens
 
@@ -62,9 +62,7 @@ class PrefillServer(NodeServer):
             raise OverloadedError
         message.check(self._engine.shape.vocabulary, self._engine.max_tokens)
         media = read_media(message, frames, self._embeddings.count)
-        if message.kv:
-            self._rooms.open(message.kv.bootstrap_room)
-            self._attempt_by_room[message.kv.bootstrap_room] = message.attempt
+        self._rooms.open(message)
         keys = block_keys(self._salt, message.token_ids, media.pieces, media.mrope_positions)
         prompt = Prompt(message.attempt, message.arrival_ns, message.token_ids, media.pieces, keys)
         self._requests[message.attempt] = _Request(message, prompt, media)
@@ -78,9 +76,7 @@ class PrefillServer(NodeServer):
         for piece, ticket in request.media.tickets.items():
             if piece.pages:
                 self.inbox.leave(ticket.bootstrap_room, reason)
-        if request.work.kv:
-            del self._attempt_by_room[request.work.kv.bootstrap_room]
-            self._rooms.abort(request.work.kv.bootstrap_room, reason)
+        self._rooms.abort(request.work, reason)
         self._scheduler.release(request.prompt)
 
     async def step(self) -> bool:
@@ -171,14 +167,6 @@ class PrefillServer(NodeServer):
         prompt = request.prompt
         last = prompt.computed == len(prompt.tokens)
         complete = len(prompt.blocks) if last else prompt.computed // BLOCK_TOKENS
-        if request.work.kv and complete > request.offered_blocks:
-            self._rooms.offer(request.work.kv.bootstrap_room, prompt.blocks[request.offered_blocks : complete], last)
+        if complete > request.offered_blocks:
+            self._rooms.offer(request.work, prompt.blocks[request.offered_blocks : complete], last)
             request.offered_blocks = complete
-
-    def _kv_room_closed(self, room: int, failure: str | None) -> None:
-        attempt = self._attempt_by_room.get(room)
-        if attempt is not None and failure:
-            self.fail(attempt, FailureKind.TRANSFER, f"could not hand over the KV: {failure}")
-        elif attempt is not None:
-            self.drop(attempt, "the KV was handed over")
-        self.changed()

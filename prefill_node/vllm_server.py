@@ -19,6 +19,7 @@ from common.vllm_engine.job import Handoff, Job, Place, Report
 from common.vllm_engine.rank_messages import RankSetup
 from common.vllm_engine.server import VllmServer
 from prefill_node.inputs import Media, read_media
+from prefill_node.kv_rooms import KvRooms
 from prefill_node.prompt import Piece
 from prefill_node.ranks import Ranks
 from prefill_node.settings import PrefillSettings
@@ -40,7 +41,6 @@ class VllmPrefillServer(VllmServer):
         self.settings = settings
         self._requests: dict[int, _Request] = {}
         self._waiting: dict[int, _Request] = {}  # for embedding pages
-        self._attempt_by_room: dict[int, int] = {}
 
     async def start(self, checkpoint: Checkpoint, weights: Weights, compute: Compute) -> int:
         settings, width, setup = self.settings, checkpoint.embedding_width, None
@@ -48,7 +48,7 @@ class VllmPrefillServer(VllmServer):
         if checkpoint.has_tower:
             self._ranks = Ranks(settings.tensor_parallel_size, self.transports)
             setup = RankSetup(self._ranks.endpoint, self._pages.total, width, settings.transport, settings.host)
-        self._rooms = self.open_outbox(None, self._kv_room_closed).rooms
+        self._rooms = KvRooms(self, None, partial(self.transports.note_used, Transport.NIXL))
         chunk_tokens = settings.chunk_tokens_on(compute.device.type)
         max_tokens = await self.start_engine(checkpoint, compute, setup, max_num_batched_tokens=chunk_tokens)
         if setup:
@@ -63,9 +63,7 @@ class VllmPrefillServer(VllmServer):
         message.check(self.engine.vocabulary, self.engine.max_tokens)
         media = read_media(message, frames, self._pages.total)
         request = _Request(message, media, [_place(piece, media) for piece in media.pieces])
-        if message.kv:
-            self._rooms.open(message.kv.bootstrap_room)
-            self._attempt_by_room[message.kv.bootstrap_room] = message.attempt
+        self._rooms.open(message)
         self._requests[message.attempt] = request
         if media.pieces:
             self._waiting[message.attempt] = request
@@ -77,9 +75,7 @@ class VllmPrefillServer(VllmServer):
         request = self._requests.pop(attempt, None)
         if request is None:
             return
-        if request.work.kv:  # before the blocks are freed, so that no copy of them is confirmed
-            del self._attempt_by_room[request.work.kv.bootstrap_room]
-            self._rooms.abort(request.work.kv.bootstrap_room, reason)
+        self._rooms.abort(request.work, reason)
         for index in request.asked:
             self._ranks.leave(request.media.tickets[request.media.pieces[index]].bootstrap_room, reason)
         if self._waiting.pop(attempt, None):
@@ -121,15 +117,15 @@ class VllmPrefillServer(VllmServer):
         self.command(partial(self.engine.add, job))
 
     def _ask(self, request: _Request, computed: int) -> None:
-        attempt, pieces = request.work.attempt, list(request.media.tickets.items())
+        attempt, media = request.work.attempt, request.media
         needed = [i for i, place in enumerate(request.places) if place.stop > computed and i not in request.asked]
         if needed:
             self.reply(Need(attempt, needed, self._ranks.count))
         for index in needed:
-            piece, ticket = pieces[index]
+            piece = media.pieces[index]
             on_closed = partial(self._embedding_closed, attempt, index, piece.pages)
             try:
-                self._ranks.pull(ticket, piece.pages, on_closed, partial(self._release, piece.pages))
+                self._ranks.pull(media.tickets[piece], piece.pages, on_closed, partial(self._release, piece.pages))
             except ValueError as error:
                 self.fail(attempt, FailureKind.INVALID, str(error))
                 return
@@ -149,7 +145,7 @@ class VllmPrefillServer(VllmServer):
         if work.kv and connector:
             connector["remote_host"] = work.kv.bootstrap_host  # vLLM knows only the address that it listens on
             ticket = msgspec.msgpack.encode(Handoff(work.kv, request.places, connector))
-            self._rooms.offer(work.kv.bootstrap_room, [], last=True)
+            self._rooms.offer(work, [], last=True)
         self.reply(Admitted(work.attempt, cached_tokens, ticket))
         self.emit([(work.attempt, len(work.token_ids) - work.prompt_tokens, token)])
         if not work.kv:
@@ -165,14 +161,6 @@ class VllmPrefillServer(VllmServer):
         self._pages.release(pages)
         self._admit()
         self.changed()
-
-    def _kv_room_closed(self, room: int, failure: str | None) -> None:
-        attempt = self._attempt_by_room.get(room)
-        if attempt is not None and failure:
-            self.fail(attempt, FailureKind.TRANSFER, f"could not hand over the KV: {failure}")
-        elif attempt is not None:
-            self.transports.note_used(Transport.NIXL)
-            self.drop(attempt, "the KV was handed over")
 
 
 def _place(piece: Piece, media: Media) -> Place:
