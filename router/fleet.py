@@ -73,15 +73,19 @@ class Fleet:
                     await self._changed.wait()
         return self.team(model, needs_encoder)
 
+    def _serving(self, model: ModelId) -> list[tuple[Node, HostedModel]]:
+        return [(node, hosted) for node in self.nodes if (hosted := node.hosted(model))]
+
     def _form_teams(self, model: ModelId) -> list[Team]:
-        serving = [(node, hosted) for node in self.nodes if (hosted := node.hosted(model))]
+        serving = self._serving(model)
+        encoders = [(node, hosted) for node, hosted in serving if node.status.role is Role.ENCODE]
         groups: dict[str, list[tuple[Node, HostedModel]]] = {}
         for node, hosted in serving:
             if node.status.role is not Role.ENCODE:
-                if (kind := _kind(node, hosted)) not in groups:
-                    encoders = [(n, h) for n, h in serving if n.status.role is Role.ENCODE]
-                    groups[kind] = [(n, h) for n, h in encoders if h.variant == hosted.variant]
-                groups[kind].append((node, hosted))
+                groups.setdefault(_kind(node, hosted), []).append((node, hosted))
+        for members in groups.values():
+            variant = members[0][1].variant
+            members += [(node, hosted) for node, hosted in encoders if hosted.variant == variant]
         if len(groups) > 1 or len({hosted.variant for _, hosted in serving}) > 1:
             log.warning("only the largest set of alike nodes gets work: %s", _kinds(serving))
         return [
@@ -93,7 +97,7 @@ class Fleet:
         ]
 
     def _explain(self, model: ModelId, roles: list[Role]) -> str:
-        serving = [(node, hosted) for node in self.nodes if (hosted := node.hosted(model))]
+        serving = self._serving(model)
         missing = [role for role in roles if not any(node.status.role is role for node, _ in serving)]
         if not missing:
             return f"the nodes differ in dtype, weights, engine or KV format: {_kinds(serving)}"

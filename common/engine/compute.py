@@ -40,7 +40,7 @@ class Compute:
     @classmethod
     def choose(cls, settings: NodeSettings, checkpoint: Checkpoint) -> Self:
         device = _device(settings.device)
-        dtype: torch.dtype = torch.bfloat16 if settings.dtype is Dtype.AUTO else getattr(torch, settings.dtype)
+        dtype = _preferred_dtype(settings.dtype)
         kernels, fallbacks = None, []
         if settings.kernels is KernelChoice.NATIVE or (settings.kernels is KernelChoice.AUTO and device.type == "cpu"):
             try:
@@ -61,9 +61,8 @@ class Compute:
     def for_vllm(cls, settings: NodeSettings) -> Self:
         """The dtype is the one that an encoder on such a device takes. This leaves CUDA to vLLM's ranks."""
         is_cuda = settings.device != "cpu" and (settings.device != "auto" or torch.cuda.device_count() > 0)
-        dtype = torch.bfloat16 if settings.dtype is Dtype.AUTO else getattr(torch, settings.dtype)
         name = settings.device if ":" in settings.device else "cuda:0" if is_cuda else "cpu"
-        return cls(torch.device(name), dtype, None, [], uses_vllm=True)
+        return cls(torch.device(name), _preferred_dtype(settings.dtype), None, [], uses_vllm=True)
 
     @property
     def activation_dtype(self) -> torch.dtype:
@@ -96,6 +95,10 @@ def prepare_compute_thread(threads: int | None, nice: int) -> None:
         mallopt(_M_MMAP_THRESHOLD, 32 << 20)
         mallopt(_M_TRIM_THRESHOLD, 256 << 20)
         mallopt(_M_TOP_PAD, 64 << 20)
+
+
+def _preferred_dtype(setting: Dtype) -> torch.dtype:
+    return torch.bfloat16 if setting is Dtype.AUTO else getattr(torch, setting)
 
 
 def _device(name: str) -> torch.device:

@@ -115,7 +115,7 @@ def engine_config(
         raise StartupError("--engine vllm cannot hand over the state of a model with recurrent layers")
     if arguments.async_scheduling:  # decode's default on a GPU. On a CPU, vLLM would ignore the flag.
         config.scheduler_config.async_scheduling = True
-    kind = "AsyncHandoffScheduler" if config.scheduler_config.async_scheduling else "SyncHandoffScheduler"
+    kind = "AsyncHandoffScheduler" if config.scheduler_config.async_scheduling else "HandoffScheduler"
     config.scheduler_config.scheduler_cls = f"{_PACKAGE}.scheduler.{kind}"
     return config
 

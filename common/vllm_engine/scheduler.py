@@ -15,7 +15,7 @@ from common.vllm_engine.job import Report
 from common.vllm_engine.rank import Embeddings
 
 
-class _Handoff(Scheduler):
+class HandoffScheduler(Scheduler):
     side_channel: ClassVar[socket]
     """Holds the connector's port until now: vLLM would hang if it were taken."""
 
@@ -98,9 +98,5 @@ class _Handoff(Scheduler):
         self.report.preempted.append(int(request.request_id))
 
 
-class SyncHandoffScheduler(_Handoff):
-    pass
-
-
-class AsyncHandoffScheduler(_Handoff, AsyncScheduler):
+class AsyncHandoffScheduler(HandoffScheduler, AsyncScheduler):
     pass
