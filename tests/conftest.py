@@ -27,6 +27,11 @@ def reference(tiny_vlm):
     return Reference(tiny_vlm)
 
 
+@pytest.fixture(scope="module")
+def llama(tmp_path_factory):
+    return tiny.save_text_model(tmp_path_factory.mktemp("llama"), "llama")
+
+
 def pytest_terminal_summary(terminalreporter):
     if Reference.compared:
         terminalreporter.write_line(

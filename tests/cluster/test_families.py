@@ -114,7 +114,8 @@ class TestQwen3Vl(QwenFamily):
     def test_the_comparison_notices_a_lost_deepstack_level(self, cluster, level):
         wrong = Reference(cluster.model)
         wrong.model.model.visual.deepstack_merger_list[level].register_forward_hook(lambda *call: call[-1] * 0)
-        assert any(wrong.generate(messages, 16)[1] != cluster.tokens(messages) for messages in self.conversations)
+        for messages in self.conversations[1:3]:
+            assert wrong.generate(messages, 16)[1] != cluster.tokens(messages)
 
 
 @pytest.mark.parametrize("engine", [pytest.param("vllm", marks=pytest.mark.vllm)], indirect=True)
@@ -146,6 +147,6 @@ class TestQwen2Audio(Family):
         first = cluster.chat(user(audio_part(audio(sound))))
         sound[-80_000:] = tones(5, seed=1)
         assert cluster.tokens(user(audio_part(audio(sound)))) != first["choices"][0]["token_ids"]
-        assert 1000 <= len(first["prompt_token_ids"]) < 1100
+        assert 1000 <= len(first["prompt_token_ids"]) < 1080
         for seconds, cause in ((0.01, "too short"), (100, "limit of 2048 tokens")):
             assert cause in cluster.post(user(audio_part(audio(tones(seconds))))).json()["error"]["message"]

@@ -72,8 +72,9 @@ def test_alone_with_cold_and_warm_caches(cluster, reference):
         assert warm["usage"]["prompt_tokens_details"]["cached_tokens"] == cacheable
     cluster.settle()
     transport = cluster.layout.transport
-    for role, expected in (("encode", transport), ("decode", "nixl" if cluster.engine == "vllm" else transport)):
-        assert {used for node in cluster.nodes(role) for used in node["transports"]} == {expected}
+    for_kv = "nixl" if cluster.engine == "vllm" else transport
+    for role, expected in (("encode", {transport}), ("prefill", {transport, for_kv}), ("decode", {for_kv})):
+        assert {used for node in cluster.nodes(role) for used in node["transports"]} == expected
     assert cluster.count("encode", "features_inline" if transport == "shm" else "features_shm") == 0
 
 

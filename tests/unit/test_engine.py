@@ -25,11 +25,6 @@ LLAMA3_ROPE = {
 }
 
 
-@pytest.fixture(scope="module")
-def llama(tmp_path_factory):
-    return tiny.save_text_model(tmp_path_factory.mktemp("llama"), "llama")
-
-
 @pytest.mark.parametrize(
     ("model_type", "config"),
     [

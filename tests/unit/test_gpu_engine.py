@@ -26,11 +26,6 @@ def device(request, monkeypatch):
     return request.param
 
 
-@pytest.fixture(scope="module")
-def llama(tmp_path_factory):
-    return tiny.save_text_model(tmp_path_factory.mktemp("llama"), "llama")
-
-
 @pytest.mark.parametrize(
     "config", [{}, {"num_key_value_heads": 4, "head_dim": 8}, {"num_attention_heads": 6, "head_dim": 80}], ids=str
 )
