@@ -1,9 +1,11 @@
 """Decides which sequences hold blocks, and which give them up when the pool is full."""
 
-from bisect import insort
 from dataclasses import dataclass, field
 
 from common.engine.blocks import BlockPool, blocks_for
+from common.scheduling.claim import ANYONE, Claim, Priority
+from common.scheduling.line import Line
+from common.scheduling.memory import by_right, can_all_finish
 
 
 @dataclass(eq=False)
@@ -16,6 +18,8 @@ class Sequence:
     final_length: int
     blocks: list[int] = field(default_factory=list)
     has_kv: bool = False
+    claim: Claim = ANYONE
+    is_resumed: bool = False
 
     @property
     def can_run(self) -> bool:
@@ -23,53 +27,65 @@ class Sequence:
         return self.has_kv and len(self.tokens) > self.prefilled
 
     @property
-    def may_grow(self) -> bool:
-        return len(self.blocks) < blocks_for(self.final_length - 1)  # the last token needs no KV
+    def blocks_to_come(self) -> int:
+        return max(0, blocks_for(self.final_length - 1) - len(self.blocks))  # the last token needs no KV
+
+    @property
+    def needs_block(self) -> bool:
+        return len(self.blocks) < blocks_for(len(self.tokens))
+
+    @property
+    def is_interactive(self) -> bool:
+        return self.claim.priority is Priority.INTERACTIVE
 
 
 class DecodeScheduler:
     def __init__(self, pool: BlockPool, max_batch: int) -> None:
         self.pool = pool
-        self.waiting: list[Sequence] = []
+        self.line = Line[Sequence]()
         self.running: list[Sequence] = []
-        """Sequences that hold blocks, oldest first. Some are still receiving their KV."""
+        """Sequences that hold blocks. Some are still receiving their KV."""
         self._max_batch = max_batch
         self._in_step: dict[Sequence, bool] = {}  # whether each was released meanwhile
 
     def add(self, sequence: Sequence) -> None:
-        insort(self.waiting, sequence, key=_age)
+        cost = 0 if sequence.is_resumed else sequence.final_length
+        self.line.add(sequence, sequence.claim, cost, sequence.arrival_ns)
 
     def admit(self) -> list[Sequence]:
-        """Reserve blocks for the oldest, keeping one spare for each holder so that admission preempts nobody."""
         admitted = []
-        while self.waiting and len(self.running) < self._max_batch:
-            sequence = self.waiting[0]
-            count = blocks_for(sequence.prefilled + 1)
-            spare = sum(other.may_grow for other in self.running)
-            blocks = self.pool.take(count) if count + spare <= self.pool.available else None
-            if blocks is None:
-                break
-            sequence.blocks = blocks
-            insort(self.running, self.waiting.pop(0), key=_age)
+        while (sequence := self.line.next()) and self._has_room(sequence, []):
+            sequence.blocks = self.pool.take(blocks_for(sequence.prefilled + 1)) or []
+            self.line.admit(sequence)
+            self.running.append(sequence)
             admitted.append(sequence)
         return admitted
 
-    def plan(self) -> tuple[list[Sequence], list[Sequence]]:
-        """The batch, and the youngest sequences that were released to make room for it.
+    def evict(self) -> list[Sequence]:
+        """Background sequences that must give their place to an Interactive one."""
+        return self.line.evict(self._has_room)
 
-        Only one that has had a token is preempted, so every attempt makes progress.
+    def plan(self, least: Priority = Priority.BACKGROUND) -> tuple[list[Sequence], list[Sequence]]:
+        """The batch, unless all of it is below `least`, and the sequences that were released to make room for it.
+
+        Only one that has had a token is preempted, so every attempt makes progress. An Interactive one never is:
+        it sits the step out.
         """
-        batch = [sequence for sequence in self.running if sequence.can_run]
-        preempted, index = [], 0
-        while index < len(batch):
-            sequence = batch[index]
-            blocks = self.pool.take(1) if len(sequence.blocks) < blocks_for(len(sequence.tokens)) else []
-            if blocks is None:
-                preempted.append(batch.pop())
-                self.release(preempted[-1])
-            else:
-                sequence.blocks += blocks
-                index += 1
+        ready = [sequence for sequence in self.running if sequence.can_run and sequence not in self.line.evicted]
+        if all(sequence.claim.priority < least for sequence in ready):
+            return [], []
+        if sum(sequence.needs_block for sequence in ready) > self.pool.available:
+            ready = by_right(sorted(ready, key=lambda each: each.arrival_ns), lambda each: each.claim)
+        batch, preempted = [], []
+        for sequence in ready:  # victims come off its end meanwhile
+            if sequence.needs_block and self._is_safe(sequence, 1):
+                while not self.pool.available and not ready[-1].is_interactive and sequence not in preempted:
+                    preempted.append(ready.pop())
+                    self.release(preempted[-1])
+                if sequence not in preempted:
+                    sequence.blocks += self.pool.take(1) or []
+            if not sequence.needs_block:
+                batch.append(sequence)
         self._in_step = dict.fromkeys(batch, False)
         return batch, preempted
 
@@ -82,12 +98,26 @@ class DecodeScheduler:
         return [sequence for sequence, released in batch.items() if not released]
 
     def release(self, sequence: Sequence) -> None:
-        (self.running if sequence.blocks else self.waiting).remove(sequence)
+        self.line.remove(sequence)
+        if sequence.blocks:
+            self.running.remove(sequence)
         if sequence in self._in_step:
             self._in_step[sequence] = True  # the step is writing to its blocks, so `apply` frees them
         else:
             self.pool.release(sequence.blocks)
 
+    def _has_room(self, sequence: Sequence, leaving: list[Sequence]) -> bool:
+        """Each holder keeps one block spare, so that admission preempts nobody."""
+        count, gone = blocks_for(sequence.prefilled + 1), set(leaving)
+        staying = [other for other in self.running if other not in gone]
+        available = self.pool.available + sum(len(other.blocks) for other in leaving)
+        spare = sum(other.blocks_to_come > 0 for other in staying)
+        return len(staying) < self._max_batch and count + spare <= available and self._is_safe(sequence, count)
 
-def _age(sequence: Sequence) -> int:
-    return sequence.arrival_ns
+    def _is_safe(self, sequence: Sequence, count: int) -> bool:
+        if not sequence.is_interactive:
+            return True
+        others = (other for other in self.running if other.is_interactive and other is not sequence)
+        demands = [(other.blocks_to_come, len(other.blocks)) for other in others]
+        demands.append((sequence.blocks_to_come - count, len(sequence.blocks) + count))
+        return can_all_finish(self.pool.total, demands)

@@ -1,6 +1,7 @@
 """The decode node's I/O: KV in, tokens out."""
 
 import logging
+import time
 from dataclasses import dataclass
 from functools import partial
 
@@ -13,14 +14,17 @@ from common.engine.sampler import Sampler
 from common.engine.span import Span
 from common.models.checkpoint import Checkpoint
 from common.models.weights import Weights
-from common.node.protocol import AttemptMessage, Decode, FailureKind, Load, Preempted, Role, Start
+from common.node.protocol import AttemptMessage, Decode, FailureKind, Load, Role, Start
 from common.node.server import NodeServer, OverloadedError
+from common.scheduling.claim import by_priority
 from common.transfer.device import exit_if_faulted
 from common.transfer.messages import Ticket
 from decode_node.scheduler import DecodeScheduler, Sequence
 from decode_node.settings import DecodeSettings
 
 log = logging.getLogger(__name__)
+
+_CALIBRATED_BATCH = 8
 
 
 @dataclass
@@ -41,11 +45,14 @@ class DecodeServer(NodeServer):
     def __init__(self, settings: DecodeSettings) -> None:
         super().__init__(settings)
         self.settings = settings
+        self.max_batch = settings.max_batch
         self._requests: dict[int, _Request] = {}
 
     async def start(self, checkpoint: Checkpoint, weights: Weights, compute: Compute) -> int:
         load = partial(Engine, checkpoint, weights, compute, self.settings, max_batch=self.settings.max_batch)
         self._engine = await self.on_compute_thread(load)
+        steps = [(1, 1), (min(_CALIBRATED_BATCH, self.max_batch), 1)]
+        await self.on_compute_thread(partial(self._engine.calibrate, self.meter, steps))
         self._scheduler = DecodeScheduler(BlockPool(self._engine.blocks), self.settings.max_batch)
         self.transports.register(self._engine.kv)
         return self._engine.max_tokens
@@ -68,16 +75,17 @@ class DecodeServer(NodeServer):
 
     async def step(self) -> bool:
         self._admit()
-        batch, preempted = self._scheduler.plan()
+        for sequence in self._scheduler.evict():
+            self.preempt(sequence.attempt)
+        batch, preempted = self._scheduler.plan(self.least_priority)
         for sequence in preempted:
             del self._requests[sequence.attempt]
-            self.counters["preemptions"] += 1
-            self.reply(Preempted(sequence.attempt))
+            self.preempt(sequence.attempt)
         if not batch:
             return bool(preempted)
-        spans = [self._requests[sequence.attempt].span() for sequence in batch]
+        spans, started_s = [self._requests[sequence.attempt].span() for sequence in batch], time.monotonic()
         try:
-            tokens = dict(zip(batch, await self.on_compute_thread(partial(self._engine.step, spans)), strict=True))
+            tokens = await self.on_compute_thread(partial(self._engine.step, spans))
         except Exception as error:
             log.exception("a step failed")
             exit_if_faulted(self._engine.compute.device)
@@ -85,13 +93,15 @@ class DecodeServer(NodeServer):
                 self.fail(sequence.attempt, FailureKind.INTERNAL, f"its step failed: {error!r}")
             return True
         self.counters.update(steps=1, tokens_computed=len(batch))
+        self.note_step(len(batch), started_s, max(sequence.claim.priority for sequence in batch))
+        drawn = dict(zip(batch, zip(tokens, self._engine.logprobs, strict=True), strict=True))
         emitted = []
         for sequence in self._scheduler.apply():
-            request, token = self._requests[sequence.attempt], tokens[sequence]
+            request, (token, logprobs) = self._requests[sequence.attempt], drawn[sequence]
             if token is None:
                 self.fail(sequence.attempt, FailureKind.INTERNAL, "the model's logits are not finite")
             else:
-                emitted.append((sequence.attempt, len(sequence.tokens) - request.work.prompt_tokens, token))
+                emitted.append((sequence.attempt, len(sequence.tokens) - request.work.prompt_tokens, token, logprobs))
                 self._append(request, token)
         self.emit(emitted)
         return True
@@ -100,13 +110,16 @@ class DecodeServer(NodeServer):
         scheduler = self._scheduler
         return Load(
             running=len(scheduler.running),
-            waiting=len(scheduler.waiting),
+            waiting=len(scheduler.line.waiting),
             kv_blocks_used=scheduler.pool.used,
             kv_blocks_total=scheduler.pool.total,
         )
 
+    def backlog(self) -> list[int]:
+        return by_priority((request.work.claim.priority, 1) for request in self._requests.values())
+
     def _add(self, work: Decode) -> None:
-        if len(self._scheduler.waiting) >= self.settings.max_waiting:
+        if not self._scheduler.line.has_room(work.claim, self.settings.max_waiting):
             raise OverloadedError
         work.check(self._engine.shape.vocabulary, self._engine.max_tokens)
         try:
@@ -115,7 +128,9 @@ class DecodeServer(NodeServer):
             raise ValueError(f"the KV ticket is not from a torch engine: {error}") from error
         final_length = work.prompt_tokens + work.sampling.max_tokens
         sequence = Sequence(work.attempt, work.arrival_ns, work.token_ids, len(work.token_ids), final_length)
-        self._requests[work.attempt] = _Request(work, sequence, ticket, Sampler(work.sampling, work.prompt_tokens))
+        sequence.claim, sequence.is_resumed = work.claim, work.is_resumed
+        sampler = Sampler.of(work.sampling, work.prompt_tokens, self._engine.grammars)
+        self._requests[work.attempt] = _Request(work, sequence, ticket, sampler)
         self._scheduler.add(sequence)
         self._admit()
 

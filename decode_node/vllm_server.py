@@ -9,8 +9,9 @@ import numpy as np
 from common.engine.compute import Compute
 from common.models.checkpoint import Checkpoint
 from common.models.weights import Weights
-from common.node.protocol import AttemptMessage, Decode, FailureKind, Load, Preempted, Role, Start
+from common.node.protocol import AttemptMessage, Decode, FailureKind, Load, Role, Start
 from common.node.server import OverloadedError
+from common.scheduling.claim import by_priority
 from common.transfer.inbox import Destination
 from common.transfer.messages import Transport
 from common.vllm_engine.job import Handoff, Job, Report
@@ -33,6 +34,7 @@ class VllmDecodeServer(VllmServer):
     def __init__(self, settings: DecodeSettings) -> None:
         super().__init__(settings)
         self.settings = settings
+        self.max_batch = settings.max_batch
         self._requests: dict[int, _Request] = {}
 
     async def start(self, checkpoint: Checkpoint, weights: Weights, compute: Compute) -> int:
@@ -49,6 +51,7 @@ class VllmDecodeServer(VllmServer):
 
     def drop(self, attempt: int, reason: str) -> None:
         if request := self._requests.pop(attempt, None):
+            self.holdings.give_back(request.work.claim)
             self.inbox.leave(request.handoff.room.bootstrap_room, reason)
             self.command(partial(self.engine.remove, attempt))
 
@@ -64,12 +67,11 @@ class VllmDecodeServer(VllmServer):
         emitted = []
         for attempt, tokens in report.tokens.items():
             if request := self._requests.get(attempt):
-                emitted += [(attempt, index, token) for index, token in enumerate(tokens, request.next_index)]
+                emitted += [(attempt, index, *drawn) for index, drawn in enumerate(tokens, request.next_index)]
                 request.next_index += len(tokens)
         self.emit(emitted)
         for attempt in report.preempted:
-            self.counters["preemptions"] += 1
-            self.reply(Preempted(attempt))
+            self.preempt(attempt)
 
     def load(self) -> Load:
         running = sum(request.has_kv for request in self._requests.values())
@@ -80,8 +82,11 @@ class VllmDecodeServer(VllmServer):
             kv_blocks_total=self.engine.blocks,
         )
 
+    def backlog(self) -> list[int]:
+        return by_priority((request.work.claim.priority, 1) for request in self._requests.values())
+
     def _add(self, work: Decode) -> None:
-        if len(self._requests) >= self.settings.max_waiting + self.settings.max_batch:
+        if not self.holdings.has_room(work.claim, self.settings.max_waiting + self.settings.max_batch):
             raise OverloadedError
         work.check(self.engine.vocabulary, self.engine.max_tokens)
         try:
@@ -90,6 +95,7 @@ class VllmDecodeServer(VllmServer):
             raise ValueError(f"the KV ticket is not from a vllm engine: {error}") from error
         self.inbox.pull(handoff.room, Destination(None, [], partial(self._room_closed, work.attempt)))
         self._requests[work.attempt] = _Request(work, handoff)
+        self.holdings.take(work.claim)
 
     def _start(self, request: _Request, token: int) -> None:
         work, token_ids = request.work, [*request.work.token_ids, token]

@@ -1,7 +1,7 @@
 """Decides which pieces to fetch and encode, and which embeddings to keep.
 
-Pieces go first come, first served. Features are requested only for the next few, so a burst of images
-waits in the routers as keys and not here as pixels.
+Features are requested only for the next few pieces of each priority, so a burst of images waits in the routers
+as keys and not here as pixels.
 """
 
 from collections import OrderedDict
@@ -10,11 +10,15 @@ from itertools import accumulate
 from typing import Generic, TypeVar
 
 from common.errors import TooLargeError
+from common.scheduling.claim import ANYONE, Claim, Priority, by_priority
+from common.scheduling.line import Line
+from common.scheduling.turns import Turns
 
 F = TypeVar("F")
 
 BATCH_ROWS = 16_384
 """Bounds a batch's activations where a piece is a whole image. A larger piece runs alone."""
+_RUN_ROWS = 2048  # of one request stay together. Two photos that took turns would both be late.
 
 
 @dataclass(eq=False)
@@ -40,7 +44,9 @@ class EncodeScheduler(Generic[F]):
         self._free = list(reversed(range(pages)))
         self._pieces: dict[tuple[bytes, int], Piece[F]] = {}
         self._by_room: dict[int, Piece[F]] = {}
-        self._queued: OrderedDict[Piece[F], None] = OrderedDict()
+        self.line = Line[Piece[F]]()
+        self._turns = Turns()
+        self._run: tuple[int | None, Piece[F] | None, int] = None, None, 0  # its attempt, last piece and rows
         self._active: list[Piece[F]] = []  # these have their pages, but no embedding yet
         self._cached: OrderedDict[Piece[F], None] = OrderedDict()  # encoded and unwanted, oldest first
         self.cached_pages = 0
@@ -51,13 +57,18 @@ class EncodeScheduler(Generic[F]):
 
     @property
     def waiting(self) -> int:
-        return len(self._queued) + len(self._active) - self.running
+        return len(self.line.waiting) + len(self._active) - self.running
 
     @property
     def used_pages(self) -> int:
         return self._total_pages - len(self._free) - self.cached_pages
 
-    def want(self, room: int, key: bytes, rows: int, page_count: int) -> Piece[F]:
+    def backlog(self) -> list[int]:
+        return by_priority((self.line.priority(piece), piece.rows) for piece in (*self.line.waiting, *self._active))
+
+    def want(
+        self, room: int, key: bytes, rows: int, page_count: int, claim: Claim = ANYONE, attempt: int | None = None
+    ) -> Piece[F]:
         """Attach a room to its piece, which may be encoded already."""
         if page_count > self._total_pages:
             raise TooLargeError(f"an embedding of {rows} rows does not fit in --embedding-cache-size")
@@ -66,7 +77,12 @@ class EncodeScheduler(Generic[F]):
         piece = self._pieces.get((key, rows))
         if piece is None:
             piece = self._pieces[key, rows] = Piece(key, rows, page_count)
-            self._queued[piece] = None
+            self._queue(piece, claim, attempt)
+        elif not piece.encoded and claim.priority > self.line.priority(piece):
+            self.line.remove(piece)
+            self._queue(piece, claim, attempt)
+            if piece.pages:
+                self.line.admit(piece)
         elif piece in self._cached:
             del self._cached[piece]
             self.cached_pages -= piece.page_count
@@ -76,8 +92,7 @@ class EncodeScheduler(Generic[F]):
 
     def requests(self) -> list[int]:
         """The rooms whose features should be asked for now."""
-        while self._queued and len(self._active) < self._window:
-            piece = next(iter(self._queued))
+        while piece := self._next():
             if piece.page_count > len(self._free) + self.cached_pages:
                 break  # until consumers have taken what pins the pool
             while piece.page_count > len(self._free):
@@ -85,7 +100,7 @@ class EncodeScheduler(Generic[F]):
                 self.cached_pages -= oldest.page_count
                 self._forget(oldest)
             piece.pages = [self._free.pop() for _ in range(piece.page_count)]
-            del self._queued[piece]
+            self.line.admit(piece)
             self._active.append(piece)
         rooms = []
         for piece in self._active:
@@ -99,8 +114,17 @@ class EncodeScheduler(Generic[F]):
         piece = self._by_room.get(room)
         return piece if piece and piece.supplier == room and not piece.encoded and piece.features is None else None
 
-    def plan(self) -> list[Piece[F]]:
-        ready = [piece for piece in self._active if piece.features is not None][: self._batch]
+    def plan(self, least: Priority = Priority.BACKGROUND) -> list[Piece[F]]:
+        """A batch serves one priority. Background does not slip in while Interactive features are on their way."""
+        priority_of = self.line.priority
+        if any(priority_of(piece) is Priority.INTERACTIVE and piece.features is None for piece in self._active):
+            least = max(least, Priority.BACKGROUND if self._turns.is_overdue(Priority.BACKGROUND) else Priority.NORMAL)
+        ready = [piece for piece in self._active if piece.features is not None and priority_of(piece) >= least]
+        if not ready:
+            return []
+        priority = self._turns.choose({priority_of(piece) for piece in ready})
+        self._turns.note(priority, {priority_of(piece) for piece in self._active})
+        ready = sorted((piece for piece in ready if priority_of(piece) is priority), key=self.line.rank)[: self._batch]
         batch = ready[: max(1, sum(rows <= BATCH_ROWS for rows in accumulate(piece.rows for piece in ready)))]
         for piece in batch:
             piece.running = True
@@ -110,6 +134,7 @@ class EncodeScheduler(Generic[F]):
         """End a piece's step. Returns the rooms that waited for it; after a failure they are detached."""
         rooms = list(piece.rooms)
         self._active.remove(piece)
+        self.line.remove(piece)
         piece.running, piece.encoded, piece.features = False, succeeded, None
         if not succeeded:
             for room in rooms:
@@ -129,11 +154,25 @@ class EncodeScheduler(Generic[F]):
         if piece.encoded:
             self._keep(piece)
             return
-        if piece in self._queued:
-            del self._queued[piece]
-        else:
+        if piece.pages:
             self._active.remove(piece)
+        self.line.remove(piece)
         self._forget(piece)
+
+    def _queue(self, piece: Piece[F], claim: Claim, attempt: int | None) -> None:
+        owner, previous, rows = self._run
+        if attempt is None or attempt != owner or rows + piece.rows > _RUN_ROWS:
+            previous, rows = None, 0
+        self.line.add(piece, claim, piece.rows, beside=previous)
+        self._run = attempt, piece, rows + piece.rows
+
+    def _next(self) -> Piece[F] | None:
+        active = [self.line.priority(piece) for piece in self._active]
+        heads = self.line.heads()
+        piece = self.line.next()
+        if piece and active.count(self.line.priority(piece)) < self._window:
+            return piece
+        return next((head for priority, head in heads.items() if active.count(priority) < self._window), None)
 
     def _keep(self, piece: Piece[F]) -> None:
         self._cached[piece] = None

@@ -1,5 +1,7 @@
 """The encode node's I/O: offers and features in, embeddings out through rooms."""
 
+import time
+
 import torch
 
 from common import wire
@@ -52,11 +54,14 @@ class EncodeServer(NodeServer):
 
     async def step(self) -> bool:
         self._request_features()
-        batch = self._scheduler.plan()
+        batch = self._scheduler.plan(self.least_priority)
         if not batch:
             return False
         jobs = [Job(piece.features, piece.rows, piece.pages) for piece in batch if piece.features]
+        started_s = time.monotonic()
         errors = await self.on_compute_thread(lambda: self._runner.run(jobs))
+        if not any(errors):
+            self.note_step(sum(job.rows for job in jobs), started_s, self._scheduler.line.priority(batch[0]))
         self.counters.update(steps=1, pieces_encoded=errors.count(None))
         for piece, error in zip(batch, errors, strict=True):
             for room in self._scheduler.apply(piece, error is None):
@@ -76,10 +81,14 @@ class EncodeServer(NodeServer):
             embedding_pages_cached=scheduler.cached_pages,
         )
 
+    def backlog(self) -> list[int]:
+        return self._scheduler.backlog()
+
     def _take_offer(self, offer: Offer) -> None:
-        if self._scheduler.waiting >= self.settings.max_waiting:
+        if not self._scheduler.line.has_room(offer.claim, self.settings.max_waiting):
             raise OverloadedError
-        piece = self._scheduler.want(offer.room, offer.key, offer.rows, embedding_pages(offer.rows))
+        pages = embedding_pages(offer.rows)
+        piece = self._scheduler.want(offer.room, offer.key, offer.rows, pages, offer.claim, offer.attempt)
         self._attempt_by_room[offer.room] = offer.attempt
         self._rooms_by_attempt.setdefault(offer.attempt, []).append(offer.room)
         self._rooms.open(offer.room, offer.consumers)

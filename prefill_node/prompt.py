@@ -9,6 +9,7 @@ from blake3 import blake3
 from numpy.typing import NDArray
 
 from common.engine.blocks import BLOCK_TOKENS, embedding_pages
+from common.scheduling.claim import ANYONE, Claim
 
 
 @dataclass(eq=False)
@@ -48,6 +49,8 @@ class Prompt:
     blocks: list[int] = field(default_factory=list)
     computed: int = 0
     """Tokens whose KV exists, from the cache or from earlier chunks."""
+    claim: Claim = ANYONE
+    is_resumed: bool = False
 
     def missing(self) -> Iterator[Piece]:
         """Pieces with rows yet to be computed whose embedding has not arrived."""

@@ -1,9 +1,12 @@
 """Decides which prompts get blocks, and which of their tokens the next step computes."""
 
-from bisect import insort
+from collections import Counter
 from dataclasses import dataclass
 
 from common.engine.blocks import BLOCK_TOKENS, BlockPool, blocks_for
+from common.scheduling.claim import Priority
+from common.scheduling.line import Line
+from common.scheduling.turns import Turns
 from prefill_node.prompt import Prompt
 
 
@@ -22,46 +25,64 @@ class PrefillScheduler:
     def __init__(self, pool: BlockPool, embeddings: BlockPool, chunk_tokens: int) -> None:
         self.pool = pool
         self.embeddings = embeddings
-        self.waiting: list[Prompt] = []
+        self.line = Line[Prompt]()
         self.running: dict[Prompt, None] = {}
         """Prompts that hold blocks, until `release`: their KV may still be on its way to decode."""
         self._chunk_tokens = chunk_tokens
         self._in_step: set[Prompt] = set()
+        self._turns = Turns()
 
     def add(self, prompt: Prompt) -> None:
-        insort(self.waiting, prompt, key=lambda other: other.arrival_ns)
+        self.line.add(prompt, prompt.claim, 0 if prompt.is_resumed else len(prompt.tokens), prompt.arrival_ns)
 
     def admit(self) -> list[Prompt]:
-        """Give the oldest prompts all their blocks and embedding pages at once, so that none can stall halfway."""
+        """Give the next prompts all their blocks and embedding pages at once, so that none can stall halfway."""
         admitted = []
-        while self.waiting:
-            prompt = self.waiting[0]
-            reusable = (len(prompt.tokens) - 1) // BLOCK_TOKENS  # the last token is computed, for its logits
-            prefix = self.pool.match(prompt.block_keys[:reusable])
-            prompt.computed = len(prefix) * BLOCK_TOKENS
-            has_pages = sum(piece.page_count for piece in prompt.missing()) <= self.embeddings.available
+        while prompt := self.line.next():
+            prefix = self._match(prompt)
+            has_pages = _pages_needed(prompt) <= self.embeddings.available
             blocks = self.pool.take(blocks_for(len(prompt.tokens)), prefix) if has_pages else None
             if blocks is None:
                 break
             prompt.blocks = blocks
             for piece in prompt.missing():
                 piece.pages = self.embeddings.take(piece.page_count) or []
-            self.running[self.waiting.pop(0)] = None
+            self.line.admit(prompt)
+            self.running[prompt] = None
             admitted.append(prompt)
         return admitted
 
-    def plan(self) -> list[Chunk]:
-        """Half the budget goes to the oldest prompt, so none starves, and the rest to the shortest first."""
-        ready = {prompt: count for prompt in self.running if (count := prompt.computable())}
+    def evict(self) -> list[Prompt]:
+        """Background prompts that must give their memory to an Interactive one. Their chunks stay in the cache."""
+
+        def makes_room(urgent: Prompt, leaving: list[Prompt]) -> bool:
+            prefix = self._match(urgent)
+            pages = self.embeddings.available + sum(len(piece.pages) for each in leaving for piece in each.pieces)
+            released = [block for each in leaving for block in each.blocks]
+            return _pages_needed(urgent) <= pages and self.pool.fits(blocks_for(len(urgent.tokens)), prefix, released)
+
+        return self.line.evict(makes_room)
+
+    def plan(self, least: Priority = Priority.BACKGROUND) -> list[Chunk]:
+        """A step serves one priority, so that less urgent tokens do not lengthen it.
+
+        Half the budget goes in the order of the line, so that none starves, and the rest to the shortest first.
+        """
+        if self.line.evicted:  # an Interactive prompt is about to be admitted
+            least = Priority.NORMAL
+        ready = {p: count for p in self.running if p.claim.priority >= least and (count := p.computable())}
         if not ready:
             return []
-        oldest = next(iter(ready))
-        shares = {oldest: min(ready[oldest], max(1, self._chunk_tokens // 2))}
-        budget = self._chunk_tokens - shares[oldest]
-        for prompt in sorted(ready, key=ready.__getitem__):
-            if extra := min(budget, ready[prompt] - shares.get(prompt, 0)):
-                shares[prompt] = shares.get(prompt, 0) + extra
-                budget -= extra
+        priority = self._turns.take({prompt.claim.priority for prompt in ready})
+        line = sorted((prompt for prompt in ready if prompt.claim.priority is priority), key=self.line.rank)
+        shares: Counter[Prompt] = Counter()
+        shortest = sorted(line, key=ready.__getitem__)
+        for order, budget in ((line, max(1, self._chunk_tokens // 2)), (shortest, self._chunk_tokens)):
+            budget -= shares.total()
+            for prompt in order:
+                if extra := min(budget, ready[prompt] - shares[prompt]):
+                    shares[prompt] += extra
+                    budget -= extra
         self._in_step = set(shares)
         return [Chunk(prompt, prompt.computed, prompt.computed + count) for prompt, count in shares.items()]
 
@@ -81,15 +102,25 @@ class PrefillScheduler:
         return [chunk for chunk in chunks if chunk.prompt in self.running]
 
     def release(self, prompt: Prompt) -> None:
+        self.line.remove(prompt)
         if prompt not in self.running:
-            self.waiting.remove(prompt)
             return
         del self.running[prompt]
         if prompt not in self._in_step:  # or the step is writing to its blocks, and `apply` frees them
             self.pool.release(prompt.blocks)
             self._free_embeddings(prompt)
 
+    def _match(self, prompt: Prompt) -> list[int]:
+        reusable = (len(prompt.tokens) - 1) // BLOCK_TOKENS  # the last token is computed, for its logits
+        prefix = self.pool.match(prompt.block_keys[:reusable])
+        prompt.computed = len(prefix) * BLOCK_TOKENS
+        return prefix
+
     def _free_embeddings(self, prompt: Prompt) -> None:
         for piece in reversed(prompt.pieces):  # so that the next prompt's pages are consecutive again
             self.embeddings.release(piece.pages)
             piece.pages = []
+
+
+def _pages_needed(prompt: Prompt) -> int:
+    return sum(piece.page_count for piece in prompt.missing())

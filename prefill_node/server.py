@@ -1,6 +1,7 @@
 """The prefill node's I/O: prompts and embeddings in, the first token and KV out."""
 
 import logging
+import time
 from dataclasses import dataclass
 from functools import partial
 
@@ -10,11 +11,13 @@ from common.engine.blocks import BLOCK_TOKENS, BlockPool
 from common.engine.compute import Compute
 from common.engine.engine import Engine
 from common.engine.sampler import Sampler
+from common.engine.sampling_params import Logprobs
 from common.engine.span import Span
 from common.models.checkpoint import Checkpoint
 from common.models.weights import Weights
 from common.node.protocol import Admitted, AttemptMessage, FailureKind, Load, Need, Prefill, Role
 from common.node.server import NodeServer, OverloadedError
+from common.scheduling.claim import by_priority
 from common.transfer.device import exit_if_faulted
 from common.transfer.embeddings import EmbeddingPool, pool_pages
 from prefill_node.inputs import Media, read_media
@@ -49,6 +52,7 @@ class PrefillServer(NodeServer):
         self._embeddings = await self.on_compute_thread(partial(EmbeddingPool, pages, width, dtype, compute.device))
         load = partial(Engine, checkpoint, weights, compute, settings, chunk_tokens=chunk_tokens)
         self._engine = engine = await self.on_compute_thread(load)
+        await self.on_compute_thread(partial(engine.calibrate, self.meter, [(1, BLOCK_TOKENS), (1, chunk_tokens)]))
         self._salt = msgspec.msgpack.encode((checkpoint.id, compute.dtype_name, weights.digest))
         self._scheduler = PrefillScheduler(BlockPool(engine.blocks), BlockPool(pages), chunk_tokens)
         self._rooms = KvRooms(self, engine.kv)
@@ -58,13 +62,14 @@ class PrefillServer(NodeServer):
     def handle(self, message: AttemptMessage, frames: list[memoryview]) -> None:
         if not isinstance(message, Prefill) or message.attempt in self._requests:
             raise ValueError(f"a prefill node did not expect {type(message).__name__}")
-        if len(self._scheduler.waiting) >= self.settings.max_waiting:
+        if not self._scheduler.line.has_room(message.claim, self.settings.max_waiting):
             raise OverloadedError
         message.check(self._engine.shape.vocabulary, self._engine.max_tokens)
         media = read_media(message, frames, self._embeddings.count)
         self._rooms.open(message)
         keys = block_keys(self._salt, message.token_ids, media.pieces, media.mrope_positions)
         prompt = Prompt(message.attempt, message.arrival_ns, message.token_ids, media.pieces, keys)
+        prompt.claim, prompt.is_resumed = message.claim, message.is_resumed
         self._requests[message.attempt] = _Request(message, prompt, media)
         self._scheduler.add(prompt)
         self._admit()
@@ -81,7 +86,9 @@ class PrefillServer(NodeServer):
 
     async def step(self) -> bool:
         self._admit()
-        chunks = self._scheduler.plan()
+        for prompt in self._scheduler.evict():
+            self.preempt(prompt.attempt)
+        chunks, started_s = self._scheduler.plan(self.least_priority), time.monotonic()
         if not chunks:
             return False
         try:
@@ -92,12 +99,15 @@ class PrefillServer(NodeServer):
             for chunk in self._scheduler.apply(chunks, succeeded=False):
                 self.fail(chunk.prompt.attempt, FailureKind.INTERNAL, f"its step failed: {error!r}")
             return True
-        self.counters.update(steps=1, tokens_computed=sum(chunk.end - chunk.start for chunk in chunks))
-        first_tokens = dict(zip((chunk.prompt for chunk in chunks if chunk.is_last), tokens, strict=True))
+        size = sum(chunk.end - chunk.start for chunk in chunks)
+        self.counters.update(steps=1, tokens_computed=size)
+        self.note_step(size, started_s, chunks[0].prompt.claim.priority)
+        drawn = zip(tokens, self._engine.logprobs, strict=True)
+        first_tokens = dict(zip((chunk.prompt for chunk in chunks if chunk.is_last), drawn, strict=True))
         for chunk in self._scheduler.apply(chunks):
             request = self._requests[chunk.prompt.attempt]
             if chunk.is_last:
-                self._finish(request, first_tokens[chunk.prompt])
+                self._finish(request, *first_tokens[chunk.prompt])
             else:
                 self._offer_kv(request)
         return True
@@ -106,12 +116,16 @@ class PrefillServer(NodeServer):
         scheduler = self._scheduler
         return Load(
             running=len(scheduler.running),
-            waiting=len(scheduler.waiting),
+            waiting=len(scheduler.line.waiting),
             kv_blocks_used=scheduler.pool.used,
             kv_blocks_cached=scheduler.pool.cached,
             kv_blocks_total=scheduler.pool.total,
             embedding_pages_used=scheduler.embeddings.used,
         )
+
+    def backlog(self) -> list[int]:
+        prompts = (request.prompt for request in self._requests.values())
+        return by_priority((prompt.claim.priority, len(prompt.tokens) - prompt.computed) for prompt in prompts)
 
     def _admit(self) -> None:
         for prompt in self._scheduler.admit():
@@ -147,17 +161,18 @@ class PrefillServer(NodeServer):
             for position, rows in piece.within(chunk.start, chunk.end)
             for row, view in self._embeddings.views(piece.pages, rows)
         ]
-        sampler = Sampler(request.work.sampling, request.work.prompt_tokens) if chunk.is_last else None
+        work = request.work
+        sampler = Sampler.of(work.sampling, work.prompt_tokens, self._engine.grammars) if chunk.is_last else None
         positions = request.media.mrope_positions
         positions = None if positions is None else positions[:, chunk.start : chunk.end]
         return Span(chunk.prompt.tokens, chunk.start, chunk.end, chunk.prompt.blocks, sampler, media, positions)
 
-    def _finish(self, request: _Request, token: int | None) -> None:
+    def _finish(self, request: _Request, token: int | None, logprobs: Logprobs | None) -> None:
         work = request.work
         if token is None:
             self.fail(work.attempt, FailureKind.INTERNAL, "the model's logits are not finite")
             return
-        self.emit([(work.attempt, len(work.token_ids) - work.prompt_tokens, token)])
+        self.emit([(work.attempt, len(work.token_ids) - work.prompt_tokens, token, logprobs)])
         if work.kv:
             self._offer_kv(request)
         else:

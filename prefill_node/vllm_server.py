@@ -9,10 +9,13 @@ from blake3 import blake3
 
 from common.engine.blocks import BlockPool
 from common.engine.compute import Compute
+from common.engine.sampling_params import Logprobs
 from common.models.checkpoint import Checkpoint
 from common.models.weights import Weights
 from common.node.protocol import Admitted, AttemptMessage, FailureKind, Load, Need, Prefill, Role
 from common.node.server import OverloadedError
+from common.scheduling.claim import by_priority
+from common.scheduling.line import Line
 from common.transfer.embeddings import pool_pages
 from common.transfer.messages import Transport
 from common.vllm_engine.job import Handoff, Job, Place, Report
@@ -25,12 +28,14 @@ from prefill_node.ranks import Ranks
 from prefill_node.settings import PrefillSettings
 
 
-@dataclass
+@dataclass(eq=False)
 class _Request:
     work: Prefill
     media: Media
     places: list[Place]
     asked: set[int] = field(default_factory=set)
+    is_submitted: bool = False
+    is_computed: bool = False
 
 
 class VllmPrefillServer(VllmServer):
@@ -40,7 +45,7 @@ class VllmPrefillServer(VllmServer):
         super().__init__(settings)
         self.settings = settings
         self._requests: dict[int, _Request] = {}
-        self._waiting: dict[int, _Request] = {}  # for embedding pages
+        self._line = Line[_Request]()  # for embedding pages
 
     async def start(self, checkpoint: Checkpoint, weights: Weights, compute: Compute) -> int:
         settings, width, setup = self.settings, checkpoint.embedding_width, None
@@ -58,15 +63,16 @@ class VllmPrefillServer(VllmServer):
     def handle(self, message: AttemptMessage, frames: list[memoryview]) -> None:
         if not isinstance(message, Prefill) or message.attempt in self._requests:
             raise ValueError(f"a prefill node did not expect {type(message).__name__}")
-        if len(self._requests) >= self.settings.max_waiting:
+        if not self.holdings.has_room(message.claim, self.settings.max_waiting):
             raise OverloadedError
         message.check(self.engine.vocabulary, self.engine.max_tokens)
         media = read_media(message, frames, self._pages.total)
         request = _Request(message, media, [_place(piece, media) for piece in media.pieces])
         self._rooms.open(message)
         self._requests[message.attempt] = request
+        self.holdings.take(message.claim)
         if media.pieces:
-            self._waiting[message.attempt] = request
+            self._line.add(request, message.claim, 0 if message.is_resumed else media.page_count, message.arrival_ns)
             self._admit()
         else:
             self._submit(request)
@@ -75,10 +81,12 @@ class VllmPrefillServer(VllmServer):
         request = self._requests.pop(attempt, None)
         if request is None:
             return
+        self.holdings.give_back(request.work.claim)
         self._rooms.abort(request.work, reason)
         for index in request.asked:
             self._ranks.leave(request.media.tickets[request.media.pieces[index]].bootstrap_room, reason)
-        if self._waiting.pop(attempt, None):
+        if not request.is_submitted:
+            self._line.remove(request)
             self._admit()
         else:
             self.command(partial(self.engine.remove, attempt), then=partial(self._free_pages, request))
@@ -91,27 +99,36 @@ class VllmPrefillServer(VllmServer):
                 self._ask(request, computed)
         for attempt, connector in report.finished.items():
             if request := self._requests.get(attempt):
-                self._finish(request, report.tokens[attempt][0], report.cached_tokens.get(attempt, 0), connector)
+                self._finish(request, *report.tokens[attempt][0], report.cached_tokens.get(attempt, 0), connector)
 
     def load(self) -> Load:
         return Load(
-            running=len(self._requests) - len(self._waiting),
-            waiting=len(self._waiting),
+            running=len(self._requests) - len(self._line.waiting),
+            waiting=len(self._line.waiting),
             kv_blocks_used=self.blocks_used,
             kv_blocks_total=self.engine.blocks,
             embedding_pages_used=self._pages.used,
         )
 
+    def backlog(self) -> list[int]:
+        works = (request.work for request in self._requests.values() if not request.is_computed)
+        return by_priority((work.claim.priority, len(work.token_ids)) for work in works)
+
     def _admit(self) -> None:
         """A prompt gets pages for all its pieces: what vLLM's cache holds now may be gone when its turn comes."""
-        for attempt, request in list(self._waiting.items()):
-            if request.media.page_count > self._pages.available:
-                break
+        while (request := self._line.next()) and self._has_pages(request, []):
             for piece in request.media.pieces:
                 piece.pages = self._pages.take(piece.page_count) or []
-            self._submit(self._waiting.pop(attempt))
+            self._line.admit(request)
+            self._submit(request)
+        for request in self._line.evict(self._has_pages):
+            self.preempt(request.work.attempt)
+
+    def _has_pages(self, request: _Request, leaving: list[_Request]) -> bool:
+        return request.media.page_count <= self._pages.available + sum(each.media.page_count for each in leaving)
 
     def _submit(self, request: _Request) -> None:
+        request.is_submitted = True
         work, connector = request.work, {"do_remote_decode": True} if request.work.kv else None
         job = Job(work, work.token_ids, 1, request.places, request.media.mrope_positions, connector)
         self.command(partial(self.engine.add, job))
@@ -138,7 +155,14 @@ class VllmPrefillServer(VllmServer):
         else:
             self.command(partial(self.engine.land, attempt, index, pages))
 
-    def _finish(self, request: _Request, token: int, cached_tokens: int, connector: dict[str, Any] | None) -> None:
+    def _finish(
+        self,
+        request: _Request,
+        token: int,
+        logprobs: Logprobs | None,
+        cached_tokens: int,
+        connector: dict[str, Any] | None,
+    ) -> None:
         work, ticket = request.work, b""
         self._free_pages(request)
         self.counters["tokens_cached"] += cached_tokens
@@ -147,11 +171,14 @@ class VllmPrefillServer(VllmServer):
             ticket = msgspec.msgpack.encode(Handoff(work.kv, request.places, connector))
             self._rooms.offer(work, [], last=True)
         self.reply(Admitted(work.attempt, cached_tokens, ticket))
-        self.emit([(work.attempt, len(work.token_ids) - work.prompt_tokens, token)])
+        self.emit([(work.attempt, len(work.token_ids) - work.prompt_tokens, token, logprobs)])
         if not work.kv:
             self.drop(work.attempt, "the request ended")
 
     def _free_pages(self, request: _Request) -> None:
+        if request.media.pieces and not request.is_computed:
+            self._line.remove(request)
+        request.is_computed = True
         pages = [page for piece in request.media.pieces for page in piece.pages]
         for piece in request.media.pieces:
             piece.pages = []

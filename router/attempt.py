@@ -11,9 +11,10 @@ import msgspec
 import numpy as np
 
 from common import wire
-from common.engine.sampling_params import SamplingParams
+from common.engine.sampling_params import Logprobs, SamplingParams
 from common.node import protocol
 from common.node.protocol import AttemptMessage, FailureKind, Role
+from common.scheduling.claim import Claim
 from common.transfer import segments
 from common.transfer.arena import memory_domain
 from common.transfer.messages import Ticket, Transport, new_room
@@ -26,11 +27,13 @@ from router.request import Piece, Prompt
 
 log = logging.getLogger(__name__)
 
+Drawn = tuple[int, Logprobs | None]
+
 _AFFINITY_TOKENS = 64
 
 
 class PreemptedError(Exception):
-    """The decode node needed the blocks. Nothing is wrong."""
+    """A node needed the memory. Nothing is wrong."""
 
 
 class InterruptedAttemptError(Exception):
@@ -62,6 +65,7 @@ class Attempt:
         output: list[int],
         sampling: SamplingParams,
         arrival_ns: int,
+        claim: Claim,
         transport: Transport,
     ) -> None:
         self.cached_tokens = 0
@@ -72,12 +76,12 @@ class Attempt:
         self._transport = transport
         self._position_delta = prompt.position_delta
         self._first_index = self._next_index = len(output)
-        self._events: asyncio.Queue[int | Exception] = asyncio.Queue()  # at most max_tokens long
+        self._events: asyncio.Queue[Drawn | Exception] = asyncio.Queue()  # at most max_tokens long
         self._assigned: Counter[Node] = Counter()
         self._used: set[Node] = set()
         self._segments: list[wire.ShmTensorHandle] = []
         self._work = protocol.Generation(
-            self._id, prompt.model, prompt.token_ids + output, len(prompt.token_ids), sampling, arrival_ns
+            self._id, prompt.model, prompt.token_ids + output, len(prompt.token_ids), sampling, arrival_ns, claim=claim
         )
         self._prefill = self._choose(Role.PREFILL, place_prompt(_affinity(prompt), self._loads(Role.PREFILL)))
         self._decode: Node | None = None
@@ -85,6 +89,8 @@ class Attempt:
             self._decode = self._choose(Role.DECODE, place_decode(self._loads(Role.DECODE)))
         keys = [piece.key for _, piece in prompt.pieces]
         encoders = [self._choose(Role.ENCODE, id_) for id_ in place_pieces(keys, self._loads(Role.ENCODE))]
+        self.front = {self._prefill, *encoders}
+        """The nodes on which the first token depends."""
         self._pieces = [
             _Placed(piece, position, encoder, Ticket(*encoder.address, new_room()))
             for (position, piece), encoder in zip(prompt.pieces, encoders, strict=True)
@@ -95,7 +101,7 @@ class Attempt:
         work = protocol.Prefill(**msgspec.structs.asdict(self._work), piece_keys=keys, kv=kv)
         self._submit(self._prefill, work, wire.encode(_inputs(items, prompt, len(output))))
 
-    async def next_token(self, timeout_s: float) -> int:
+    async def next_token(self, timeout_s: float) -> Drawn:
         if self._events.empty():
             timeout = RequestError(f"no token came for {timeout_s:g} s", status=504, code="stalled")
             timer = asyncio.get_running_loop().call_later(timeout_s, self._events.put_nowait, timeout)
@@ -136,12 +142,12 @@ class Attempt:
                 error = RequestError(f"{node} failed the request: {message.reason}", status=status, code=kind)
                 self._events.put_nowait(error)
 
-    def on_token(self, index: int, token: int) -> None:
+    def on_token(self, index: int, token: int, logprobs: Logprobs | None) -> None:
         if index != self._next_index:
             self._events.put_nowait(InterruptedAttemptError(f"token {index} came in place of {self._next_index}"))
             return
         self._next_index += 1
-        self._events.put_nowait(token)
+        self._events.put_nowait((token, logprobs))
         if index == self._first_index:
             for placed in self._pieces:
                 self._unassign(placed.encoder)
@@ -159,7 +165,8 @@ class Attempt:
         for index, placed in enumerate(self._pieces):
             if index in needed:
                 piece, room = placed.piece, placed.ticket.bootstrap_room
-                offer = protocol.Offer(self._id, self._work.model, piece.key, piece.rows, room, need.consumers)
+                model, claim = self._work.model, self._work.claim
+                offer = protocol.Offer(self._id, model, piece.key, piece.rows, room, need.consumers, claim=claim)
                 self._submit(placed.encoder, offer)
 
     def _on_admitted(self, admitted: protocol.Admitted) -> None:

@@ -4,7 +4,8 @@ import asyncio
 import logging
 import socket
 from collections import Counter
-from contextlib import suppress
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 
 from common.models.identity import ModelId
@@ -42,13 +43,34 @@ class Fleet:
         self._node_wait_s = node_wait_s
         self._nodes: dict[Address, Node] = {}
         self._teams: dict[ModelId, list[Team]] = {}
-        self._changed = asyncio.Event()
+        self._seats: dict[object, list[Node]] = {}
+        self.changed = asyncio.Event()
+        """Set, and replaced, when a node comes, goes or changes its models."""
 
     @property
     def nodes(self) -> list[Node]:
         """Those that answer, each once even if it has several addresses."""
         answering = (node for node in self._nodes.values() if node.has_answered and not node.lost)
         return list({node.status.id: node for node in answering}.values())
+
+    @property
+    def hosts(self) -> list[Node]:
+        return [node for node in self.nodes if node.host is None]
+
+    @contextmanager
+    def hushing(self, busy: Collection[Node]) -> Iterator[None]:
+        """Have Background work pause on the nodes that share a device with one of these."""
+        if busy and not self._seats:
+            for node in self.nodes:
+                self._seats.setdefault(node.seat, []).append(node)
+        hushed = {other for node in busy for other in self._seats.get(node.seat, ()) if other is not node}
+        for node in hushed:
+            node.hush(+1)
+        try:
+            yield
+        finally:
+            for node in hushed:
+                node.hush(-1)
 
     async def discover(self) -> None:
         """Follow the addresses of every name, for ever."""
@@ -70,7 +92,7 @@ class Fleet:
                 while True:
                     with suppress(RequestError):
                         return self.team(model, needs_encoder)
-                    await self._changed.wait()
+                    await self.changed.wait()
         return self.team(model, needs_encoder)
 
     def _serving(self, model: ModelId) -> list[tuple[Node, HostedModel]]:
@@ -102,7 +124,7 @@ class Fleet:
         if not missing:
             return f"the nodes differ in dtype, weights, engine or KV format: {_kinds(serving)}"
         others = [
-            f"; {node} serves {node.status.models[0].id}" if node.status.models else f"; {node} is loading"
+            f"; {node} serves {node.status.models[0].id}" if node.status.models else f"; {node} is {node.status.state}"
             for node in self.nodes
             if node.status.role in missing
         ]
@@ -122,28 +144,36 @@ class Fleet:
             await asyncio.sleep(_RESOLVE_PERIOD_S)
 
     def _reconcile(self) -> None:
-        wanted = set[Address]().union(*self._resolved.values())
+        """A guest is kept for as long as it answers: its host is away for a moment when it unloads its own model."""
+        wanted: dict[Address, Address | None] = dict.fromkeys(set[Address]().union(*self._resolved.values()))
+        for host in self.hosts:
+            ports = (guest.port for guest in host.status.guests if not guest.error and host.address in wanted)
+            wanted |= {Address(host.address.host, port): host.address for port in ports}
         for address, node in list(self._nodes.items()):
-            if node.lost or (address not in wanted and not node.attempts):
+            is_wanted = address in wanted or (node.host in wanted and node.has_answered)
+            if node.lost or not (is_wanted or node.attempts):
                 self._nodes.pop(address).close()
-                self._note_change()
-        for address in wanted - self._nodes.keys():
-            self._nodes[address] = Node(address, self._on_status, self._on_lost)
+                self.note_change()
+        for address in wanted.keys() - self._nodes.keys():
+            self._nodes[address] = Node(address, wanted[address], self._on_status, self._on_lost)
 
     def _on_status(self, node: Node) -> None:
         log.debug("%s is %s", node, node.status.state)
-        self._note_change()
+        if node.status.guests:
+            self._reconcile()
+        self.note_change()
 
     def _on_lost(self, node: Node, reason: str) -> None:
         if node.has_answered:
             log.warning("%s %s", node, reason)
-        self._note_change()
+        self.note_change()
         asyncio.get_running_loop().call_later(_RECONNECT_DELAY_S, self._reconcile)
 
-    def _note_change(self) -> None:
+    def note_change(self) -> None:
         self._teams.clear()
-        self._changed.set()
-        self._changed = asyncio.Event()
+        self._seats.clear()
+        self.changed.set()
+        self.changed = asyncio.Event()
 
 
 def _kind(node: Node, hosted: HostedModel) -> str:

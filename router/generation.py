@@ -7,9 +7,11 @@ from collections.abc import AsyncGenerator
 from dataclasses import dataclass, field
 
 from common.engine.sampling_params import SamplingParams
-from router.attempt import Attempt, InterruptedAttemptError, PreemptedError
+from common.scheduling.claim import Priority
+from router.attempt import Attempt, Drawn, InterruptedAttemptError, PreemptedError
 from router.errors import RequestError
 from router.fleet import Fleet
+from router.ledger import Booking
 from router.request import Prompt
 from router.settings import ServingSettings
 
@@ -26,7 +28,6 @@ class Answer:
     prompt: Prompt
     token_ids: list[int] = field(default_factory=list)
     cached_tokens: int = 0
-    finish_reason: str | None = None
 
 
 class Generator:
@@ -34,7 +35,9 @@ class Generator:
         self._fleet = fleet
         self._settings = settings
 
-    async def tokens(self, answer: Answer, sampling: SamplingParams, arrival_ns: int) -> AsyncGenerator[int, None]:
+    async def tokens(
+        self, answer: Answer, sampling: SamplingParams, arrival_ns: int, booking: Booking
+    ) -> AsyncGenerator[Drawn, None]:
         """The caller closes this at the last token, which ends the work on every node.
 
         Preemption and failover are one operation: submit the prompt and the output so far again.
@@ -43,13 +46,18 @@ class Generator:
         interruptions, suspicions = 0, Counter[str]()
         while True:
             team = await self._fleet.wait_for_team(prompt.model, needs_encoder=bool(prompt.pieces))
-            attempt = Attempt(team.least_suspect(suspicions), prompt, output, sampling, arrival_ns, settings.transport)
+            team, claim = team.least_suspect(suspicions), booking.claim
+            attempt = Attempt(team, prompt, output, sampling, arrival_ns, claim, settings.transport)
             try:
+                with self._fleet.hushing(attempt.front if claim.priority is Priority.INTERACTIVE else ()):
+                    drawn = await attempt.next_token(settings.stall_timeout_s)
+                if not output:
+                    answer.cached_tokens = attempt.cached_tokens
                 while True:
-                    output.append(await attempt.next_token(settings.stall_timeout_s))
-                    if len(output) == 1:
-                        answer.cached_tokens = attempt.cached_tokens
-                    yield output[-1]
+                    output.append(drawn[0])
+                    booking.produced += 1
+                    yield drawn
+                    drawn = await attempt.next_token(settings.stall_timeout_s)
             except PreemptedError:
                 continue
             except InterruptedAttemptError as error:

@@ -5,17 +5,18 @@ from typing import Any, Protocol
 
 import msgspec
 
+from common.engine.sampling_params import Logprobs
 from common.models.identity import ModelId
 from common.node.address import Address
 from common.node.link import Link
-from common.node.protocol import AttemptMessage, HostedModel, Message, Status, Tokens
+from common.node.protocol import AttemptMessage, HostedModel, Hush, Message, Models, Status, Tokens
 from common.wire import Frame
 
 
 class Subscriber(Protocol):
     def on_message(self, node: "Node", message: AttemptMessage) -> None: ...
 
-    def on_token(self, index: int, token: int) -> None: ...
+    def on_token(self, index: int, token: int, logprobs: Logprobs | None) -> None: ...
 
     def on_lost(self, node: "Node", reason: str) -> None: ...
 
@@ -26,14 +27,22 @@ class Node:
     status: Status
 
     def __init__(
-        self, address: Address, on_status: Callable[["Node"], None], on_lost: Callable[["Node", str], None]
+        self,
+        address: Address,
+        host: Address | None,
+        on_status: Callable[["Node"], None],
+        on_lost: Callable[["Node", str], None],
     ) -> None:
         self.address = address
+        self.host = host
+        """For a guest, the node that runs it."""
         self.has_answered = False
         self.lost: str | None = None
         self.attempts: dict[int, Subscriber] = {}
         self.assigned = 0
         """Requests or pieces that this router has here. A status would report them too late for a burst."""
+        self._hushes = 0
+        self._told: Models | None = None
         self._on_status = on_status
         self._on_lost = on_lost
         self._link = Link(address, self._receive, self._lose, watch=True)
@@ -41,6 +50,21 @@ class Node:
     @property
     def load(self) -> int:
         return max(self.assigned, self.status.load.running + self.status.load.waiting)
+
+    @property
+    def seat(self) -> tuple[str, str | None]:
+        """Nodes with the same one compete for a device."""
+        return self.status.memory_domain or self.address.host, self.status.device
+
+    def hush(self, change: int) -> None:
+        was_on, self._hushes = bool(self._hushes), self._hushes + change
+        if was_on != bool(self._hushes):
+            self._link.send(Hush(not was_on))
+
+    def tell(self, models: Models) -> None:
+        if models != self._told:
+            self._told = models
+            self._link.send(models)
 
     def hosted(self, model: ModelId) -> HostedModel | None:
         return next((hosted for hosted in self.status.models if hosted.id == model), None)
@@ -57,8 +81,10 @@ class Node:
         return {
             **{name: getattr(status, name) for name in fields},
             "address": str(self.address),
+            "host": self.host and str(self.host),
             "models": [
-                {**msgspec.structs.asdict(m.id), "variant": m.variant, "kv_format": m.kv_format} for m in status.models
+                {"name": m.id.name, "revision": m.id.public_revision, "variant": m.variant, "kv_format": m.kv_format}
+                for m in status.models
             ],
             **msgspec.structs.asdict(status.load),
         }
@@ -68,11 +94,11 @@ class Node:
 
     def _receive(self, message: Message, _: list[memoryview]) -> None:
         if isinstance(message, Tokens):
-            for attempt, index, token in message.tokens:
+            for attempt, index, token, logprobs in message.tokens:
                 if subscriber := self.attempts.get(attempt):  # else the attempt is over, and the token is late
-                    subscriber.on_token(index, token)
+                    subscriber.on_token(index, token, logprobs)
         elif isinstance(message, Status):
-            is_news = not self.has_answered or message.models != self.status.models
+            is_news = not self.has_answered or _holdings(message) != _holdings(self.status)
             self.status, self.has_answered = message, True
             if is_news:
                 self._on_status(self)
@@ -84,3 +110,7 @@ class Node:
         self._on_lost(self, reason)
         for subscriber in list(self.attempts.values()):
             subscriber.on_lost(self, reason)
+
+
+def _holdings(status: Status) -> object:
+    return status.models, status.roster, status.guests

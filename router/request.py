@@ -1,5 +1,7 @@
 """The internal requests that every API is translated into."""
 
+import time
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import IO, Any, Literal
 
@@ -8,7 +10,25 @@ from numpy.typing import NDArray
 
 from common.models.family import Grid
 from common.models.identity import ModelId
+from common.scheduling.claim import Claim
 from common.wire import Modality, Tensor
+from router.clients.limits import Limits
+
+
+@dataclass(frozen=True)
+class Terms:
+    """Who asks, how urgently, and until when."""
+
+    claim: Claim
+    limits: Limits
+    deadline_s: float | None = None
+    estimated_tokens: int = 1
+    arrival_ns: int = field(default_factory=time.time_ns)
+    arrival_s: float = field(default_factory=time.monotonic)
+
+    @property
+    def due_s(self) -> float | None:
+        return None if self.deadline_s is None else self.arrival_s + self.deadline_s
 
 
 @dataclass(frozen=True)
@@ -25,26 +45,59 @@ class MediaRef:
 
 
 @dataclass(frozen=True)
+class Tool:
+    name: str
+    description: str | None
+    parameters: dict[str, Any] | None
+    strict: bool
+
+    @property
+    def description_for_model(self) -> dict[str, Any]:
+        function = {"name": self.name, "description": self.description, "parameters": self.parameters}
+        return {"type": "function", "function": {name: value for name, value in function.items() if value is not None}}
+
+
+@dataclass(frozen=True)
+class ToolCall:
+    name: str
+    arguments: str
+
+
+@dataclass(frozen=True)
 class ChatMessage:
     role: str
     parts: list[str | MediaRef]
+    tool_calls: Sequence[ToolCall] = ()
 
 
 @dataclass(frozen=True)
 class ChatRequest:
+    terms: Terms
     model: str
     messages: list[ChatMessage]
     max_tokens: int | None
-    """None leaves it to the context."""
+    """None leaves it to `default_max_tokens` and the context."""
     sampling: dict[str, Any]
     """Those fields of `SamplingParams` that the client set."""
     stop: list[str] = field(default_factory=list)
     ignore_eos: bool = False
     processor_kwargs: dict[str, Any] = field(default_factory=dict)
+    revision: str | None = None
+    texts: Sequence[str | list[int]] = ()
+    """In place of messages: prompts that pass no chat template."""
+    default_max_tokens: int | None = None
+    n: int = 1
+    logprobs: int | None = None
+    json_schema: dict[str, Any] | None = None
+    tools: Sequence[Tool] = ()
+    must_call: bool = False
+    named_tool: str | None = None
+    parallel_calls: bool = True
 
 
 @dataclass(frozen=True)
 class SpeechRequest:
+    terms: Terms
     model: str
     file: IO[bytes]
     task: Literal["transcribe", "translate"]

@@ -7,19 +7,18 @@ import logging
 import torch
 import uvicorn
 
-from common.models.checkpoint import fetch_checkpoint
 from common.node.address import Address
 from common.transfer import segments
 from router.api.app import create_app
-from router.chat_model import ChatModel
+from router.clients.keys import Keyring
 from router.fleet import Fleet
 from router.service import Service
 from router.settings import RouterSettings
-from router.speech_model import SpeechModel
 
 log = logging.getLogger(__name__)
 
 _GRACE_S = 1
+_MAX_FRAME_BYTES = 16 << 20  # the native API carries only text
 _KEEP_ALIVE_S = 75  # longer than clients and proxies keep an idle connection, so that they close it first
 
 
@@ -28,21 +27,25 @@ async def serve(settings: RouterSettings) -> None:
     listener = address.listen()
     torch.set_num_threads(1)  # media workers are the router's parallelism
     segments.sweep()
-    checkpoint = fetch_checkpoint(settings, weights=False)
-    model = SpeechModel(checkpoint, settings) if checkpoint.transcribes else ChatModel(checkpoint, settings)
+    keyring = Keyring(settings)
     fleet = Fleet([Address.parse(node) for node in settings.node], settings.node_wait_s)
+    service = Service(fleet, settings)
+    await service.loader.start()
     config = uvicorn.Config(
-        create_app(Service([model], fleet, settings), settings),
+        create_app(service, keyring, settings),
         log_config=None,
         access_log=False,
         lifespan="off",
-        ws="none",
+        ws="websockets-sansio",
+        ws_max_size=min(_MAX_FRAME_BYTES, settings.max_body_size),
+        ws_per_message_deflate=False,
         timeout_keep_alive=_KEEP_ALIVE_S,
         timeout_graceful_shutdown=_GRACE_S,
     )
     gc.freeze()  # or a full collection walks all of torch and transformers in the middle of a stream
     log.info("listening on http://%s", address)
     async with asyncio.TaskGroup() as tasks:
-        discovery = tasks.create_task(fleet.discover())
+        chores = [tasks.create_task(chore) for chore in (fleet.discover(), service.catalog.keep_in_step())]
         await uvicorn.Server(config).serve([listener])
-        discovery.cancel()
+        for chore in chores:
+            chore.cancel()

@@ -1,92 +1,140 @@
 """What the router does, whichever API asks."""
 
 import secrets
-import time
-from collections.abc import AsyncGenerator
-from contextlib import ExitStack, aclosing, closing
+from collections.abc import AsyncGenerator, AsyncIterator, Iterator
+from contextlib import ExitStack, aclosing, asynccontextmanager, closing, contextmanager
 from typing import Any
 
+from blake3 import blake3
+from msgspec.structs import replace
+
 from common.engine.sampling_params import SamplingParams
+from common.scheduling.holdings import Holdings
 from router.chat_model import ChatModel
+from router.choices import Choice, Choices
+from router.clients.limits import Permit
 from router.errors import RequestError, too_long
 from router.fleet import Fleet
 from router.generation import Answer, Generator
-from router.request import ChatRequest, SpeechRequest
+from router.ledger import Booking
+from router.models.catalog import Catalog
+from router.models.loader import Loader
+from router.request import ChatRequest, Prompt, SpeechRequest, Terms
 from router.settings import ServingSettings
 from router.speech_model import SpeechModel
-from router.text import Detokenizer, StopFilter
 from router.transcription import Transcription
-
-ServedModel = ChatModel | SpeechModel
 
 
 class Service:
-    def __init__(self, models: list[ServedModel], fleet: Fleet, settings: ServingSettings) -> None:
-        self.models = {model.id.name: model for model in models}
-        self.fleet = fleet
+    def __init__(self, fleet: Fleet, settings: ServingSettings) -> None:
+        self.catalog = Catalog(fleet, settings)
+        self.loader = Loader(self.catalog, fleet, settings)
+        self._fleet = fleet
+        self._settings = settings
         self._generator = Generator(fleet, settings)
+        self._holdings = Holdings()
 
     def check_ready(self) -> None:
-        for model in self.models.values():
-            self.fleet.team(model.id, model.has_tower)
+        """One model that can be served is enough: a probe must not take the router away from the others."""
+        obstacle = RequestError("no model is loaded", status=503, code="no_nodes")
+        for entry in self.catalog.serving():
+            try:
+                self._fleet.team(entry.model, entry.has_tower)
+                return
+            except RequestError as error:
+                obstacle = error
+        raise obstacle
 
     def describe_fleet(self) -> dict[str, Any]:
         return {
-            "models": [{"name": model.id.name, "revision": model.id.revision} for model in self.models.values()],
-            "nodes": sorted((node.describe() for node in self.fleet.nodes), key=lambda node: node["address"]),
+            "models": self.catalog.describe(),
+            "registry": self.loader.describe(),
+            "nodes": sorted((node.describe() for node in self._fleet.nodes), key=lambda node: node["address"]),
         }
 
-    def model(self, name: str) -> ServedModel:
-        if name not in self.models:
-            message = f"the model {name[:200]!r} is not served here. Served: {', '.join(self.models)}"
-            raise RequestError(message, status=404, code="model_not_found", param="model")
-        return self.models[name]
-
-    async def chat(self, request: ChatRequest) -> AsyncGenerator[tuple[str, Answer], None]:
-        """Yields once for each token, with the text that it adds. Closing this cancels the work on every node."""
-        arrival_ns = time.time_ns()
-        model = self.model(request.model)
-        if not isinstance(model, ChatModel):
-            raise RequestError(f"{request.model} is a speech model; use /v1/audio/transcriptions", param="model")
-        limit = (await self.fleet.wait_for_team(model.id, needs_encoder=False)).max_tokens
-        detokenizer, stops = Detokenizer(model.tokenizer.decode), StopFilter(request.stop)
-        with ExitStack() as held:
-            answer = Answer(await model.prompt(request, limit, held))
-            sampling = _sampling(request, model, len(answer.prompt.token_ids), limit)
-            async with aclosing(self._generator.tokens(answer, sampling, arrival_ns)) as tokens:
-                async for token in tokens:
-                    reason = sampling.finish_reason(token, len(answer.token_ids))
-                    text = "" if reason == "stop" else detokenizer.add(token)
-                    text = stops.add(text + detokenizer.flush(), last=True) if reason else stops.add(text, last=False)
-                    answer.finish_reason = "stop" if stops.stopped else reason
-                    if answer.finish_reason:
-                        break
-                    yield text, answer
-        yield text, answer  # after the nodes were told, so that a slow reader holds nothing of theirs
+    @asynccontextmanager
+    async def chat(self, request: ChatRequest) -> AsyncIterator[Choices]:
+        """Admits the request or raises. No node hears of it until its steps are read."""
+        entry, terms = self.catalog.find(request.model, request.revision), request.terms
+        with self._admitted(terms) as permit, ExitStack() as held:
+            async with self.catalog.using(entry) as model:
+                if not isinstance(model, ChatModel):
+                    raise RequestError(
+                        f"{request.model} is a speech model; use /v1/audio/transcriptions", param="model"
+                    )
+                team = await self._fleet.wait_for_team(model.id, needs_encoder=False)
+                model.ledger.check([Booking(terms.claim, terms.due_s, 0, 1, 1)], team)  # before any download
+                grammar = await model.grammar(request)
+                each: list[Choice] = []
+                for prompt in await model.prompts(request, team.max_tokens, held):
+                    sampling = _sampling(request, model, len(prompt.token_ids), team.max_tokens, grammar)
+                    each += _choices(request, model, prompt, sampling, len(each))
+                prompt_tokens = sum(len(choice.answer.prompt.token_ids) for choice in each[:: request.n])
+                permit.raise_to(prompt_tokens + sum(request.max_tokens or c.booking.output_tokens for c in each))
+                team = await self._fleet.wait_for_team(model.id, needs_encoder=bool(each[0].answer.prompt.pieces))
+                choices = Choices(request, model, self._generator, each)
+                with model.ledger.booked([choice.booking for choice in each], team):
+                    try:
+                        yield choices
+                    finally:
+                        permit.used_tokens = choices.usage.input_tokens + choices.usage.output_tokens
 
     async def transcribe(self, request: SpeechRequest) -> AsyncGenerator[tuple[str, float], None]:
         """Yields at least once, with new text and the sound's duration in seconds."""
-        arrival_ns = time.time_ns()
-        model = self.model(request.model)
-        if not isinstance(model, SpeechModel):
-            raise RequestError(f"{request.model} is a chat model; use /v1/chat/completions", param="model")
-        limit = (await self.fleet.wait_for_team(model.id, needs_encoder=True)).max_tokens
-        transcription = Transcription(model, self._generator, request, limit, arrival_ns)
-        with closing(await model.read(request.file)) as sound:
-            async with aclosing(transcription.texts(sound)) as texts:
-                async for text in texts:
-                    yield text, sound.duration_s
+        entry = self.catalog.find(request.model)
+        with self._admitted(request.terms) as permit:
+            async with self.catalog.using(entry) as model:
+                if not isinstance(model, SpeechModel):
+                    raise RequestError(f"{request.model} is a chat model; use /v1/chat/completions", param="model")
+                team = await self._fleet.wait_for_team(model.id, needs_encoder=True)
+                transcription = Transcription(model, self._generator, request, team.max_tokens)
+                with closing(await model.read(request.file)) as sound:
+                    bookings = transcription.bookings(sound)
+                    permit.raise_to(sum(booking.prompt_tokens + booking.output_tokens for booking in bookings))
+                    with model.ledger.booked(bookings, team):
+                        async with aclosing(transcription.texts(sound, bookings)) as texts:
+                            async for text in texts:
+                                permit.used_tokens = transcription.used_tokens
+                                yield text, sound.duration_s
+
+    @contextmanager
+    def _admitted(self, terms: Terms) -> Iterator[Permit]:
+        if not self._holdings.has_room(terms.claim, limit := self._settings.max_requests):
+            raise RequestError(f"the router is at its limit of {limit} requests", status=503, code="overloaded")
+        permit = Permit(terms.limits, terms.estimated_tokens)
+        self._holdings.take(terms.claim)
+        try:
+            yield permit
+        finally:
+            self._holdings.give_back(terms.claim)
+            permit.settle()
 
 
-def _sampling(request: ChatRequest, model: ChatModel, prompt_tokens: int, limit: int) -> SamplingParams:
-    max_tokens = request.max_tokens or limit - prompt_tokens
+def _sampling(
+    request: ChatRequest, model: ChatModel, prompt_tokens: int, limit: int, grammar: str | None
+) -> SamplingParams:
+    max_tokens = request.max_tokens or min(request.default_max_tokens or limit, limit - prompt_tokens)
     if prompt_tokens + max_tokens > limit:
         raise too_long(f"the prompt's {prompt_tokens} tokens and max_tokens {max_tokens} exceed the limit of {limit}")
     if any(token >= model.vocabulary for token in request.sampling.get("logit_bias", ())):
         raise RequestError(f"logit_bias: token ids must be below {model.vocabulary}", param="logit_bias")
     seed = secrets.randbits(63)  # fixed here, so that all attempts agree
     fields = {"seed": seed, **model.sampling_defaults, **request.sampling}
-    fields["is_repeatable"] = "seed" in request.sampling
+    fields |= {"is_repeatable": "seed" in request.sampling, "grammar": grammar, "logprobs": request.logprobs}
     return SamplingParams(
         max_tokens, stop_token_ids=frozenset() if request.ignore_eos else model.eos_token_ids, **fields
     )
+
+
+def _choices(
+    request: ChatRequest, model: ChatModel, prompt: Prompt, sampling: SamplingParams, first_index: int
+) -> list[Choice]:
+    """The first keeps the request's seed, so it is the same answer whatever `n` is."""
+    terms, (rows, tokens) = request.terms, model.ledger.uncached(prompt)
+    length = sampling.max_tokens if request.ignore_eos else model.ledger.expected_length(sampling.max_tokens)
+    choices = []
+    for number in range(request.n):
+        seed = int.from_bytes(blake3(f"{sampling.seed}/{number}".encode()).digest(8)) if number else sampling.seed
+        booking = Booking(terms.claim, terms.due_s, 0 if number else rows, 1 if number else tokens, length)
+        choices.append(Choice(first_index + number, Answer(prompt), replace(sampling, seed=seed), booking))
+    return choices

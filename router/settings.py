@@ -1,5 +1,6 @@
 """Settings of `triptych router`."""
 
+from pathlib import Path
 from typing import Annotated
 
 from pydantic import ByteSize, Field, field_validator
@@ -13,6 +14,10 @@ class ServingSettings(Settings):
     """What `triptych up` passes on to its router."""
 
     api_key: str | None = Field(None, description="Require this bearer token on all routes but the probes.")
+    admin_key: str | None = Field(None, description="A bearer token that may also load and unload models.")
+    keys_file: Path | None = Field(None, description="TOML file with further keys and their limits. Default: --config.")
+    requests_per_minute: int | None = Field(None, ge=1, description="Limit of each key. More get a 429.")
+    tokens_per_minute: int | None = Field(None, ge=1, description="Limit of each key, on input and output together.")
     max_requests: int = Field(1024, ge=1, description="Requests in progress. More get a 503.")
     max_body_size: ByteSize = Field(ByteSize(1 << 30), gt=0, description="Size of a JSON body. Default: 1GiB.")
     body_buffer_size: ByteSize = Field(
@@ -35,6 +40,7 @@ class ServingSettings(Settings):
     )
     node_wait_s: float = Field(30, ge=0, description="Time that a request waits for a missing role.")
     stall_timeout_s: float = Field(600, gt=0, description="Time that a request may go without a token.")
+    load_timeout_s: float = Field(3600, gt=0, description="Time that loading a model may take, with its download.")
 
 
 class RouterSettings(ServingSettings):

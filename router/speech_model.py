@@ -9,9 +9,11 @@ from common.models.identity import piece_key
 from common.models.whisper import WhisperPrompts
 from common.wire import Modality, Tensor
 from router.decoding.messages import Limits, ReadAudio
-from router.decoding.pool import Decoder, DecoderPool
+from router.decoding.pool import Decoder
 from router.errors import RequestError
+from router.intake.commons import MediaCommons
 from router.intake.files import no_room
+from router.ledger import Ledger
 from router.request import Piece
 from router.settings import ServingSettings
 
@@ -43,12 +45,11 @@ class Sound:
 
 
 class SpeechModel:
-    has_tower = True
-
-    def __init__(self, checkpoint: Checkpoint, settings: ServingSettings) -> None:
+    def __init__(self, checkpoint: Checkpoint, settings: ServingSettings, commons: MediaCommons) -> None:
         self.id = checkpoint.id
+        self.ledger = Ledger()
         self.prompts = prompts = WhisperPrompts(checkpoint)
-        self._decoders = DecoderPool(settings.decoder_timeout_s)
+        self._decoders = commons.decoders
         limits = Limits(settings.max_pixels, settings.max_duration_s)
         self._job = ReadAudio(limits, prompts.sample_rate, prompts.window_samples)
 

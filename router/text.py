@@ -8,11 +8,12 @@ _INCOMPLETE = "\ufffd"
 class Detokenizer:
     """Decodes new tokens behind the ones before them, since a token's text can depend on those."""
 
-    def __init__(self, decode: Callable[[list[int]], str]) -> None:
+    def __init__(self, decode: Callable[[list[int]], str], context: Sequence[int] = ()) -> None:
+        """`context` is the end of a text that the tokens continue."""
         self._decode = decode
-        self._tokens: list[int] = []
-        self._told_tokens = 0
-        self._told_text = ""
+        self._tokens = list(context)
+        self._told_tokens = len(context)
+        self._told_text = decode(self._tokens)
 
     def add(self, token: int) -> str:
         self._tokens.append(token)

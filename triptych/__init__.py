@@ -1,1 +1,1 @@
-"""The command line, the local launcher and the benchmark."""
+"""The command line, the local launcher, the client and the benchmark."""

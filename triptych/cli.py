@@ -1,13 +1,21 @@
 """The `triptych` command. Each role is imported only when it runs, because torch takes seconds to load."""
 
+import os
+from importlib import import_module
+
 import typer
 
-from common.node.process import run_to_exit, set_up_process
-from common.node.settings import EngineName
+from common.models.checkpoint import fetch_checkpoint
+from common.models.registry import read_registry, serves_own_model
+from common.node.base import BaseNode
+from common.node.process import HANDOVER_VARIABLE, run_to_exit, set_up_process
+from common.node.protocol import Role
+from common.node.settings import EngineName, NodeSettings
 from decode_node.settings import DecodeSettings
 from encode_node.settings import EncodeSettings
 from prefill_node.settings import PrefillSettings
 from router.settings import RouterSettings
+from triptych import models
 from triptych.bench.command import bench
 from triptych.options import with_settings
 from triptych.settings import UpSettings
@@ -45,34 +53,39 @@ def router(settings: RouterSettings) -> None:
 @with_settings(EncodeSettings)
 def encode(settings: EncodeSettings) -> None:
     """Run an encode node: media in, embeddings out."""
-    set_up_process("encode")
-    from encode_node.server import EncodeServer
-
-    run_to_exit(lambda: EncodeServer(settings).serve())
+    _run_node(Role.ENCODE, settings)
 
 
 @app.command(context_settings=_PASSES_ON)
 @with_settings(PrefillSettings)
 def prefill(settings: PrefillSettings) -> None:
     """Run a prefill node: prompts in, KV and the first token out."""
-    set_up_process("prefill")
-    from prefill_node.server import PrefillServer
-    from prefill_node.vllm_server import VllmPrefillServer
-
-    server = VllmPrefillServer if settings.engine is EngineName.VLLM else PrefillServer
-    run_to_exit(lambda: server(settings).serve())
+    _run_node(Role.PREFILL, settings)
 
 
 @app.command(context_settings=_PASSES_ON)
 @with_settings(DecodeSettings)
 def decode(settings: DecodeSettings) -> None:
     """Run a decode node: KV in, tokens out."""
-    set_up_process("decode")
-    from decode_node.server import DecodeServer
-    from decode_node.vllm_server import VllmDecodeServer
+    _run_node(Role.DECODE, settings)
 
-    server = VllmDecodeServer if settings.engine is EngineName.VLLM else DecodeServer
+
+def _run_node(role: Role, settings: NodeSettings) -> None:
+    set_up_process(role)
+    if _starts_empty(role, settings):
+        run_to_exit(lambda: BaseNode(role, settings).serve())
+    on_vllm = settings.engine is EngineName.VLLM and role is not Role.ENCODE
+    module = import_module(f"{role}_node.{'vllm_server' if on_vllm else 'server'}")
+    server = getattr(module, f"{'Vllm' if on_vllm else ''}{role.title()}Server")
     run_to_exit(lambda: server(settings).serve())
 
 
+def _starts_empty(role: Role, settings: NodeSettings) -> bool:
+    if HANDOVER_VARIABLE in os.environ or not serves_own_model(settings):
+        return True
+    may_be_needed = role is Role.ENCODE and bool(read_registry(settings.registry))
+    return may_be_needed and not fetch_checkpoint(settings, weights=False).has_tower
+
+
 app.command()(bench)
+app.add_typer(models.app, name="models")

@@ -6,18 +6,20 @@ import subprocess
 import sys
 import time
 from contextlib import suppress
-from typing import Any
 
 import httpx
 import psutil
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 
+from common.api.fleet import FleetDescription
 from common.errors import StartupError
 from common.models.checkpoint import fetch_checkpoint
+from common.models.registry import serves_own_model
 from common.node.address import Address
-from common.node.process import LAUNCHER_VARIABLE
+from common.node.process import LAUNCHER_VARIABLE, with_settings
 from common.transfer import segments
+from router.clients.keys import read_keys
 from triptych.plan import Child, plan_cluster
 from triptych.settings import UpSettings
 
@@ -30,13 +32,12 @@ console = Console(stderr=True, markup=False, highlight=False, soft_wrap=True)
 
 
 class _Process:
-    def __init__(self, child: Child, api_key: str | None) -> None:
+    def __init__(self, child: Child, settings: UpSettings) -> None:
         self.name = child.name
         self._command = [sys.executable, "-P", "-m", "triptych", *child.arguments]
-        self._environment = {name: value for name, value in os.environ.items() if not name.startswith("TRIPTYCH_")}
+        keys = {"api_key": settings.api_key, "admin_key": settings.admin_key} if child.name == "router" else {}
+        self._environment = with_settings(dict(os.environ), keys)
         self._environment |= {LAUNCHER_VARIABLE: child.name, "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
-        if api_key and child.name == "router":
-            self._environment["TRIPTYCH_API_KEY"] = api_key
         self._restart_delay_s = 0.0
         self._restart_at_s: float | None = None
         self._start()
@@ -92,11 +93,15 @@ def launch(settings: UpSettings) -> None:
     try:
         # Before the download, and so that another server's /ready is not taken for ours.
         Address(settings.host, settings.port).listen().close()
-        console.print(f"Fetching {settings.model}")
-        for child in plan_cluster(settings, fetch_checkpoint(settings, weights=True)):
-            processes.append(_Process(child, settings.api_key))
-        url = _wait_until_ready(settings, processes)
-        console.print(f"Triptych is serving {settings.model} at {url}/v1. Press Ctrl-C to stop.", style="bold")
+        checkpoint = None
+        if serves_own_model(settings):
+            console.print(f"Fetching {settings.model}")
+            checkpoint = fetch_checkpoint(settings, weights=True)
+        key = next((key.key for key in read_keys(settings).values()), None)
+        for child in plan_cluster(settings, checkpoint):
+            processes.append(_Process(child, settings))
+        url, models = _wait_until_ready(settings, key, processes)
+        console.print(f"Triptych is serving {', '.join(models)} at {url}/v1. Press Ctrl-C to stop.", style="bold")
         while True:
             time.sleep(_POLL_S)
             for process in processes:
@@ -107,10 +112,10 @@ def launch(settings: UpSettings) -> None:
         _stop(processes)
 
 
-def _wait_until_ready(settings: UpSettings, processes: list[_Process]) -> str:
+def _wait_until_ready(settings: UpSettings, key: str | None, processes: list[_Process]) -> tuple[str, list[str]]:
     host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(settings.host, settings.host)
     url = f"http://{Address(host, settings.port)}"
-    headers = {b"Authorization": f"Bearer {settings.api_key}".encode()} if settings.api_key else {}
+    headers = {b"Authorization": f"Bearer {key}".encode()} if key else {}
     columns = (
         SpinnerColumn(),
         TextColumn("{task.description}"),
@@ -130,16 +135,17 @@ def _wait_until_ready(settings: UpSettings, processes: list[_Process]) -> str:
                 if process.popen.poll() is not None:
                     raise StartupError(f"{process.name} ended with status {process.popen.returncode} while starting")
             with suppress(httpx.HTTPError):
-                nodes: dict[int, Any] = {node["pid"]: node for node in http.get("/v1/fleet").json()["nodes"]}
-                for process in processes:
-                    node = nodes.get(process.popen.pid, {})
-                    if process.name == "router" or node.get("state") == "ready":
-                        ready.add(process.name)
+                fleet = FleetDescription.model_validate_json(http.get("/v1/fleet").raise_for_status().content)
+                started = {node.pid for node in fleet.nodes if node.state != "loading"}
+                ready |= {each.name for each in processes if each.name == "router" or each.popen.pid in started}
                 progress.update(task, completed=len(ready))
-                if len(ready) == len(processes):
+                for model in fleet.models:
+                    if model.state == "failed":
+                        raise StartupError(f"could not load {model.name}@{model.revision}: {model.error}")
+                if len(ready) == len(processes) and all(model.state == "serving" for model in fleet.models):
                     if (response := http.get("/ready")).is_error:
                         raise StartupError(response.json()["error"]["message"])
-                    return url
+                    return url, [model.name for model in fleet.models]
             time.sleep(_POLL_S)
 
 

@@ -2,7 +2,6 @@
 
 import inspect
 import shlex
-import tomllib
 from collections.abc import Callable
 from enum import Enum
 from pathlib import Path
@@ -14,6 +13,7 @@ from pydantic.fields import FieldInfo
 from pydantic_settings import EnvSettingsSource
 
 from common.errors import StartupError
+from common.models.registry import read_toml
 from common.node.settings import EngineName, KvSettings, Settings
 from router.settings import RouterSettings
 from triptych.settings import UpSettings
@@ -21,6 +21,7 @@ from triptych.settings import UpSettings
 S = TypeVar("S", bound=Settings)
 
 _ALL_KEYS = UpSettings.model_fields.keys() | RouterSettings.model_fields.keys()  # one file serves every command
+_SECTIONS = {"models": "registry", "keys": "keys_file"}
 
 
 def flag(field: str) -> str:
@@ -33,7 +34,7 @@ def with_settings(kind: type[S]) -> Callable[[Callable[[S], None]], Callable[...
             try:
                 run(_with_engine_args(load_settings(kind, flags, config), context.args))
             except StartupError as error:
-                _fail(error)
+                fail(error)
 
         config_option = typer.Option(
             envvar="TRIPTYCH_CONFIG", show_envvar=False, help="TOML file with any of these keys."
@@ -70,11 +71,10 @@ def _with_engine_args(settings: S, extra: list[str]) -> S:
 def _read_config(path: Path | None) -> dict[str, Any]:
     if path is None:
         return {}
-    try:
-        table = tomllib.loads(path.read_text(encoding="utf-8-sig"))
-    except (OSError, ValueError) as error:
-        raise StartupError(f"cannot read {path} as UTF-8 TOML: {error}") from error
-    values = {key.replace("-", "_"): value for key, value in table.items()}
+    values = {key.replace("-", "_"): value for key, value in read_toml(path).items()}
+    for section, setting in _SECTIONS.items():
+        if values.pop(section, None) is not None:
+            values.setdefault(setting, path)
     if unknown := values.keys() - _ALL_KEYS:
         raise StartupError(f"{path} has unknown keys: {', '.join(sorted(unknown))}")
     return values
@@ -96,6 +96,6 @@ def _keyword(name: str, annotation: object) -> inspect.Parameter:
     return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
 
 
-def _fail(error: StartupError) -> NoReturn:
+def fail(error: object) -> NoReturn:
     typer.echo(f"error: {error}", err=True)
     raise typer.Exit(1)

@@ -7,6 +7,7 @@ from typing import Any
 
 from common.errors import StartupError
 from common.models.checkpoint import Checkpoint
+from common.models.registry import read_registry
 from common.node.address import Address
 from common.node.protocol import Role
 from common.node.resources import usable_cores, usable_memory_bytes
@@ -36,16 +37,19 @@ class Child:
     arguments: list[str]
 
 
-def plan_cluster(settings: UpSettings, checkpoint: Checkpoint) -> list[Child]:
-    if checkpoint.has_tower and settings.encode == 0:
+def plan_cluster(settings: UpSettings, checkpoint: Checkpoint | None) -> list[Child]:
+    """`checkpoint` is that of `--model`, unless the registry's models take its place."""
+    has_tower = bool(checkpoint and checkpoint.has_tower)
+    if has_tower and settings.encode == 0:
         raise StartupError(f"{settings.model} has a tower for media, so --encode must be at least 1")
     counts = {
-        Role.ENCODE: settings.encode if checkpoint.has_tower else 0,
+        Role.ENCODE: settings.encode if has_tower or read_registry(settings.registry) else 0,
         Role.PREFILL: settings.prefill,
         Role.DECODE: settings.decode,
     }
-    # The revision is pinned so that a restarted node cannot pick up a newer one. The key stays out of `ps`.
-    shared = dict(settings) | {"revision": checkpoint.id.revision, "api_key": None, "kv_port": None}
+    # The revision is pinned so that a restarted node cannot pick up a newer one. The keys stay out of `ps`.
+    shared = dict(settings) | {"api_key": None, "admin_key": None, "kv_port": None}
+    shared |= {"revision": checkpoint.id.revision} if checkpoint else {"model": None}
     gpus = usable_gpus(settings.device, settings.tensor_parallel_size)
     seated = seats(gpus, counts, settings.tensor_parallel_size, settings.gpu_memory_share) if gpus else None
     if settings.kv_cache_size is None and not seated:
@@ -68,7 +72,7 @@ def _flags(kind: type[Settings], values: dict[str, Any]) -> list[str]:
     return [
         f"{flag(name)}={value}"
         for name, field in kind.model_fields.items()
-        if values[name] is not None and values[name] != field.default
+        if values[name] is not None and (values[name] != field.default or name == "model")
         for value in (values[name] if isinstance(values[name], list) else [values[name]])
     ]
 

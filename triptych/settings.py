@@ -11,6 +11,8 @@ from router.settings import ServingSettings
 
 class UpSettings(ServingSettings, DecodeSettings, PrefillSettings, EncodeSettings):
     port: Port = 8000
-    encode: int = Field(1, ge=0, le=64, description="Encode nodes. A text-only model gets none.")
+    encode: int = Field(
+        1, ge=0, le=64, description="Encode nodes. A text-only model gets none, unless there is a registry."
+    )
     prefill: int = Field(1, ge=1, le=64, description="Prefill nodes.")
     decode: int = Field(1, ge=1, le=64, description="Decode nodes.")

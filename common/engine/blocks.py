@@ -1,6 +1,6 @@
 """Accounts for a pool of KV blocks, and caches full ones by the prefix that they end."""
 
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from collections.abc import Iterable
 
 BLOCK_TOKENS = 16
@@ -46,6 +46,13 @@ class BlockPool:
                 break
             blocks.append(self._block_by_key[key])
         return blocks
+
+    def fits(self, count: int, prefix: list[int], released: list[int]) -> bool:
+        """Whether `take` would succeed after a `release` of these blocks."""
+        freed = {block for block, users in Counter(released).items() if users == self._users[block]}
+        return count - sum(block in self._users and block not in freed for block in prefix) <= self.available + len(
+            freed
+        )
 
     def take(self, count: int, prefix: Iterable[int] = ()) -> list[int] | None:
         """`count` blocks, starting with a matched prefix. None, with nothing changed, if they do not fit."""

@@ -1,6 +1,7 @@
 """The runner of prefill and decode nodes: spans in, tokens out."""
 
 import math
+import time
 from functools import partial
 
 import torch
@@ -8,11 +9,12 @@ import torch
 from common.engine.blocks import BLOCK_TOKENS, blocks_for
 from common.engine.compute import Compute
 from common.engine.dense_model import DenseModel
+from common.engine.grammar import Grammars
 from common.engine.graphs import DecodeGraphs
 from common.engine.kv_pool import KvPool, block_bytes
 from common.engine.memory import default_pool_bytes
-from common.engine.sampler import Sampler, score
-from common.engine.sampling_params import SamplingParams
+from common.engine.sampler import Odds, Sampler, score
+from common.engine.sampling_params import Logprobs, SamplingParams
 from common.engine.shape import DecoderShape
 from common.engine.span import Span
 from common.engine.whisper_model import WhisperModel, WhisperShape
@@ -20,6 +22,7 @@ from common.errors import StartupError
 from common.models.checkpoint import Checkpoint
 from common.models.weights import Weights
 from common.node.settings import KvSettings
+from common.scheduling.pace import PaceMeter
 from common.transfer.device import finish_work
 
 _PROMPTS_IN_A_STEP = 64  # as assumed when memory is measured
@@ -40,6 +43,9 @@ class Engine:
     ) -> None:
         self.shape = shape = WhisperShape(checkpoint) if checkpoint.transcribes else DecoderShape(checkpoint)
         self.compute = compute
+        self.grammars = Grammars(checkpoint.folder, shape.vocabulary)
+        self.logprobs: list[Logprobs | None] = []
+        """Beside each token of the last step."""
         self._model = (
             WhisperModel(shape, weights, compute)
             if isinstance(shape, WhisperShape)
@@ -68,17 +74,30 @@ class Engine:
 
     def step(self, spans: list[Span]) -> list[int | None]:
         """The next token of each span that has a sampler, or None where its logits are not finite."""
-        chosen = choose_tokens(self.logits(spans), spans).tolist()  # the step's one wait for the device
+        logits = self.logits(spans)
+        odds = Odds(logits, [span.sampler for span in spans if span.sampler])
+        chosen = choose_tokens(logits, spans).tolist()  # the step's first wait for the device
+        self.logprobs = list(map(odds.read(chosen).get, range(len(chosen))))
         finish_work(self.compute.device)
         return [token if token >= 0 else None for token in chosen]
 
+    def calibrate(self, meter: PaceMeter, steps: list[tuple[int, int]]) -> None:
+        """Time steps of so many sequences with so many tokens each, while the pool is still empty."""
+        for count, tokens in (steps[0], *steps):  # the very first is slow
+            spans, started_s = self._dummies(count, tokens), time.monotonic()
+            self.step(spans)
+            meter.record(sum(span.end - span.start for span in spans), time.monotonic() - started_s)
+
     def _rehearse(self, chunk_tokens: int, max_batch: int) -> None:
         """A step as large as any, on a pool of one block."""
-        sampler, count = Sampler(SamplingParams(1, top_p=0.9), 1), max_batch or _PROMPTS_IN_A_STEP
-        start = self.shape.text_start if isinstance(self.shape, WhisperShape) else 0
-        end = min(self.shape.context, start + max(1, math.ceil(chunk_tokens / count)))
-        spans = [Span([0] * end, start, end, [0] * blocks_for(end), sampler)] * count
+        count = max_batch or _PROMPTS_IN_A_STEP
+        spans = self._dummies(count, max(1, math.ceil(chunk_tokens / count)))
         choose_tokens(self._model(spans, KvPool(1, self.shape, self.compute, shared=False).tensor), spans)
+
+    def _dummies(self, count: int, tokens: int) -> list[Span]:
+        start = self.shape.text_start if isinstance(self.shape, WhisperShape) else 0
+        end = min(self.shape.context, start + tokens)
+        return [Span([0] * end, start, end, [0] * blocks_for(end), Sampler(SamplingParams(1, top_p=0.9), 1))] * count
 
 
 def choose_tokens(logits: torch.Tensor, spans: list[Span]) -> torch.Tensor:

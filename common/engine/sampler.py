@@ -11,7 +11,8 @@ from dataclasses import dataclass
 import torch
 from blake3 import blake3
 
-from common.engine.sampling_params import SamplingParams
+from common.engine.grammar import Constraint, Grammars
+from common.engine.sampling_params import Logprobs, SamplingParams
 from common.transfer.device import upload
 
 _NUCLEUS_GUESS = 1024
@@ -21,6 +22,11 @@ _NUCLEUS_GUESS = 1024
 class Sampler:
     params: SamplingParams
     prompt_tokens: int
+    constraint: Constraint | None = None
+
+    @classmethod
+    def of(cls, params: SamplingParams, prompt_tokens: int, grammars: Grammars) -> "Sampler":
+        return cls(params, prompt_tokens, grammars.constraint(params.grammar, params.stop_token_ids))
 
     def shifts(self, tokens: list[int]) -> dict[int, float]:
         """What is added to the logits of single tokens."""
@@ -46,7 +52,10 @@ def score(logits: torch.Tensor, due: Due) -> None:
     places, shifts = _sparse([sampler.shifts(tokens) for sampler, tokens in due], logits)
     if len(places):
         logits.view(-1)[places] += shifts
-    for row, (sampler, _) in zip(logits, due, strict=True):
+    for row, (sampler, tokens) in zip(logits, due, strict=True):
+        if sampler.constraint:
+            mask = bytearray(sampler.constraint.allowed(tokens[sampler.prompt_tokens :]))
+            row.masked_fill_(upload(torch.frombuffer(mask, dtype=torch.uint8)[: len(row)], row.device) == 0, -torch.inf)
         if sampler.params.allowed_tokens:
             allowed = _on(logits, sampler.params.allowed_tokens, torch.long)
             kept = row[allowed]
@@ -57,6 +66,26 @@ def score(logits: torch.Tensor, due: Due) -> None:
     elif drawn:
         rows = _on(logits, drawn, torch.long)
         logits[rows] = _draw(logits[rows], [due[row] for row in drawn])
+
+
+class Odds:
+    """The log probabilities of those rows whose requests asked for them. Take them before `score`."""
+
+    def __init__(self, logits: torch.Tensor, samplers: list[Sampler]) -> None:
+        self._counts = {row: s.params.logprobs for row, s in enumerate(samplers) if s.params.logprobs is not None}
+        if self._counts:
+            self._values = logits[_on(logits, list(self._counts), torch.long)].log_softmax(1)
+
+    def read(self, chosen: list[int]) -> dict[int, Logprobs]:
+        if not self._counts:
+            return {}
+        values = self._values
+        own = values.gather(1, _on(values, [max(0, chosen[row]) for row in self._counts], torch.long)[:, None])
+        best = values.topk(min(values.shape[1], max(self._counts.values())))
+        rows = zip(self._counts.items(), own[:, 0].tolist(), best.indices.tolist(), best.values.tolist(), strict=True)
+        return {
+            row: Logprobs(mine, list(zip(ids, odds, strict=True))[:count]) for (row, count), mine, ids, odds in rows
+        }
 
 
 def _penalize_repeats(logits: torch.Tensor, due: Due) -> None:

@@ -6,7 +6,15 @@ import msgspec
 from msgspec import Meta
 
 _GREEDY_BELOW = 1e-5
+MAX_LOGPROBS = 20
 _Token = Annotated[int, Meta(ge=0)]
+
+
+class Logprobs(msgspec.Struct, frozen=True, array_like=True):
+    """The model's own, before temperature, penalties and constraints."""
+
+    chosen: float
+    best: list[tuple[int, float]]
 
 
 class SamplingParams(msgspec.Struct, frozen=True):
@@ -26,6 +34,10 @@ class SamplingParams(msgspec.Struct, frozen=True):
     allowed_tokens: tuple[_Token, ...] = ()
     """If there are any, no other token is chosen."""
     banned_first_tokens: tuple[_Token, ...] = ()
+    grammar: str | None = None
+    """In llguidance's notation. The output follows it, and only then may a stop token come."""
+    logprobs: Annotated[int, Meta(ge=0, le=MAX_LOGPROBS)] | None = None
+    """How many of the likeliest tokens to report with each chosen one."""
 
     @property
     def is_greedy(self) -> bool:

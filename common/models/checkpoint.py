@@ -1,7 +1,7 @@
 """Finds a model's files, in a folder or on the hub, and checks that we can run it."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from importlib import import_module
 from pathlib import Path
@@ -72,6 +72,14 @@ class Checkpoint:
         from transformers import AutoProcessor
 
         return AutoProcessor.from_pretrained(self.folder, trust_remote_code=False)
+
+
+def fetch_as(model: ModelId, settings: Settings, *, weights: bool) -> Checkpoint:
+    """The files of `settings.model`, under the name that the registry gives them."""
+    checkpoint = fetch_checkpoint(settings, weights=weights)
+    if checkpoint.id.revision != model.revision:
+        raise StartupError(f"the files in {settings.model} are not those that {model} was loaded from")
+    return replace(checkpoint, id=model)
 
 
 def fetch_checkpoint(settings: Settings, *, weights: bool) -> Checkpoint:

@@ -9,9 +9,16 @@ from common.wire import Modality, Tensor
 class ModelId(msgspec.Struct, frozen=True):
     name: str
     revision: str
+    """The hub's commit, or a digest of the folder."""
+    label: str = ""
+    """What the registry calls this revision."""
+
+    @property
+    def public_revision(self) -> str:
+        return self.label or self.revision
 
     def __str__(self) -> str:
-        return f"{self.name}@{self.revision[:12]}"
+        return f"{self.name}@{self.label or self.revision[:12]}"
 
 
 def piece_key(model: ModelId, modality: Modality, feature: Tensor) -> bytes:

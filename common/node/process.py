@@ -6,7 +6,8 @@ import signal
 import sys
 import threading
 from collections.abc import Awaitable, Callable
-from typing import NoReturn
+from contextlib import suppress
+from typing import Any, NoReturn
 
 import uvloop
 
@@ -14,6 +15,10 @@ from common.errors import StartupError
 
 LAUNCHER_VARIABLE = "_TRIPTYCH_LAUNCHED_AS"
 """Set by `triptych up` to a child's name. Such a child ends when the launcher closes its stdin or dies."""
+GUEST_VARIABLE = "_TRIPTYCH_GUEST"
+"""Set by a node, for the process that it starts for a further model, to that model's id."""
+HANDOVER_VARIABLE = "_TRIPTYCH_HANDOVER"
+"""Set by a node that starts over without its own model."""
 
 log = logging.getLogger(__name__)
 
@@ -37,8 +42,10 @@ def run_to_exit(main: Callable[[], Awaitable[None]]) -> NoReturn:
             status = 0
         except StartupError as error:
             log.error("error: %s", error)
-        except Exception:
+            _tell_host(str(error))
+        except Exception as error:
             log.exception("crashed")
+            _tell_host(f"it crashed: {error!r}")
         sys.stderr.flush()
         os._exit(status)
 
@@ -48,7 +55,24 @@ def run_to_exit(main: Callable[[], Awaitable[None]]) -> NoReturn:
     raise AssertionError("unreachable")
 
 
+def node_command(role: str) -> list[str]:
+    return [sys.executable, "-P", "-m", "triptych", role]
+
+
+def with_settings(environment: dict[str, str], values: dict[str, Any]) -> dict[str, str]:
+    """An environment that gives a command these settings and no others."""
+    kept = {name: value for name, value in environment.items() if not name.startswith("TRIPTYCH_")}
+    return kept | {f"TRIPTYCH_{name.upper()}": str(value) for name, value in values.items() if value is not None}
+
+
+def _tell_host(error: str) -> None:
+    if GUEST_VARIABLE in os.environ:
+        with suppress(OSError):
+            os.write(0, error.encode(errors="replace"))
+
+
 def _end_with_stdin() -> None:
-    while os.read(0, 1):
-        pass
+    with suppress(ConnectionError):
+        while os.read(0, 1):
+            pass
     os.kill(os.getpid(), signal.SIGTERM)

@@ -8,8 +8,11 @@ from typing import Annotated
 
 import msgspec
 
-from common.engine.sampling_params import SamplingParams
+from common.engine.sampling_params import Logprobs, SamplingParams
 from common.models.identity import ModelId
+from common.node.roster import Entry
+from common.scheduling.claim import ANYONE, Claim
+from common.scheduling.pace import Pace
 from common.transfer.messages import Ack, Ask, Confirm, Fail, Part, Ticket, Transport
 from common.wire import WireError
 
@@ -64,6 +67,26 @@ class Load(msgspec.Struct):
     embedding_pages_cached: int = 0
 
 
+class Outlook(msgspec.Struct):
+    """What a router predicts a finish from."""
+
+    pace: Pace = []
+    backlog: list[int] = []
+    """By priority: rows to encode, tokens to prefill, or sequences to decode."""
+    max_batch: int = 0
+
+
+class GuestStatus(msgspec.Struct, frozen=True):
+    """A process that a node runs for a further model. It is a node of the same role, on the same host."""
+
+    model: ModelId
+    stamp: int
+    """Of the entry that it was started for."""
+    port: int
+    error: str | None
+    """Why it has ended, until it is started again."""
+
+
 class Status(_Message):
     id: str
     """New at every start, so that a node on the same address is never taken for its former self."""
@@ -71,22 +94,43 @@ class Status(_Message):
     pid: int
     state: str
     engine: str | None
-    device: str | None
-    kernels: str | None
-    fallbacks: list[str]
-    models: list[HostedModel]
     transport: Transport
     memory_domain: str | None
-    transports: list[Transport]
-    load: Load
-    counters: dict[str, int]
+    roster: list[Entry]
+    guests: list[GuestStatus]
+    device: str | None = None
+    kernels: str | None = None
+    fallbacks: list[str] = []
+    models: list[HostedModel] = []
+    transports: list[Transport] = []
+    load: Load = msgspec.field(default_factory=Load)
+    counters: dict[str, int] = {}
+    outlook: Outlook = msgspec.field(default_factory=Outlook)
+
+
+class Models(_Message):
+    """To a node: the roster as this router knows it."""
+
+    roster: list[Entry]
+    held: list[ModelId]
+    """Those that the router may still send work for. A model is unloaded only once no router holds it."""
+
+
+class Hush(_Message):
+    """To a node: whether Interactive work awaits its first token on another node of the same device."""
+
+    is_on: bool
 
 
 class AttemptMessage(_Message):
     attempt: int
 
 
-class Work(AttemptMessage):
+class _Claimed(AttemptMessage, kw_only=True):
+    claim: Claim = ANYONE
+
+
+class Work(_Claimed):
     model: ModelId
 
 
@@ -97,6 +141,10 @@ class Generation(Work):
     sampling: SamplingParams
     arrival_ns: int
     """When the request, not this attempt, reached its router. Older requests go first."""
+
+    @property
+    def is_resumed(self) -> bool:
+        return len(self.token_ids) > self.prompt_tokens
 
     def check(self, vocabulary: int, max_tokens: int) -> None:
         """Refuse at the door what would otherwise fail a whole batch."""
@@ -166,13 +214,16 @@ class Start(AttemptMessage):
     token: Annotated[int, msgspec.Meta(ge=0)]
 
 
+Emitted = tuple[int, int, int, Logprobs | None]
+"""Attempt, index in the request's output, token id, and what was asked to be told with it."""
+
+
 class Tokens(_Message):
-    tokens: list[tuple[int, int, int]]
-    """Attempt, index in the request's output, and token id."""
+    tokens: list[Emitted]
 
 
 class Preempted(AttemptMessage):
-    """From decode: the pool is full, so the attempt was dropped and should be resumed."""
+    """From prefill or decode: other work needs the memory, so cancel the attempt and resume it."""
 
 
 class FailureKind(StrEnum):
@@ -193,7 +244,7 @@ class Cancel(AttemptMessage):
 
 
 Message = (
-    (Hello | Ping | Reset | Status)
+    (Hello | Ping | Reset | Status | Models | Hush)
     | (Prefill | Need | Admitted | Offer | Miss | Features | Decode | Start | Tokens | Preempted | Failed | Cancel)
     | (Ask | Part | Ack | Confirm | Fail)
 )

@@ -22,6 +22,14 @@ def usable_memory_bytes() -> int:
     return min([psutil.virtual_memory().total, *_cgroup_limit("memory.max")])
 
 
+def free_memory_bytes() -> int:
+    free = [psutil.virtual_memory().available]
+    for limit in _cgroup_limit("memory.max"):
+        figures = dict(line.split() for line in (_CGROUP / "memory.stat").read_text().splitlines())
+        free.append(limit - int(figures["anon"]) - int(figures["shmem"]))  # the rest is mostly page cache
+    return min(free)
+
+
 def _cgroup_limit(name: str) -> list[int]:
     try:
         return [int(word) for word in (_CGROUP / name).read_text().split()]

@@ -1,6 +1,6 @@
-"""What the three node roles share: sessions, status, and the loop of plan, run and apply.
+"""What the three node roles share: attempts, transfers, and the loop of plan, run and apply.
 
-All state belongs to the event loop. Only `load_model` and the runner's step go to the compute thread,
+All state belongs to the event loop. Only loading and the runner's step go to the compute thread,
 so heartbeats, cancels and transfers carry on during a long step.
 """
 
@@ -8,11 +8,13 @@ import asyncio
 import gc
 import logging
 import os
-import secrets
+import time
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
+from functools import partial
 from typing import ClassVar, TypeVar
 
 import msgspec
@@ -20,14 +22,19 @@ import msgspec
 from common.engine.blocks import BlockPool
 from common.engine.compute import Compute, prepare_compute_thread
 from common.errors import TooLargeError
-from common.models.checkpoint import Checkpoint, fetch_checkpoint
+from common.models.checkpoint import Checkpoint, fetch_as, fetch_checkpoint
+from common.models.identity import ModelId
 from common.models.weights import Weights
 from common.node import protocol
 from common.node.address import Address
-from common.node.listener import Listener
-from common.node.protocol import AttemptMessage, FailureKind, HostedModel, Load, Message, Role
+from common.node.base import BaseNode
+from common.node.fit import check_fit, giving_way
+from common.node.process import GUEST_VARIABLE
+from common.node.protocol import AttemptMessage, Emitted, FailureKind, HostedModel, Load, Message, Outlook, Role
 from common.node.settings import NodeSettings
-from common.transfer.arena import memory_domain
+from common.scheduling.claim import Priority
+from common.scheduling.pace import PaceMeter
+from common.scheduling.turns import PATIENCE
 from common.transfer.inbox import Destination, Inbox
 from common.transfer.messages import Confirm, Fail, RoomMessage, Ticket
 from common.transfer.outbox import Outbox
@@ -39,33 +46,32 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 OnClosed = Callable[[str | None], None]
 
-_STATUS_DELAY_S = 0.04
+_RESTED_AFTER_S = 1
 
 
 class OverloadedError(Exception):
     """The node's queue is full."""
 
 
-class NodeServer(ABC):
+class NodeServer(BaseNode, ABC):
     role: ClassVar[Role]
     transports: Transports
     inbox: Inbox
     kv_format: str | None = None
+    max_batch = 0
 
     def __init__(self, settings: NodeSettings) -> None:
+        super().__init__(self.role, settings)
         self.counters: Counter[str] = Counter()
+        self.meter = PaceMeter()
         self._outbox: Outbox | None = None
-        self._settings = settings
-        self._id = f"{self.role}-{secrets.token_hex(4)}"
         self._model: HostedModel | None = None
         self._compute: Compute | None = None
         self._owners: dict[int, bytes] = {}
-        self._watchers: set[bytes] = set()
-        self._published: protocol.Status | None = None
-        self._status_due = False
+        self._hushers: set[bytes] = set()
+        self._background_due_s = 0.0
         self._changed = asyncio.Event()
         self._thread = ThreadPoolExecutor(1, "compute", prepare_compute_thread, (settings.threads, settings.nice))
-        self._listener = Listener(Address(settings.host, settings.port), self._receive, self._peer_lost)
 
     @abstractmethod
     async def start(self, checkpoint: Checkpoint, weights: Weights, compute: Compute) -> int | None:
@@ -86,22 +92,63 @@ class NodeServer(ABC):
     @abstractmethod
     def load(self) -> Load: ...
 
+    @abstractmethod
+    def backlog(self) -> list[int]:
+        """See `Outlook`."""
+
     async def serve(self) -> None:
-        settings = self._settings
-        checkpoint = await self.on_compute_thread(lambda: fetch_checkpoint(settings, weights=True))
-        weights = await self.on_compute_thread(lambda: Weights(checkpoint, settings.load_format))
-        self._compute = compute = await self.on_compute_thread(lambda: self.choose_compute(checkpoint))
-        self.transports = self.open_transports(compute)
-        self.inbox = Inbox(self.transports)
-        max_tokens = await self.start(checkpoint, weights, compute)
-        self._model = HostedModel(checkpoint.id, f"{compute.dtype_name} {weights.digest}", max_tokens, self.kv_format)
+        guest = msgspec.json.decode(os.environ.get(GUEST_VARIABLE, "null"), type=ModelId | None)
+        async with giving_way() if guest else nullcontext():
+            await self._load(guest)
         gc.freeze()  # or a full collection walks all of torch and transformers between two tokens
-        log.info("ready on %s: %s", Address(settings.host, settings.port), compute)
+        log.info("ready on %s: %s", Address(self._settings.host, self._settings.port), self._compute)
         while True:
             self._changed.clear()
             self._publish_soon()
+            was_hushed = self.least_priority is not Priority.BACKGROUND
             if not await self.step():
-                await self._changed.wait()
+                await self._idle(was_hushed)
+
+    @property
+    def least_priority(self) -> Priority:
+        """While the node is hushed, Background steps get a small share of its time."""
+        is_hushed = self._hushers and time.monotonic() < self._background_due_s
+        return Priority.NORMAL if is_hushed else Priority.BACKGROUND
+
+    def note_step(self, size: int, started_s: float, priority: Priority) -> None:
+        now_s = time.monotonic()
+        self.meter.record(size, now_s - started_s)
+        if priority is Priority.BACKGROUND:
+            self._background_due_s = now_s + PATIENCE[priority] * (now_s - started_s)
+
+    async def _load(self, guest: ModelId | None) -> None:
+        settings = self._settings
+        fetch = partial(fetch_as, guest) if guest else fetch_checkpoint
+        checkpoint = await self.on_compute_thread(lambda: fetch(settings, weights=True))
+        if not guest:
+            self._host.begin(checkpoint.id)
+        weights = await self.on_compute_thread(lambda: Weights(checkpoint, settings.load_format))
+        self._compute = compute = await self.on_compute_thread(lambda: self.choose_compute(checkpoint))
+        if guest and compute.device.type == "cpu":  # a GPU refuses what it cannot hold
+            check_fit(settings, checkpoint)
+        self.transports = self.open_transports(compute)
+        self.inbox = Inbox(self.transports)
+        max_tokens = await self.start(checkpoint, weights, compute)
+        self.meter.rest()
+        self._model = HostedModel(checkpoint.id, f"{compute.dtype_name} {weights.digest}", max_tokens, self.kv_format)
+
+    async def _idle(self, was_hushed: bool) -> None:
+        def rest() -> None:
+            self.meter.rest()
+            self._publish_soon()
+
+        loop = asyncio.get_running_loop()
+        timers = [loop.call_later(_RESTED_AFTER_S, rest)]
+        if was_hushed:
+            timers.append(loop.call_later(self._background_due_s - time.monotonic(), self._changed.set))
+        await self._changed.wait()
+        for timer in timers:
+            timer.cancel()
 
     def choose_compute(self, checkpoint: Checkpoint) -> Compute:
         return Compute.choose(self._settings, checkpoint)
@@ -130,14 +177,18 @@ class NodeServer(ABC):
         if owner := self._owners.get(message.attempt):
             self._listener.send(owner, message)
 
-    def emit(self, tokens: list[tuple[int, int, int]]) -> None:
+    def emit(self, tokens: list[Emitted]) -> None:
         """Send a step's tokens, in one message for each router."""
-        by_owner: dict[bytes, list[tuple[int, int, int]]] = {}
+        by_owner: dict[bytes, list[Emitted]] = {}
         for token in tokens:
             if owner := self._owners.get(token[0]):
                 by_owner.setdefault(owner, []).append(token)
         for owner, owned in by_owner.items():
             self._listener.send(owner, protocol.Tokens(owned))
+
+    def preempt(self, attempt: int) -> None:
+        self.counters["preemptions"] += 1
+        self.reply(protocol.Preempted(attempt))
 
     def fail(self, attempt: int, kind: FailureKind, reason: str) -> None:
         self.reply(protocol.Failed(attempt, kind, reason))
@@ -154,9 +205,8 @@ class NodeServer(ABC):
         owner.hold(pages)
 
     def _receive(self, peer: bytes, message: Message, frames: list[memoryview]) -> None:
-        if isinstance(message, protocol.Hello) and message.watch:
-            self._watchers.add(peer)
-            self._listener.send(peer, self._status())
+        if isinstance(message, protocol.Hush):
+            (self._hushers.add if message.is_on else self._hushers.discard)(peer)
         elif isinstance(message, RoomMessage):
             if self._outbox:
                 self._outbox.receive(peer, message)
@@ -164,6 +214,8 @@ class NodeServer(ABC):
                 self._listener.send(peer, Fail(message.room, "this node has no rooms"))
         elif isinstance(message, AttemptMessage):
             self._receive_for_attempt(peer, message, frames)
+        else:
+            super()._receive(peer, message, frames)
         self.changed()
 
     def _receive_for_attempt(self, peer: bytes, message: AttemptMessage, frames: list[memoryview]) -> None:
@@ -189,7 +241,8 @@ class NodeServer(ABC):
             self.fail(message.attempt, FailureKind.INTERNAL, repr(error))
 
     def _peer_lost(self, peer: bytes) -> None:
-        self._watchers.discard(peer)
+        super()._peer_lost(peer)
+        self._hushers.discard(peer)
         for attempt in [attempt for attempt, owner in self._owners.items() if owner == peer]:
             self._end(attempt, "its router was lost")
         if self._outbox:
@@ -202,33 +255,19 @@ class NodeServer(ABC):
             self.changed()
 
     def _status(self) -> protocol.Status:
-        compute = self._compute if self._model else None
-        rooms = (len(self.inbox) if compute else 0) + (len(self._outbox.rooms) if self._outbox else 0)
-        return protocol.Status(
-            id=self._id,
-            role=self.role,
-            pid=os.getpid(),
-            state="ready" if self._model else "loading",
-            engine=None if self.role is Role.ENCODE else self._settings.engine,
-            device=str(compute.device) if compute else None,
-            kernels=compute.kernels_name if compute else None,
-            fallbacks=compute.fallbacks + self.transports.fallbacks if compute else [],
-            models=[self._model] if self._model else [],
-            transport=self._settings.transport,
-            memory_domain=memory_domain(),
-            transports=sorted(self.transports.used) if compute else [],
-            load=msgspec.structs.replace(self.load(), rooms=rooms) if self._model else Load(),
+        status, compute = super()._status(), self._compute
+        if not self._model or not compute:
+            return msgspec.structs.replace(status, state="loading")
+        rooms = len(self.inbox) + (len(self._outbox.rooms) if self._outbox else 0)
+        return msgspec.structs.replace(
+            status,
+            state="ready",
+            device=str(compute.device),
+            kernels=compute.kernels_name,
+            fallbacks=compute.fallbacks + self.transports.fallbacks,
+            models=[self._model],
+            transports=sorted(self.transports.used),
+            load=msgspec.structs.replace(self.load(), rooms=rooms),
             counters=dict(self.counters),
+            outlook=Outlook(self.meter.pace, self.backlog(), self.max_batch),
         )
-
-    def _publish_soon(self) -> None:
-        if not self._status_due:
-            self._status_due = True
-            asyncio.get_running_loop().call_later(_STATUS_DELAY_S, self._publish)
-
-    def _publish(self) -> None:
-        self._status_due = False
-        if (status := self._status()) != self._published:
-            self._published = status
-            for peer in self._watchers:
-                self._listener.send(peer, status)

@@ -1,6 +1,7 @@
 """Settings that several commands have. Each field is a flag, a TRIPTYCH_* variable and a TOML key."""
 
 from enum import StrEnum
+from pathlib import Path
 from typing import Annotated
 
 from pydantic import ByteSize, Field, ValidationInfo, field_validator
@@ -40,6 +41,7 @@ class Settings(BaseSettings):
 
     model: str = Field("HuggingFaceTB/SmolVLM2-256M-Video-Instruct", description="Hub id or folder.")
     revision: str | None = Field(None, description="Branch, tag or commit of a hub model.")
+    registry: Path | None = Field(None, description="TOML file with the models that may be loaded. Default: --config.")
     host: str = Field("127.0.0.1", description="Address to listen on.")
     port: Port = 8000
     transport: Transport = Field(Transport.AUTO, description="How tensors move. auto: shm, else nixl, else tcp.")
@@ -54,6 +56,7 @@ class NodeSettings(Settings):
     threads: int | None = Field(None, ge=1, description="Compute threads of a node. Default: its cores.")
     nice: int = Field(0, ge=0, le=19, description="How readily computing yields the cores to other processes.")
     max_waiting: int = Field(4096, ge=1, description="Queue length of a node, in requests or pieces.")
+    drain_timeout_s: float = Field(600, ge=0, description="Time that requests get to finish when their model goes.")
 
 
 class EmbeddingSettings(NodeSettings):

@@ -1,6 +1,7 @@
 """vLLM's engine core, stepped by a node. Every method belongs to the compute thread."""
 
 import json
+import time
 from collections.abc import Callable
 from socket import socket
 from typing import Any
@@ -19,9 +20,11 @@ from vllm.v1.engine import EngineCoreRequest, FinishReason
 from vllm.v1.engine.core import EngineCore
 from vllm.v1.executor import Executor
 
-from common.engine.sampling_params import SamplingParams
+from common.engine.sampling_params import Logprobs, SamplingParams
 from common.models.identity import ModelId
 from common.node.protocol import Generation
+from common.scheduling.claim import Priority
+from common.scheduling.pace import PaceMeter
 from common.vllm_engine.job import Job, Report
 from common.vllm_engine.rank import POSITIONS
 from common.vllm_engine.rank_messages import RankSetup
@@ -51,13 +54,17 @@ class VllmEngine:
         cache = config.cache_config
         self.kv_format = f"block-size={cache.block_size} kv-cache-dtype={cache.cache_dtype} config={digest}"
 
-    def warm_up(self, model: ModelId) -> None:
-        """vLLM compiles some operations at their first use, and for a single token again."""
-        work = Generation(0, model, [0, 0], 2, SamplingParams(2), 0)
-        self.add(Job(work, work.token_ids, 2, [], None, None))
-        while self._scheduler.has_unfinished_requests():
-            self.step()
-        self.remove(work.attempt)
+    def warm_up(self, model: ModelId, meter: PaceMeter) -> None:
+        """vLLM compiles some operations at their first use, and for a single token again. Later runs give the pace."""
+        chunk_tokens = 2 if self._is_decode else min(self._scheduler.max_num_scheduled_tokens, self.max_tokens - 2)
+        for number, length in enumerate((2, 2, chunk_tokens)):
+            work = Generation(number, model, [number] * length, length, SamplingParams(2), 0)
+            self.add(Job(work, work.token_ids, 2, [], None, None))
+            while self._scheduler.has_unfinished_requests():
+                started_s = time.monotonic()
+                if (size := self.step(Priority.BACKGROUND).tokens_computed) and number:
+                    meter.record(size, time.monotonic() - started_s)
+            self.remove(work.attempt)
 
     def add(self, job: Job) -> None:
         request_id = str(job.work.attempt)
@@ -76,6 +83,7 @@ class VllmEngine:
             self._scheduler.unconfirmed.add(request_id)
         self._scheduler.pages[request_id] = {}
         self._core.add_request(*self._core.preprocess_add_request(request))
+        self._scheduler.order.add(self._scheduler.requests[request_id], job.work)
 
     def land(self, attempt: int, piece: int, pages: list[int]) -> None:
         self._scheduler.pages[str(attempt)][piece] = pages
@@ -93,13 +101,14 @@ class VllmEngine:
         self._scheduler.unconfirmed.discard(request_id)
         self._scheduler.pages.pop(request_id, None)
 
-    def step(self) -> Report:
+    def step(self, least: Priority) -> Report:
         report = self._scheduler.report = Report()
+        self._scheduler.order.least = least
         outputs, has_run = self._core.step_fn()
         self._core.post_step(has_run)
         for output in outputs[0].outputs if outputs and 0 in outputs else ():
             attempt = int(output.request_id)
-            report.tokens.setdefault(attempt, []).extend(output.new_token_ids)
+            report.tokens.setdefault(attempt, []).extend(_tokens(output))
             if output.prefill_stats:
                 report.cached_tokens[attempt] = output.prefill_stats.num_local_cached_tokens
             if output.finish_reason in (FinishReason.STOP, FinishReason.LENGTH):
@@ -112,6 +121,13 @@ class VllmEngine:
         report.must_poll = self._scheduler.must_poll or bool(has_stopped)
         report.blocks_used = self.blocks - self._pool.get_num_free_blocks()
         return report
+
+
+def _tokens(output: Any) -> list[tuple[int, Logprobs | None]]:
+    if output.new_logprobs is None:
+        return [(token, None) for token in output.new_token_ids]
+    rows = zip(output.new_logprobs.logprob_token_ids.tolist(), output.new_logprobs.logprobs.tolist(), strict=True)
+    return [(ids[0], Logprobs(odds[0], list(zip(ids[1:], odds[1:], strict=True)))) for ids, odds in rows]
 
 
 def _meaning_of_kv(config: Any) -> str:

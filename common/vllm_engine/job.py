@@ -7,7 +7,9 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
+from common.engine.sampling_params import Logprobs
 from common.node.protocol import Generation
+from common.scheduling.claim import Priority
 from common.transfer.messages import Ticket
 
 
@@ -42,17 +44,21 @@ class Job:
 class Report:
     """What happened in a step. Requests are named by their attempt."""
 
-    tokens: dict[int, list[int]] = field(default_factory=dict)
+    tokens: dict[int, list[tuple[int, Logprobs | None]]] = field(default_factory=dict)
     finished: dict[int, dict[str, Any] | None] = field(default_factory=dict)
     """With what the connector of a decode node needs to read the KV."""
     failed: list[int] = field(default_factory=list)
     preempted: list[int] = field(default_factory=list)
+    evicted: list[int] = field(default_factory=list)
+    """They must make room for an Interactive request, and stay until they are removed."""
     received: list[int] = field(default_factory=list)
     """Their KV has been read, and waits for `confirm`."""
     stalled: dict[int, int] = field(default_factory=dict)
     """For each that lacks embeddings, how many of its tokens have KV."""
     cached_tokens: dict[int, int] = field(default_factory=dict)
     tokens_computed: int = 0
+    priority: Priority = Priority.BACKGROUND
+    """The highest that was computed."""
     must_poll: bool = False
     """Whether vLLM is waiting for something that only another step will notice."""
     blocks_used: int = 0

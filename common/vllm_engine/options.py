@@ -82,6 +82,8 @@ def engine_config(
         "worker_extension_cls": f"{_PACKAGE}.rank.RankExtension",
         "logits_processors": [f"{_PACKAGE}.sampling:ExactSampling"],
         "scheduler_cls": None,
+        "scheduling_policy": "fcfs",
+        "logprobs_mode": "raw_logprobs",
         "kv_transfer_config": KVTransferConfig(
             kv_connector="NixlConnector",
             kv_role="kv_producer" if is_prefill else "kv_consumer",

@@ -1,6 +1,7 @@
 """vLLM samples what has no state. Our own sampler takes over where a later attempt must choose the same."""
 
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import msgspec
@@ -8,7 +9,9 @@ import torch
 from vllm import SamplingParams as VllmParams
 from vllm.v1.sample.logits_processor import AdapterLogitsProcessor
 
+from common.engine.grammar import Grammars
 from common.engine.sampler import Sampler, score
+from common.engine.sampling_params import SamplingParams
 from common.vllm_engine.job import Job
 
 _KEY = "triptych"
@@ -22,16 +25,20 @@ def vllm_params(job: Job) -> Any:
     is_plain_draw = not ours.is_repeatable and low <= ours.temperature <= high and ours.top_p > 0
     # vLLM takes the tokens of earlier attempts, and prefill's first, for prompt: it would not count them.
     has_state = ours.presence_penalty or ours.frequency_penalty or ours.repetition_penalty != 1
-    if has_state or ours.logit_bias or not (ours.is_greedy or is_plain_draw):
-        extra[_KEY] = {"sampler": msgspec.msgpack.encode(Sampler(ours, job.work.prompt_tokens))}
+    if has_state or ours.grammar or ours.logit_bias or not (ours.is_greedy or is_plain_draw):
+        extra[_KEY] = {"sampler": msgspec.msgpack.encode((ours, job.work.prompt_tokens))}
     elif not ours.is_greedy:
         fields = {"temperature": ours.temperature, "top_p": ours.top_p, "top_k": ours.top_k}
-    stops = list(ours.stop_token_ids)
-    return VllmParams(max_tokens=job.max_tokens, stop_token_ids=stops, detokenize=False, extra_args=extra, **fields)
+    fields |= {"stop_token_ids": list(ours.stop_token_ids), "logprobs": ours.logprobs}
+    return VllmParams(max_tokens=job.max_tokens, detokenize=False, extra_args=extra, **fields)
 
 
 class ExactSampling(AdapterLogitsProcessor):
     """Leaves scores of which vLLM, at temperature 0, takes the largest."""
+
+    def __init__(self, config: Any, *arguments: Any) -> None:
+        super().__init__(config, *arguments)
+        self._grammars = Grammars(Path(config.model_config.model), config.model_config.get_vocab_size())
 
     def is_argmax_invariant(self) -> bool:
         return False
@@ -39,7 +46,10 @@ class ExactSampling(AdapterLogitsProcessor):
     def new_req_logits_processor(self, params: Any) -> Callable[..., torch.Tensor] | None:
         if _KEY not in (params.extra_args or {}):
             return None
-        sampler = msgspec.msgpack.decode(params.extra_args[_KEY]["sampler"], type=Sampler)
+        ours, prompt_tokens = msgspec.msgpack.decode(
+            params.extra_args[_KEY]["sampler"], type=tuple[SamplingParams, int]
+        )
+        sampler = Sampler.of(ours, prompt_tokens, self._grammars)
 
         def process(prompt: list[int], output: list[int], logits: torch.Tensor) -> torch.Tensor:
             score(logits[None], [(sampler, prompt + output)])

@@ -1,6 +1,6 @@
 """vLLM's scheduler, taught to wait for our embeddings and for the confirmation of KV.
 
-Each of vLLM's private names that we rely on for scheduling is in this file.
+Each of vLLM's private names that we rely on for scheduling is in this file or in `order.py`.
 """
 
 import time
@@ -12,6 +12,7 @@ from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.request import RequestStatus
 
 from common.vllm_engine.job import Report
+from common.vllm_engine.order import Order
 from common.vllm_engine.rank import Embeddings
 
 
@@ -22,6 +23,7 @@ class HandoffScheduler(Scheduler):
     def __init__(self, *arguments: Any, **options: Any) -> None:
         super().__init__(*arguments, **options)
         self.report = Report()
+        self.order = Order(self)
         self.pages: dict[str, dict[int, list[int]]] = {}
         """For each request, where the embeddings of its pieces have landed."""
         self.unconfirmed: set[str] = set()
@@ -42,7 +44,7 @@ class HandoffScheduler(Scheduler):
             for request_id, request in self.requests.items()
         )
         is_consumer = self.vllm_config.kv_transfer_config.is_kv_consumer
-        return bool(self.finished_req_ids or self._ending_leases & self.requests.keys()) or (
+        return bool(self.finished_req_ids or self.order.must_retry or self._ending_leases & self.requests.keys()) or (
             is_consumer and any(is_reading)
         )
 
@@ -51,7 +53,10 @@ class HandoffScheduler(Scheduler):
         for request_id in self._ending_leases:
             self.connector.connector_scheduler._reqs_need_send[request_id] = time.perf_counter()
         self._embeddings = Embeddings()
-        output = super().schedule(*arguments)
+        with self.order.arranged() as evicted:
+            output = super().schedule(*arguments)
+        self.report.evicted += evicted
+        self.report.priority = self.order.top(list(output.num_scheduled_tokens))
         output.ec_connector_metadata = self._embeddings
         self.report.tokens_computed += output.total_num_scheduled_tokens
         return output

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import os
+import time
 from abc import abstractmethod
 from collections.abc import Callable
 from tempfile import TemporaryDirectory
@@ -17,6 +18,7 @@ from common.node.address import Address
 from common.node.protocol import Role
 from common.node.server import NodeServer
 from common.node.settings import KvSettings
+from common.scheduling.holdings import Holdings
 from common.transfer.messages import Transport
 from common.transfer.nixl_agent import rdma_shortfall
 from common.transfer.transports import Transports
@@ -36,8 +38,9 @@ class VllmServer(NodeServer):
     engine: "VllmEngine"
 
     def __init__(self, settings: KvSettings) -> None:
-        prepare_environment(settings)
         super().__init__(settings)
+        prepare_environment(settings)
+        self.holdings = Holdings()
         self.kv_settings = settings
         self._side_channel = Address(settings.host, settings.kv_port or 0).listen()
         self.blocks_used = 0
@@ -65,7 +68,7 @@ class VllmServer(NodeServer):
             with TemporaryDirectory(prefix="triptych-") as sockets:  # the ranks need the names only to connect
                 os.environ["VLLM_RPC_BASE_PATH"] = sockets
                 engine = VllmEngine(config, ranks, self._side_channel, _exit_with_rank)
-                engine.warm_up(checkpoint.id)
+                engine.warm_up(checkpoint.id, self.meter)
             return engine
 
         try:
@@ -93,15 +96,20 @@ class VllmServer(NodeServer):
         commands, self._commands = self._commands, []
         after, self._after_commands = self._after_commands, []
 
+        least, started_s = self.least_priority, time.monotonic()
+
         def run() -> Report:
             for command in commands:
                 command()
-            return self.engine.step()
+            return self.engine.step(least)
 
         report = await self.on_compute_thread(run)
         has_freed, self.blocks_used = report.blocks_used < self.blocks_used, report.blocks_used
         if report.tokens_computed:
             self.counters.update(steps=1, tokens_computed=report.tokens_computed)
+            self.note_step(report.tokens_computed, started_s, report.priority)
+        for attempt in report.evicted:
+            self.preempt(attempt)
         self.apply(report)
         for call in after:
             call()

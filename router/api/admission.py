@@ -1,4 +1,4 @@
-"""Bounds on what clients may have in a router at once, and on the bodies that they send."""
+"""Bounds on the bodies that clients send."""
 
 import asyncio
 from collections.abc import AsyncGenerator, Iterator
@@ -6,6 +6,8 @@ from contextlib import ExitStack, aclosing, contextmanager
 
 from starlette.requests import Request
 
+from common.scheduling.claim import Claim
+from common.scheduling.holdings import Holdings
 from router.errors import RequestError
 from router.settings import ServingSettings
 
@@ -17,19 +19,19 @@ _FORM_FIELDS_BYTES = 64 << 10
 class Admission:
     def __init__(self, settings: ServingSettings) -> None:
         self._settings = settings
-        self._requests = 0
+        self._readers = Holdings()
         self._body_bytes = 0
 
     @contextmanager
-    def place(self) -> Iterator[None]:
-        if self._requests >= self._settings.max_requests:
-            message = f"the router is at its limit of {self._settings.max_requests} requests"
-            raise RequestError(message, status=503, code="overloaded")
-        self._requests += 1
+    def place(self, claim: Claim) -> Iterator[None]:
+        """Among those whose body is being read. The service bounds the requests that have been read."""
+        if not self._readers.has_room(claim, limit := self._settings.max_requests):
+            raise RequestError(f"the router is at its limit of {limit} requests", status=503, code="overloaded")
+        self._readers.take(claim)
         try:
             yield
         finally:
-            self._requests -= 1
+            self._readers.give_back(claim)
 
     async def read_json(self, request: Request, held: ExitStack) -> bytearray:
         """The body counts against the buffer until `held` closes, since its media stays in memory that long."""

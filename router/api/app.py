@@ -1,75 +1,108 @@
 """The routes."""
 
-import secrets
 import time
 from typing import Any
 
-from fastapi import FastAPI, Request
+from fastapi import FastAPI, Request, WebSocket
+from fastapi.openapi.docs import get_swagger_ui_html
 from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
-from starlette.responses import Response
+from starlette.responses import JSONResponse, Response
 from starlette.routing import BaseRoute, Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from router.api.admission import Admission
 from router.api.chat import ChatCompletions
+from router.api.completions import Completions
+from router.api.endpoint import Endpoint
 from router.api.errors import error_response
+from router.api.execute import Execute
+from router.api.native import NativeConnection
+from router.api.openapi import PROBES, describe_api
+from router.api.replies import ModelCard, ModelList, Probe
 from router.api.transcriptions import Transcriptions
+from router.clients.keys import Keyring
 from router.errors import RequestError
-from router.service import ServedModel, Service
+from router.service import Service
 from router.settings import ServingSettings
 
-_PROBES = ("/health", "/ready")
 
-
-def create_app(service: Service, settings: ServingSettings) -> ASGIApp:
-    admission = Admission(settings)
-    endpoints: dict[str, ASGIApp] = {
+def create_app(service: Service, keyring: Keyring, settings: ServingSettings) -> ASGIApp:
+    admission, catalog = Admission(settings), service.catalog
+    endpoints: dict[str, Endpoint[Any]] = {
         "/v1/chat/completions": ChatCompletions(service, admission),
+        "/v1/completions": Completions(service, admission),
+        "/v1/execute": Execute(service, admission),
         "/v1/audio/transcriptions": Transcriptions(service, admission, "transcribe"),
         "/v1/audio/translations": Transcriptions(service, admission, "translate"),
     }
     routes: list[BaseRoute] = [Route(path, endpoint, methods=["POST"]) for path, endpoint in endpoints.items()]
-    app = FastAPI(title="Triptych", openapi_url=None, routes=routes)
+    app = FastAPI(openapi_url=None, routes=routes)
     started = int(time.time())
 
-    def card(model: ServedModel) -> dict[str, Any]:
-        return {"id": model.id.name, "object": "model", "created": started, "owned_by": "triptych"}
+    def card(name: str) -> ModelCard:
+        return {"id": name, "object": "model", "created": started, "owned_by": "triptych"}
 
     @app.exception_handler(HTTPException)
     @app.exception_handler(RequestError)
     async def on_error(_: Request, error: Exception) -> Response:
         return error_response(error)
 
+    @app.websocket("/v1/native")
+    async def native(socket: WebSocket) -> None:
+        await NativeConnection(socket, service).serve()
+
     @app.get("/health")
-    async def health() -> dict[str, str]:
+    async def health() -> Probe:
         return {"status": "alive"}
 
     @app.get("/ready")
-    async def ready() -> dict[str, str]:
+    async def ready() -> Probe:
         service.check_ready()
         return {"status": "ready"}
 
     @app.get("/v1/models")
-    async def models() -> dict[str, Any]:
-        return {"object": "list", "data": [card(model) for model in service.models.values()]}
+    async def models() -> ModelList:
+        current = catalog.current()
+        older = ["@".join(entry.key) for entry in catalog.serving() if entry not in current.values()]
+        return {"object": "list", "data": [card(name) for name in (*current, *older)]}
 
     @app.get("/v1/models/{name:path}")
-    async def one_model(name: str) -> dict[str, Any]:
-        return card(service.model(name))
+    async def one_model(name: str) -> ModelCard:
+        catalog.find(name)
+        return card(name)
 
     @app.get("/v1/fleet")
-    async def fleet() -> dict[str, Any]:
-        return service.describe_fleet()
+    async def fleet() -> Response:
+        return JSONResponse(service.describe_fleet())
 
-    return _require_key(app, settings.api_key) if settings.api_key else app
+    @app.get("/openapi.json")
+    async def openapi() -> Response:
+        return JSONResponse(describe_api(endpoints, list(catalog.current()), keyring.has_keys))
+
+    @app.get("/docs")
+    async def docs() -> Response:
+        return get_swagger_ui_html(openapi_url="openapi.json", title="Triptych")
+
+    return _identifying(app, keyring)
 
 
-def _require_key(app: ASGIApp, key: str) -> ASGIApp:
+def _identifying(app: ASGIApp, keyring: Keyring) -> ASGIApp:
     async def guarded(scope: Scope, receive: Receive, send: Send) -> None:
-        scheme, _, given = Headers(scope=scope).get("authorization", "").partition(" ")
-        has_key = scheme.lower() == "bearer" and secrets.compare_digest(given.encode("latin-1"), key.encode())
-        refusal = RequestError("the API key is missing or wrong", status=401, code="invalid_api_key")
-        await (app if has_key or scope["path"] in _PROBES else error_response(refusal))(scope, receive, send)
+        headers = Headers(scope=scope)
+        try:
+            if scope["path"] not in PROBES:
+                scope["state"] = {"caller": keyring.caller(headers.get("authorization", ""), scope["client"])}
+            if scope["type"] == "websocket" and not keyring.has_keys:
+                _check_origin(headers)
+        except RequestError as error:
+            return await error_response(error)(scope, receive, send)
+        await app(scope, receive, send)
 
     return guarded
+
+
+def _check_origin(headers: Headers) -> None:
+    """Browsers let any page open a WebSocket to any server. It could unload the models on its visitor's laptop."""
+    if "origin" in headers and headers["origin"].partition("://")[2] != headers.get("host"):
+        raise RequestError("a page from another origin may not connect", status=403, code="permission_denied")

@@ -1,83 +1,121 @@
 """`POST /v1/chat/completions`."""
 
 import secrets
-import time
-from collections.abc import AsyncGenerator
-from contextlib import ExitStack, aclosing
-from typing import Any
+from typing import ClassVar
 
-import msgspec
-from starlette.requests import Request
-from starlette.responses import JSONResponse
-from starlette.types import Send
-
-from router.api.endpoint import Endpoint
-from router.api.events import EventStream
+from router.api.generation import Generation, Writer
+from router.api.replies import (
+    ChatChoice,
+    ChatChunkChoice,
+    ChatCompletion,
+    ChatCompletionChunk,
+    ChatLogprobs,
+    ChoiceHead,
+    ErrorBody,
+    MessageReply,
+    TokenLogprob,
+    ToolCallReply,
+)
 from router.api.schema import ChatCompletionBody
-from router.errors import RequestError
-from router.generation import Answer
-
-Steps = AsyncGenerator[tuple[str, Answer], None]
-
-
-class ChatCompletions(Endpoint[ChatCompletionBody]):
-    async def read(self, request: Request, held: ExitStack) -> ChatCompletionBody:
-        body = await self.admission.read_json(request, held)
-        try:  # this holds the event loop half as long as pydantic's parser
-            fields = msgspec.json.decode(body)
-        except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
-            raise RequestError(f"the body is not valid JSON: {error}") from error
-        return ChatCompletionBody.model_validate(fields)
-
-    async def answer(self, body: ChatCompletionBody, request: Request, send: Send) -> None:
-        head = {"id": f"chatcmpl-{secrets.token_hex(12)}", "created": int(time.time()), "model": body.model}
-        async with aclosing(self.service.chat(body.to_request())) as steps:
-            if body.stream:
-                await _stream(body, head | {"object": "chat.completion.chunk"}, steps, send)
-            else:
-                completion = await _collect(body, head | {"object": "chat.completion"}, steps)
-                await JSONResponse(completion)(request.scope, request.receive, send)
+from router.choices import Choices, Step
+from router.request import ChatRequest
+from router.tools.parser import CallParser
 
 
-async def _collect(body: ChatCompletionBody, head: dict[str, Any], steps: Steps) -> dict[str, Any]:
-    texts = []
-    async for text, answer in steps:  # noqa: B007 (the last answer is used below)
-        texts.append(text)
-    choice = _choice(answer, message={"role": "assistant", "content": "".join(texts)})
-    if body.return_token_ids:
-        choice["token_ids"] = answer.token_ids
-        head["prompt_token_ids"] = answer.prompt.token_ids
-    return head | {"choices": [choice], "usage": _usage(answer)}
+class ChatCompletions(Generation[ChatCompletionBody]):
+    """Answer a conversation, which may hold images, video and sound."""
+
+    body_type = ChatCompletionBody
+    replies: ClassVar = {"application/json": ChatCompletion, "text/event-stream": ChatCompletionChunk | ErrorBody}
+
+    def writer(self, body: ChatCompletionBody, request: ChatRequest, choices: Choices) -> Writer:
+        return _ChatWriter(body, request, choices)
 
 
-async def _stream(body: ChatCompletionBody, head: dict[str, Any], steps: Steps, send: Send) -> None:
-    text, answer = await anext(steps)  # until the first token, a failure still gets its own status
-    async with EventStream(send) as events:
-        opening = head | {"choices": [_choice(None, delta={"role": "assistant", "content": ""})]}
-        events.add(opening | {"prompt_token_ids": answer.prompt.token_ids} if body.return_token_ids else opening)
-        while True:
-            if text or answer.finish_reason or body.return_token_ids:
-                choice = _choice(answer, delta={"content": text})
-                if body.return_token_ids:
-                    choice["token_ids"] = answer.token_ids[-1:]
-                events.add(head | {"choices": [choice]})
-            if answer.finish_reason:
-                break
-            await events.flush()
-            text, answer = await anext(steps)
-        if body.stream_options and body.stream_options.include_usage:
-            events.add(head | {"choices": [], "usage": _usage(answer)})
+class _ChatWriter(Writer):
+    id_prefix = "chatcmpl"
 
+    def __init__(self, body: ChatCompletionBody, request: ChatRequest, choices: Choices) -> None:
+        super().__init__(body, request, choices)
+        names = {tool.name for tool in request.tools}
+        self._parsers = [CallParser(names) for _ in choices.each] if names else None
+        self._opened: set[int] = set()
 
-def _choice(answer: Answer | None, **content: dict[str, str]) -> dict[str, Any]:
-    return {"index": 0, **content, "logprobs": None, "finish_reason": answer and answer.finish_reason}
+    def whole(self, steps: list[list[Step]]) -> ChatCompletion:
+        choices: list[ChatChoice] = []
+        for own in steps:
+            message: MessageReply = {"role": "assistant", **self._message(own)}
+            for call in message.get("tool_calls", ()):
+                del call["index"]
+            choices.append({**self._choice_head(own), "message": message, "logprobs": self._logprobs(own)})
+        reply = ChatCompletion(
+            id=self.id,
+            created=self.created,
+            model=self.model,
+            object="chat.completion",
+            choices=choices,
+            usage=self.usage(),
+        )
+        if self.with_ids:
+            reply["prompt_token_ids"] = self.choices.each[0].answer.prompt.token_ids
+        return reply
 
+    def chunks(self, step: Step) -> list[ChatCompletionChunk]:
+        chunks = []
+        if step.index not in self._opened:
+            role: MessageReply = {"role": "assistant", "content": ""}
+            chunks.append(self._chunk({"index": step.index, "delta": role, "logprobs": None, "finish_reason": None}))
+            if self.with_ids and not self._opened:
+                chunks[0]["prompt_token_ids"] = self.choices.each[0].answer.prompt.token_ids
+            self._opened.add(step.index)
+        delta = self._message([step])
+        if any(delta.values()) or step.finish_reason or step.logprobs or self.with_ids:
+            chunks.append(
+                self._chunk({**self._choice_head([step]), "delta": delta, "logprobs": self._logprobs([step])})
+            )
+        return chunks
 
-def _usage(answer: Answer) -> dict[str, Any]:
-    prompt_tokens, completion_tokens = len(answer.prompt.token_ids), len(answer.token_ids)
-    return {
-        "prompt_tokens": prompt_tokens,
-        "completion_tokens": completion_tokens,
-        "total_tokens": prompt_tokens + completion_tokens,
-        "prompt_tokens_details": {"cached_tokens": answer.cached_tokens},
-    }
+    def empty_chunk(self) -> ChatCompletionChunk:
+        return self._chunk()
+
+    def _chunk(self, *choices: ChatChunkChoice) -> ChatCompletionChunk:
+        return ChatCompletionChunk(
+            id=self.id, created=self.created, model=self.model, object="chat.completion.chunk", choices=list(choices)
+        )
+
+    def _message(self, steps: list[Step]) -> MessageReply:
+        text, last = "".join(step.text for step in steps), steps[-1]
+        if not self._parsers:
+            return {"content": text}
+        content, calls = "", dict[int, ToolCallReply]()
+        for delta in self._parsers[last.index].add(text, bool(last.finish_reason)):
+            if isinstance(delta, str):
+                content += delta
+                continue
+            call = calls.setdefault(delta.index, {"index": delta.index, "function": {"arguments": ""}})
+            call["function"]["arguments"] += delta.arguments
+            if delta.name:
+                call["id"], call["type"], call["function"]["name"] = (
+                    f"call_{secrets.token_hex(12)}",
+                    "function",
+                    delta.name,
+                )
+        return {"content": content or None, "tool_calls": list(calls.values())} if calls else {"content": content}
+
+    def _choice_head(self, steps: list[Step]) -> ChoiceHead:
+        """Call this after `_message`."""
+        last = steps[-1]
+        head: ChoiceHead = {"index": last.index, "finish_reason": last.finish_reason}
+        if last.finish_reason == "stop" and self._parsers and self._parsers[last.index].calls:
+            head["finish_reason"] = "tool_calls"
+        if self.with_ids:
+            head["token_ids"] = [step.token for step in steps]
+        return head
+
+    def _logprobs(self, steps: list[Step]) -> ChatLogprobs | None:
+        content: list[TokenLogprob] = [
+            {**self.logprob(step.token, odds.chosen), "top_logprobs": [self.logprob(*each) for each in odds.best]}
+            for step in steps
+            if (odds := step.logprobs)
+        ]
+        return {"content": content} if content else None

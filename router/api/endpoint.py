@@ -3,26 +3,34 @@
 import asyncio
 from abc import ABC, abstractmethod
 from contextlib import ExitStack, suppress
-from typing import Generic, TypeVar
+from typing import Any, ClassVar, Generic, TypeVar
 
+import msgspec
+from pydantic import BaseModel
 from starlette.requests import ClientDisconnect, Request
 from starlette.types import Receive, Scope, Send
 
 from router.api.admission import Admission
 from router.api.errors import error_response
+from router.errors import RequestError
 from router.service import Service
 
-Body = TypeVar("Body")
+Body = TypeVar("Body", bound=BaseModel)
 
 
 class Endpoint(ABC, Generic[Body]):
+    body_type: type[Body]
+    body_media_type: ClassVar[str] = "application/json"
+    replies: ClassVar[dict[str, object]]
+    """For the OpenAPI page: by media type, the type of a reply, or of each message in a streamed one."""
+
     def __init__(self, service: Service, admission: Admission) -> None:
         self.service = service
         self.admission = admission
 
-    @abstractmethod
     async def read(self, request: Request, held: ExitStack) -> Body:
         """Reads the whole body. `held` closes when the request ends."""
+        return self.body_type.model_validate(parse_json(await self.admission.read_json(request, held)))
 
     @abstractmethod
     async def answer(self, body: Body, request: Request, send: Send) -> None:
@@ -31,8 +39,10 @@ class Endpoint(ABC, Generic[Body]):
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request = Request(scope, receive)
         try:
-            with self.admission.place(), ExitStack() as held:
-                work = asyncio.create_task(self.answer(await self.read(request, held), request, send))
+            with ExitStack() as held:
+                with self.admission.place(request.state.caller.claim(None)):
+                    body = await self.read(request, held)
+                work = asyncio.create_task(self.answer(body, request, send))
                 disconnect = asyncio.create_task(_disconnected(receive))
                 try:
                     await asyncio.wait([work, disconnect], return_when=asyncio.FIRST_COMPLETED)
@@ -45,6 +55,13 @@ class Endpoint(ABC, Generic[Body]):
             pass
         except Exception as error:
             await error_response(error)(scope, receive, send)
+
+
+def parse_json(text: str | bytearray) -> Any:
+    try:  # this holds the event loop half as long as pydantic's parser
+        return msgspec.json.decode(text)
+    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+        raise RequestError(f"the message is not valid JSON: {error}") from error
 
 
 async def _disconnected(receive: Receive) -> None:

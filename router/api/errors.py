@@ -1,12 +1,13 @@
-"""Errors in OpenAI's shape."""
+"""Errors in OpenAI's shape, and in the native one."""
 
 import logging
-from typing import Any
 
 from pydantic import ValidationError
 from starlette.exceptions import HTTPException
 from starlette.responses import JSONResponse
 
+from common.api.native import Failure, error_kind
+from router.api.replies import ErrorBody
 from router.errors import RequestError
 
 log = logging.getLogger(__name__)
@@ -18,20 +19,35 @@ def as_request_error(error: Exception) -> RequestError:
     if isinstance(error, HTTPException):
         return RequestError(error.detail, status=error.status_code)
     if isinstance(error, ValidationError):
-        problem = error.errors(include_input=False, include_url=False)[0]
-        param = "".join(f"[{s}]" if isinstance(s, int) else f".{s}" for s in problem["loc"]).lstrip(".")[:200]
+        problems = error.errors(include_input=False, include_url=False)
+        problem = max(problems, key=lambda each: len(each["loc"]))  # of a union, the member that fitted best
+        steps = (step for step in problem["loc"] if not str(step).startswith(("list[", "constrained-")))
+        param = "".join(f"[{s}]" if isinstance(s, int) else f".{s}" for s in steps).lstrip(".")[:200]
         cause = "this parameter is not supported" if problem["type"] == "extra_forbidden" else problem["msg"][:400]
         return RequestError(f"{param}: {cause}" if param else cause, param=param or None)
     log.error("a request failed", exc_info=error)
     return RequestError(f"internal error in the router: {type(error).__name__}", status=500)
 
 
-def error_body(error: RequestError) -> dict[str, Any]:
+def error_body(error: RequestError) -> ErrorBody:
     kind = "invalid_request_error" if error.status < 500 else "server_error"
     return {"error": {"message": str(error), "type": kind, "param": error.param, "code": error.code}}
 
 
 def error_response(cause: Exception) -> JSONResponse:
     error = as_request_error(cause)
-    headers = {503: {"Retry-After": "1"}, 401: {"WWW-Authenticate": "Bearer"}}.get(error.status)
+    headers = dict(cause.headers or {}) if isinstance(cause, HTTPException) else {}
+    if error.status == 401:
+        headers["WWW-Authenticate"] = "Bearer"
+    if error.status in (429, 503):
+        headers["Retry-After"] = str(error.retry_after_s)
+    if error.code == "deadline_unmeetable":  # or OpenAI's clients would try again with the whole time, and be late
+        headers["X-Should-Retry"] = "false"
     return JSONResponse(error_body(error), error.status, headers)
+
+
+def as_failure(cause: Exception) -> Failure:
+    error = as_request_error(cause)
+    kind = error_kind(error.status, error.code)
+    wait_s = error.retry_after_s if kind in ("RateLimited", "Overloaded") else None
+    return Failure(kind=kind, message=str(error), retry_after_s=wait_s)

@@ -1,44 +1,56 @@
-"""A response of server-sent events."""
+"""Streamed responses: a JSON object for each server-sent event, or on each line."""
 
 import json
+from collections.abc import Callable
 from types import TracebackType
-from typing import Any, Self
+from typing import Self
 
 from starlette.types import Send
 
 from router.api.errors import as_request_error, error_body
 
-_HEADERS = [
-    (b"content-type", b"text/event-stream; charset=utf-8"),
-    (b"cache-control", b"no-cache"),
-    (b"x-accel-buffering", b"no"),
-]
 
+class LineStream:
+    """A failure inside the block becomes the last message."""
 
-class EventStream:
-    """Ends with `[DONE]`. A failure inside the block becomes the event before that."""
+    media_type = "application/x-ndjson"
+    _template, _ending = b"%b\n", b""
 
-    def __init__(self, send: Send) -> None:
+    def __init__(self, send: Send, describe_failure: Callable[[Exception], object]) -> None:
         self._send = send
+        self._describe_failure = describe_failure
         self._pending = b""
 
     async def __aenter__(self) -> Self:
-        await self._send({"type": "http.response.start", "status": 200, "headers": _HEADERS})
+        headers = [
+            (b"content-type", f"{self.media_type}; charset=utf-8".encode()),
+            (b"cache-control", b"no-cache"),
+            (b"x-accel-buffering", b"no"),
+        ]
+        await self._send({"type": "http.response.start", "status": 200, "headers": headers})
         return self
 
     async def __aexit__(self, _: object, error: BaseException | None, __: TracebackType | None) -> bool:
         if isinstance(error, Exception):
-            self.add(error_body(as_request_error(error)))
+            self.add(self._describe_failure(error))
         elif error:
             return False
-        await self._send({"type": "http.response.body", "body": self._pending + b"data: [DONE]\n\n"})
+        await self._send({"type": "http.response.body", "body": self._pending + self._ending})
         return True
 
-    def add(self, data: dict[str, Any]) -> None:
+    def add(self, data: object) -> None:
         line = json.dumps(data, separators=(",", ":"))  # ASCII, so that no reader finds a line break in it
-        self._pending += f"data: {line}\n\n".encode()
+        self._pending += self._template % line.encode()
 
     async def flush(self) -> None:
         if self._pending:
             body, self._pending = self._pending, b""
             await self._send({"type": "http.response.body", "body": body, "more_body": True})
+
+
+class EventStream(LineStream):
+    media_type = "text/event-stream"
+    _template, _ending = b"data: %b\n\n", b"data: [DONE]\n\n"
+
+    def __init__(self, send: Send) -> None:
+        super().__init__(send, lambda error: error_body(as_request_error(error)))

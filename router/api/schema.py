@@ -1,15 +1,17 @@
-"""The body of OpenAI's chat completion request, with the extensions that vLLM's clients send.
+"""The bodies of OpenAI's completion requests, with the extensions that vLLM's clients send."""
 
-An unknown field is refused: ignoring one that would change the result gives a wrong answer.
-"""
-
+from dataclasses import replace
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, field_validator, model_validator
-from pydantic_core import PydanticCustomError
+from pydantic import Field, field_validator
+from starlette.requests import Request
 
-from common.wire import Modality
-from router.request import ChatMessage, ChatRequest, MediaRef
+from common.api.fields import MaxTokens, Penalty, Stops, Strict, Temperature, TopP
+from common.engine.sampling_params import MAX_LOGPROBS
+from router.api.messages import Message
+from router.api.terms import Urgency, http_terms
+from router.errors import RequestError
+from router.request import ChatRequest, Tool
 
 _SAMPLING_FIELDS = {
     "temperature",
@@ -21,124 +23,89 @@ _SAMPLING_FIELDS = {
     "repetition_penalty",
     "logit_bias",
 }
+_MAX_CHOICES = 128
+_TEXT_MAX_TOKENS = 16
+_TIERS = {"flex": "background", "priority": "interactive"}
+
+_TopCount = Annotated[int, Field(ge=0, le=MAX_LOGPROBS)]
+_TokenIds = Annotated[list[Annotated[int, Field(ge=0, strict=True)]], Field(min_length=1, fail_fast=True)]
+_Several = Field(min_length=1, max_length=_MAX_CHOICES)
 
 
-class _Strict(BaseModel):
-    model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
-
-    @model_validator(mode="before")
-    @classmethod
-    def _without_nulls(cls, value: object) -> object:
-        """Some clients send every field that they know, as null."""
-        return {name: field for name, field in value.items() if field is not None} if isinstance(value, dict) else value
-
-
-class MediaUrl(_Strict):
-    url: str
-    detail: Literal["auto", "low", "high"] | None = None
-
-    @model_validator(mode="before")
-    @classmethod
-    def _bare_url(cls, value: object) -> object:
-        return {"url": value} if isinstance(value, str) else value
-
-    def ref(self, modality: Modality, where: str) -> MediaRef:
-        return MediaRef(modality, self.url, self.detail == "low", where)
-
-
-class InputAudio(_Strict):
-    data: str
-    format: str | None = None
-    """Ignored: the content tells."""
-
-
-class TextPart(BaseModel):
-    type: Literal["text"]
-    text: str
-
-
-class ImagePart(BaseModel):
-    type: Literal["image_url"]
-    image_url: MediaUrl
-
-
-class VideoPart(BaseModel):
-    type: Literal["video_url"]
-    video_url: MediaUrl
-
-
-class AudioPart(BaseModel):
-    type: Literal["audio_url"]
-    audio_url: MediaUrl
-
-
-class InputAudioPart(BaseModel):
-    type: Literal["input_audio"]
-    input_audio: InputAudio
-
-
-Part = TextPart | ImagePart | VideoPart | AudioPart | InputAudioPart
-
-
-class Message(BaseModel):
-    """Other keys are ignored, because clients send an earlier answer back with all its empty fields."""
-
-    role: Literal["system", "developer", "user", "assistant"]
-    content: list[Annotated[Part, Field(discriminator="type")]]
-    tool_calls: Annotated[list[Any], Field(max_length=0)] | None = None
-
-    @field_validator("content", mode="before")
-    @classmethod
-    def _bare_text(cls, value: object, info: ValidationInfo) -> object:
-        value = "" if value is None and info.data.get("role") == "assistant" else value
-        return [{"type": "text", "text": value}] if isinstance(value, str) else value
-
-
-class StreamOptions(_Strict):
+class StreamOptions(Strict):
     include_usage: bool | None = None
+    continuous_usage_stats: bool | None = None
+    """With `include_usage`, every chunk has the usage so far."""
     include_obfuscation: bool | None = None
 
 
-class TextFormat(_Strict):
+class TextFormat(Strict):
     type: Literal["text"]
 
 
-class ChatCompletionBody(_Strict):
+class JsonObjectFormat(Strict):
+    type: Literal["json_object"]
+
+
+class NamedSchema(Strict):
+    name: str | None = None
+    description: str | None = None
+    schema_: dict[str, Any] = Field(default_factory=dict, alias="schema")
+    strict: bool | None = None
+    """A schema is enforced either way."""
+
+
+class JsonSchemaFormat(Strict):
+    type: Literal["json_schema"]
+    json_schema: NamedSchema
+
+
+class Function(Strict):
+    name: str = Field(pattern=r"^[A-Za-z0-9_.:/-]{1,128}$")
+    description: str | None = None
+    parameters: dict[str, Any] | None = None
+    strict: bool | None = None
+
+
+class FunctionTool(Strict):
+    type: Literal["function"]
+    function: Function
+
+
+class FunctionName(Strict):
+    name: str
+
+
+class NamedTool(Strict):
+    type: Literal["function"]
+    function: FunctionName
+
+
+class GenerationBody(Urgency):
     model: str
-    messages: list[Message] = Field(min_length=1)
-    max_tokens: int | None = Field(None, ge=1)
-    max_completion_tokens: int | None = Field(None, ge=1)
+    max_tokens: MaxTokens | None = None
+    n: int | None = Field(None, ge=1, le=_MAX_CHOICES)
     stream: bool | None = None
     stream_options: StreamOptions | None = None
-    temperature: float | None = Field(None, ge=0, le=100)
-    top_p: float | None = Field(None, ge=0, le=1)
+    temperature: Temperature | None = None
+    top_p: TopP | None = None
     top_k: int | None = Field(None, ge=-1, lt=2**31)
     seed: int | None = Field(None, ge=-(2**63), lt=2**64)
-    stop: list[Annotated[str, Field(min_length=1, max_length=1024)]] | None = Field(None, max_length=64)
-    presence_penalty: float | None = Field(None, ge=-2, le=2)
-    frequency_penalty: float | None = Field(None, ge=-2, le=2)
+    stop: Stops | None = None
+    presence_penalty: Penalty | None = None
+    frequency_penalty: Penalty | None = None
     repetition_penalty: float | None = Field(None, ge=0.01, le=100)
     logit_bias: dict[Annotated[int, Field(ge=0)], Annotated[float, Field(ge=-100, le=100)]] | None = None
     ignore_eos: bool | None = None
-    mm_processor_kwargs: dict[str, Any] | None = None
+    response_format: Annotated[TextFormat | JsonObjectFormat | JsonSchemaFormat, Field(discriminator="type")] | None = (
+        None
+    )
     return_token_ids: bool | None = None
-    # Accepted only at the value that we implement.
-    n: Literal[1] | None = None
-    logprobs: Literal[False] | None = None
-    response_format: TextFormat | None = None
-    tools: list[Any] | None = None
-    tool_choice: Literal["none", "auto"] | None = None
-    modalities: list[Literal["text"]] | None = None
-    # These do not change the result.
-    user: str | None = None
-    metadata: dict[str, Any] | None = None
-    store: bool | None = None
     service_tier: str | None = None
-    prompt_cache_key: str | None = None
-    safety_identifier: str | None = None
-    parallel_tool_calls: bool | None = None
+    """`flex` is the background priority, and `priority` the interactive one."""
+    user: str | None = None
 
-    @field_validator("stop", mode="before")
+    @field_validator("stop", mode="before", json_schema_input_type=str | Stops | None)
     @classmethod
     def _bare_stop(cls, value: object) -> object:
         return ([value] if value else []) if isinstance(value, str) else value
@@ -148,39 +115,87 @@ class ChatCompletionBody(_Strict):
     def _all_tokens(cls, value: int) -> int:
         return max(0, value)
 
-    @field_validator("tools")
-    @classmethod
-    def _no_tools(cls, value: list[Any]) -> list[Any]:
-        if value:
-            raise PydanticCustomError("unsupported", "this parameter is not supported")
-        return value
-
-    def to_request(self) -> ChatRequest:
+    def to_request(self, request: Request) -> ChatRequest:
+        schema = {"type": "object"} if isinstance(self.response_format, JsonObjectFormat) else None
+        if isinstance(self.response_format, JsonSchemaFormat):
+            schema = self.response_format.json_schema.schema_
         return ChatRequest(
+            terms=http_terms(request, self.priority or _TIERS.get(self.service_tier or ""), self.deadline_s),
             model=self.model,
-            messages=[_message(message, index) for index, message in enumerate(self.messages)],
-            max_tokens=self.max_completion_tokens or self.max_tokens,
+            messages=[],
+            max_tokens=self.max_tokens,
             sampling=self.model_dump(include=_SAMPLING_FIELDS, exclude_none=True),
             stop=self.stop or [],
             ignore_eos=bool(self.ignore_eos),
-            processor_kwargs=self.mm_processor_kwargs or {},
+            n=self.n or 1,
+            json_schema=schema,
         )
 
 
-def _message(message: Message, index: int) -> ChatMessage:
-    parts = [_part(part, f"messages[{index}].content[{number}]") for number, part in enumerate(message.content)]
-    return ChatMessage("system" if message.role == "developer" else message.role, parts)
+class ChatCompletionBody(GenerationBody):
+    messages: list[Message] = Field(min_length=1)
+    max_completion_tokens: MaxTokens | None = None
+    logprobs: bool | None = None
+    top_logprobs: _TopCount | None = None
+    tools: list[FunctionTool] | None = Field(None, max_length=512)
+    tool_choice: Literal["none", "auto", "required"] | NamedTool | None = None
+    parallel_tool_calls: bool | None = None
+    mm_processor_kwargs: dict[str, Any] | None = None
+    modalities: list[Literal["text"]] | None = None
+    # These do not change the result.
+    metadata: dict[str, Any] | None = None
+    store: bool | None = None
+    prompt_cache_key: str | None = None
+    prompt_cache_retention: str | None = None
+    safety_identifier: str | None = None
+
+    def to_request(self, request: Request) -> ChatRequest:
+        if self.top_logprobs and not self.logprobs:
+            raise _refusal("top_logprobs", "it needs logprobs to be true")
+        functions = [tool.function for tool in self.tools or () if self.tool_choice != "none"]
+        names = {function.name for function in functions}
+        named = self.tool_choice.function.name if isinstance(self.tool_choice, NamedTool) else None
+        must_call = named is not None or self.tool_choice == "required"
+        if len(names) < len(functions):
+            raise _refusal("tools", "two have the same name")
+        if must_call and not (names if named is None else named in names):
+            raise _refusal("tool_choice", "tools has no such function")
+        return replace(
+            super().to_request(request),
+            messages=[message.internal(index) for index, message in enumerate(self.messages)],
+            max_tokens=self.max_completion_tokens or self.max_tokens,
+            processor_kwargs=self.mm_processor_kwargs or {},
+            logprobs=(self.top_logprobs or 0) if self.logprobs else None,
+            tools=[Tool(each.name, each.description, each.parameters, bool(each.strict)) for each in functions],
+            must_call=must_call,
+            named_tool=named,
+            parallel_calls=self.parallel_tool_calls is not False,
+        )
 
 
-def _part(part: Part, where: str) -> str | MediaRef:
-    match part:
-        case TextPart():
-            return part.text
-        case ImagePart():
-            return part.image_url.ref(Modality.IMAGE, where)
-        case VideoPart():
-            return part.video_url.ref(Modality.VIDEO, where)
-        case AudioPart():
-            return part.audio_url.ref(Modality.AUDIO, where)
-        case InputAudioPart(input_audio=InputAudio(data=data)):
-            return MediaRef(Modality.AUDIO, data if data.startswith("data:") else f"data:;base64,{data}", False, where)
+class CompletionBody(GenerationBody):
+    prompt: str | _TokenIds | Annotated[list[str], _Several] | Annotated[list[_TokenIds], _Several]
+    logprobs: _TopCount | None = None
+    echo: bool | None = None
+    best_of: int | None = None
+    """Only if it equals `n`."""
+    suffix: Literal[""] | None = None
+
+    @property
+    def prompts(self) -> list[str | list[int]]:
+        prompt: Any = self.prompt
+        return [prompt] if isinstance(prompt, str) or isinstance(prompt[0], int) else prompt
+
+    def to_request(self, request: Request) -> ChatRequest:
+        if self.best_of not in (None, self.n or 1):
+            raise _refusal("best_of", "it is supported only if it equals n")
+        if self.echo and self.logprobs is not None:
+            raise _refusal("echo", "logprobs of the prompt are not supported")
+        if len(self.prompts) * (self.n or 1) > _MAX_CHOICES:
+            raise _refusal("n", f"all prompts together may have {_MAX_CHOICES} choices")
+        shared = super().to_request(request)
+        return replace(shared, texts=self.prompts, default_max_tokens=_TEXT_MAX_TOKENS, logprobs=self.logprobs)
+
+
+def _refusal(param: str, reason: str) -> RequestError:
+    return RequestError(f"{param}: {reason}", param=param)

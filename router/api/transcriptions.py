@@ -3,9 +3,9 @@
 import math
 from collections.abc import AsyncGenerator
 from contextlib import ExitStack, aclosing
-from typing import Literal
+from typing import Annotated, ClassVar, Literal
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import ConfigDict, Field, WithJsonSchema
 from python_multipart.exceptions import FormParserError
 from starlette.datastructures import UploadFile
 from starlette.formparsers import MultiPartException, MultiPartParser
@@ -16,6 +16,8 @@ from starlette.types import Send
 from router.api.admission import Admission
 from router.api.endpoint import Endpoint
 from router.api.events import EventStream
+from router.api.replies import ErrorBody, Transcript, TranscriptDelta, TranscriptDone
+from router.api.terms import Urgency, http_terms
 from router.errors import RequestError
 from router.intake.files import no_room
 from router.request import SpeechRequest
@@ -24,10 +26,10 @@ from router.service import Service
 _MAX_FIELDS = 32
 
 
-class TranscriptionBody(BaseModel):
-    model_config = ConfigDict(extra="forbid", allow_inf_nan=False, arbitrary_types_allowed=True)
+class TranscriptionBody(Urgency):
+    model_config = ConfigDict(arbitrary_types_allowed=True)
 
-    file: UploadFile
+    file: Annotated[UploadFile, WithJsonSchema({"type": "string", "format": "binary"})]
     model: str
     language: str | None = None
     prompt: str = ""
@@ -39,6 +41,16 @@ class TranscriptionBody(BaseModel):
 
 
 class Transcriptions(Endpoint[TranscriptionBody]):
+    """Turn speech into text with a Whisper model. A translation is in English."""
+
+    body_type = TranscriptionBody
+    body_media_type = "multipart/form-data"
+    replies: ClassVar = {
+        "application/json": Transcript,
+        "text/plain": str,
+        "text/event-stream": TranscriptDelta | TranscriptDone | ErrorBody,
+    }
+
     def __init__(self, service: Service, admission: Admission, task: Literal["transcribe", "translate"]) -> None:
         super().__init__(service, admission)
         self._task = task
@@ -59,17 +71,18 @@ class Transcriptions(Endpoint[TranscriptionBody]):
         return TranscriptionBody.model_validate({name: value for name, value in form.items() if value != ""})
 
     async def answer(self, body: TranscriptionBody, request: Request, send: Send) -> None:
+        terms = http_terms(request, body.priority, body.deadline_s)
         speech = SpeechRequest(
-            body.model, body.file.file, self._task, body.language, body.prompt, body.temperature, body.seed
+            terms, body.model, body.file.file, self._task, body.language, body.prompt, body.temperature, body.seed
         )
         async with aclosing(self.service.transcribe(speech)) as steps:
             text, duration_s = await anext(steps)  # until then, a failure still gets its own status
             if body.stream:
                 return await _stream(text, steps, send)
             text += "".join([more async for more, _ in steps])
-        usage = {"type": "duration", "seconds": math.ceil(duration_s)}
+        transcript: Transcript = {"text": text, "usage": {"type": "duration", "seconds": math.ceil(duration_s)}}
         is_json = body.response_format == "json"
-        response = JSONResponse({"text": text, "usage": usage}) if is_json else PlainTextResponse(text)
+        response = JSONResponse(transcript) if is_json else PlainTextResponse(text)
         await response(request.scope, request.receive, send)
 
 
@@ -80,10 +93,10 @@ async def _stream(first: str, steps: AsyncGenerator[tuple[str, float], None], se
         async def tell(text: str) -> None:
             if text:
                 texts.append(text)
-                events.add({"type": "transcript.text.delta", "delta": text})
+                events.add(TranscriptDelta(type="transcript.text.delta", delta=text))
                 await events.flush()
 
         await tell(first)
         async for text, _ in steps:
             await tell(text)
-        events.add({"type": "transcript.text.done", "text": "".join(texts)})
+        events.add(TranscriptDone(type="transcript.text.done", text="".join(texts)))

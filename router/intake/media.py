@@ -9,12 +9,10 @@ import msgspec
 from common.models.family import Order, Processor, TooManyRowsError
 from common.models.identity import ModelId
 from common.wire import Modality
-from router.decoding.pool import DecoderPool
 from router.errors import RequestError, too_long
+from router.intake.commons import MediaCommons
 from router.intake.cutting import Cutter, Item
-from router.intake.download import Downloader
 from router.intake.files import Allowance, MediaFile, no_room
-from router.intake.store import ItemStore
 from router.request import MediaRef
 from router.settings import ServingSettings
 
@@ -23,12 +21,13 @@ _VIDEO_SHARE = 0.75  # of the context, for all videos together
 
 
 class MediaIntake:
-    def __init__(self, model: ModelId, processor: Processor, decoders: DecoderPool, settings: ServingSettings) -> None:
+    def __init__(self, model: ModelId, processor: Processor, commons: MediaCommons, settings: ServingSettings) -> None:
         self._options = processor.options
         self._settings = settings
-        self._downloader = Downloader(settings.media_timeout_s)
-        self._cutter = Cutter(model, processor, decoders, settings)
-        self._store = ItemStore(settings.media_cache_size, settings.media_buffer_size)
+        self._model = model
+        self._downloader = commons.downloader
+        self._cutter = Cutter(model, processor, commons.decoders, settings)
+        self._store = commons.store
 
     async def load(self, refs: list[MediaRef], kwargs: dict[str, Any], max_tokens: int, held: ExitStack) -> list[Item]:
         """Stops at the first bad item, or as soon as the media alone exceeds `max_tokens`."""
@@ -66,7 +65,7 @@ class MediaIntake:
         try:
             with closing(MediaFile(allowance)) as media:
                 await self._downloader.get(ref.url, media)
-                key = msgspec.msgpack.encode((media.finish(), ref.modality, order))
+                key = msgspec.msgpack.encode((self._model, media.finish(), ref.modality, order))
                 return key, self._store.get(key) or await self._cutter.cut(ref.modality, media.file, order)
         except ValueError as error:
             code = "context_length_exceeded" if isinstance(error, TooManyRowsError) else f"invalid_{ref.kind}"

@@ -7,18 +7,21 @@ tokens from the template are swapped for their aliases; typed ones are hidden fr
 
 import re
 import secrets
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from typing import Any
 
+import msgspec
 from jinja2 import TemplateError
 from tokenizers import AddedToken, Tokenizer
 
-from common.errors import StartupError
 from common.models.family import Processor
 from common.wire import Modality
 from router.errors import RequestError, too_long
 from router.intake.cutting import Item
-from router.request import ChatMessage
+from router.request import ChatMessage, Tool, ToolCall
+from router.tools import OPEN
+from router.tools.prompt import as_plain_messages
 
 
 class ChatTemplate:
@@ -27,8 +30,6 @@ class ChatTemplate:
         self._template = (processor and processor.reference.chat_template) or tokenizer.chat_template
         self._video_template = (processor and processor.video_template) or self._template
         self._markers = dict(processor.markers) if processor else {}
-        if not self._template:
-            raise StartupError("the model has no chat template")
         self._secret = f"\ue000{secrets.token_hex(8)}"
         self._tokenizer = Tokenizer.from_str(tokenizer.backend_tokenizer.to_str())
         self._tokenizer.no_truncation()
@@ -53,25 +54,18 @@ class ChatTemplate:
         self._beginnings = {name[:length] for name in reserved for length in range(1, len(name))}
         self._longest_reserved = max(map(len, reserved), default=0)
         self._break = f"{self._secret}!"
+        self.has_tagged_calls = self._writes_tagged_calls()
 
-    def check_length(self, messages: list[ChatMessage], max_tokens: int) -> None:
+    def check_length(self, characters: int, max_tokens: int, messages: int = 0) -> None:
         """Refuse text that cannot fit, without tokenizing it."""
-        characters = sum(len(part) for message in messages for part in message.parts if isinstance(part, str))
-        if len(messages) + characters / self._longest_token > max_tokens:
+        if messages + characters / self._longest_token > max_tokens:
             raise too_long(f"the prompt is longer than the limit of {max_tokens} tokens")
 
-    def token_ids(self, messages: list[ChatMessage], items: list[Item]) -> list[int]:
+    def token_ids(self, messages: list[ChatMessage], items: list[Item], tools: Sequence[Tool] = ()) -> list[int]:
         """The prompt, with each marker replaced by its item's text."""
-        conversation = [{"role": message.role, "content": self._content(message)} for message in messages]
-        template = self._video_template if any(item.modality is Modality.VIDEO for item in items) else self._template
-        try:
-            text = self._renderer.apply_chat_template(
-                conversation, chat_template=template, add_generation_prompt=True, tokenize=False
-            )
-        except (TemplateError, TypeError) as error:
-            raise RequestError(
-                f"the model's chat template refuses these messages: {error}", param="messages"
-            ) from error
+        if not self.has_tagged_calls:
+            messages, tools = as_plain_messages(messages, tools), ()
+        text = self._render(messages, tools, any(item.modality is Modality.VIDEO for item in items))
         if self._marker.findall(text) != [self._markers[item.modality] for item in items]:
             raise RequestError("the model's chat template has no place for some of this media", param="messages")
         item_texts = (item.text for item in items)
@@ -81,6 +75,48 @@ class ChatTemplate:
         text = self._control.sub(lambda match: self._aliases[match[0]], text).replace(self._break, "")
         (encoding,) = self._tokenizer.encode_batch_fast([text], add_special_tokens=adds_tokens)  # releases the GIL
         return [self._real_ids.get(id_, id_) for id_ in encoding.ids]
+
+    def _render(self, messages: list[ChatMessage], tools: Sequence[Tool], has_video: bool = False) -> str:
+        if not self._template:
+            raise RequestError("the model has no chat template; use /v1/completions", param="messages")
+        try:
+            text: str = self._renderer.apply_chat_template(
+                list(map(self._message, messages)),
+                tools=self._hidden_in([tool.description_for_model for tool in tools]) or None,
+                chat_template=self._video_template if has_video else self._template,
+                add_generation_prompt=True,
+                tokenize=False,
+            )
+        except (TemplateError, TypeError, RecursionError) as error:
+            raise RequestError(
+                f"the model's chat template refuses these messages: {error}", param="messages"
+            ) from error
+        return text
+
+    def _writes_tagged_calls(self) -> bool:
+        call = ChatMessage("assistant", [""], [ToolCall("called", "{}")])
+        messages = [ChatMessage("user", ["?"]), call, ChatMessage("tool", ["returned"])]
+        with suppress(RequestError):
+            text = self._render(messages, [Tool("offered", "", {"type": "object", "properties": {}}, False)])
+            return all(part in text for part in ("offered", f'{OPEN}\n{{"name": "called"', "returned"))
+        return False
+
+    def _message(self, message: ChatMessage) -> dict[str, Any]:
+        fields: dict[str, Any] = {"role": message.role, "content": self._content(message)}
+        for call in message.tool_calls:
+            arguments = call.arguments
+            with suppress(msgspec.DecodeError):  # templates write them as JSON again
+                arguments = msgspec.json.decode(arguments)
+            function = self._hidden_in({"name": call.name, "arguments": arguments})
+            fields.setdefault("tool_calls", []).append({"type": "function", "function": function})
+        return fields
+
+    def _hidden_in(self, value: Any) -> Any:
+        if isinstance(value, dict):
+            return {self._hidden(name): self._hidden_in(each) for name, each in value.items()}
+        if isinstance(value, list):
+            return list(map(self._hidden_in, value))
+        return self._hidden(value) if isinstance(value, str) else value
 
     def _content(self, message: ChatMessage) -> str | list[dict[str, str]]:
         if not self._markers:

@@ -1,0 +1,1 @@
+"""The messages of the native and batch APIs. The router and `triptych.client` share them."""

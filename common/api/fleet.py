@@ -1,0 +1,54 @@
+"""The body of `GET /v1/fleet`, and the reply to `DescribeFleet`."""
+
+from pydantic import BaseModel
+
+
+class ModelDescription(BaseModel):
+    name: str
+    revision: str
+    state: str
+    current: bool
+    error: str | None
+
+
+class RegistryEntry(BaseModel):
+    name: str
+    revisions: list[str]
+    default: str
+
+
+class NodeModel(BaseModel):
+    name: str
+    revision: str
+    variant: str
+    kv_format: str | None
+
+
+class NodeDescription(BaseModel):
+    id: str
+    role: str
+    address: str
+    host: str | None
+    pid: int
+    state: str
+    models: list[NodeModel]
+    engine: str | None
+    device: str | None
+    kernels: str | None
+    fallbacks: list[str]
+    transports: list[str]
+    counters: dict[str, int]
+    running: int
+    waiting: int
+    rooms: int
+    kv_blocks_used: int
+    kv_blocks_cached: int
+    kv_blocks_total: int
+    embedding_pages_used: int
+    embedding_pages_cached: int
+
+
+class FleetDescription(BaseModel):
+    models: list[ModelDescription]
+    registry: list[RegistryEntry]
+    nodes: list[NodeDescription]

@@ -1,0 +1,33 @@
+"""Who may grow in a decode node's KV pool, and who has to leave it."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable
+from typing import TypeVar
+
+from common.scheduling.claim import Claim
+
+T = TypeVar("T")
+
+
+def can_all_finish(total: int, demands: list[tuple[int, int]]) -> bool:
+    """The banker's check, on the blocks that each sequence may still need and those that it holds.
+
+    Interactive sequences are never preempted, so the pool must always let them finish one after another.
+    """
+    free = total - sum(held for _, held in demands)
+    for to_come, held in sorted(demands):
+        if max(0, to_come) > free:
+            return False
+        free += held
+    return True
+
+
+def by_right(oldest_first: Iterable[T], claim_of: Callable[[T], Claim]) -> list[T]:
+    """The last has the least right to stay: the youngest of the client with the most, in the lowest priority."""
+    held: Counter[Claim] = Counter()
+    ranks = {}
+    for item in oldest_first:
+        claim = claim_of(item)
+        held[claim] += 1
+        ranks[item] = -claim.priority, held[claim] / claim.weight
+    return sorted(ranks, key=ranks.__getitem__)

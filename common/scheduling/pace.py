@@ -1,0 +1,51 @@
+"""How long a node's steps take, by their size: rows on an encoder, tokens on prefill, sequences on decode."""
+
+from bisect import bisect_left
+from dataclasses import dataclass
+
+Pace = list[tuple[float, float]]
+"""Size and seconds, by size."""
+
+_SMOOTHING = 0.1
+_BEST_DRIFT = 1.02  # so that one lucky step is forgotten
+
+
+@dataclass
+class _Bucket:
+    size: float
+    recent_s: float  # per unit of size, like `best_s`
+    best_s: float
+
+
+class PaceMeter:
+    def __init__(self) -> None:
+        self._buckets: dict[int, _Bucket] = {}
+
+    def record(self, size: int, elapsed_s: float) -> None:
+        unit_s = elapsed_s / size
+        bucket = self._buckets.setdefault(size.bit_length(), _Bucket(size, unit_s, unit_s))
+        bucket.size += _SMOOTHING * (size - bucket.size)
+        bucket.recent_s += _SMOOTHING * (unit_s - bucket.recent_s)
+        bucket.best_s = min(unit_s, _BEST_DRIFT * bucket.best_s)
+
+    def rest(self) -> None:
+        """Forget a busy spell. Else its slow steps could have all work refused, and never be measured again."""
+        for bucket in self._buckets.values():
+            bucket.recent_s = bucket.best_s
+
+    @property
+    def pace(self) -> Pace:
+        return sorted((bucket.size, bucket.size * bucket.recent_s) for bucket in self._buckets.values())
+
+
+def seconds(pace: Pace, size: float) -> float:
+    """Interpolated between the measured sizes, and in proportion beyond them. 0 if nothing was measured."""
+    if not pace or not size:
+        return 0.0
+    index = bisect_left(pace, (size,))
+    if index == len(pace):
+        return pace[-1][1] * size / pace[-1][0]
+    if index == 0:
+        return pace[0][1]
+    (low, low_s), (high, high_s) = pace[index - 1 : index + 1]
+    return low_s + (high_s - low_s) * (size - low) / (high - low)

@@ -1,0 +1,147 @@
+"""The WebSocket `/v1/native`. Many requests share a connection, and each gets exactly one last event."""
+
+import asyncio
+from contextlib import aclosing, suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+import msgspec
+from starlette.websockets import WebSocket, WebSocketDisconnect
+
+from common.api.fields import Usage
+from common.api.native import DEFAULT_MAX_TOKENS, Failure, Inference, ModelRef, Tokens
+from router.api.endpoint import parse_json
+from router.api.errors import as_failure
+from router.api.terms import terms_of
+from router.choices import Choices
+from router.clients.keys import Caller
+from router.errors import RequestError
+from router.models.loader import Course
+from router.request import ChatMessage, ChatRequest
+from router.service import Service
+
+_MAX_OPEN = 4096  # a client that reads nothing must not pile up answers
+_KINDS = "Inference, DescribeFleet, LoadModel, UnloadModel or Cancel"
+
+
+@dataclass
+class _Open:
+    id: int
+    work: asyncio.Task[object] = field(init=False)
+    """Its result is the last event."""
+    told: asyncio.Task[None] = field(init=False)
+    choices: Choices | None = None
+
+    @property
+    def usage(self) -> Usage:
+        return self.choices.usage if self.choices else Usage()
+
+    def cancel(self) -> None:
+        if not self.work.cancelling():  # or its clean-up would be cut short
+            self.work.cancel()
+
+
+class NativeConnection:
+    def __init__(self, socket: WebSocket, service: Service) -> None:
+        self._socket = socket
+        self._service = service
+        self._caller: Caller = socket.state.caller
+        self._open: dict[int, _Open] = {}
+
+    async def serve(self) -> None:
+        await self._socket.accept()
+        try:
+            while (message := await self._socket.receive())["type"] == "websocket.receive":
+                await self._begin(message.get("text"))
+        finally:
+            for request in self._open.values():
+                request.cancel()
+
+    async def _begin(self, text: str | None) -> None:
+        """The refusal of a frame that has no usable id has the id null."""
+        id_ = None
+        try:
+            fields = parse_json(text) if text is not None else None
+            if not isinstance(fields, dict) or type(fields.get("id")) is not int or not 0 <= fields["id"] < 2**64:
+                raise RequestError("a message is a text frame with a JSON object, whose id is a u64")
+            if fields["id"] in self._open:
+                raise RequestError(f"the id {fields['id']} is in use on this connection")
+            id_ = fields["id"]
+            if fields.keys() != {"id", "kind"}:
+                raise RequestError("a message has the keys id and kind, and no others")
+            if len(self._open) >= _MAX_OPEN:
+                raise RequestError(f"this connection has {_MAX_OPEN} open requests", status=503)
+        except RequestError as error:
+            return await self._send(id_, _last(Usage(), error=as_failure(error)))
+        request = self._open[id_] = _Open(id_)
+        request.work = asyncio.create_task(self._work(request, fields["kind"]))
+        request.told = asyncio.create_task(self._tell_end(request))
+
+    async def _tell_end(self, request: _Open) -> None:
+        try:
+            event = await request.work
+        except asyncio.CancelledError:
+            event = _last(request.usage, error=Failure(kind="Cancelled", message="the request was cancelled"))
+        except Exception as error:
+            event = _last(request.usage, error=as_failure(error))
+        await self._send(request.id, event)
+        del self._open[request.id]
+
+    async def _work(self, request: _Open, kind: Any) -> object:
+        loader = self._service.loader
+        match [*kind.items()] if isinstance(kind, dict) else [(kind, None)]:
+            case [("Inference", fields)]:
+                return await self._infer(request, Inference.model_validate(fields, strict=True))
+            case [("DescribeFleet", None)]:
+                return {"FleetDescription": self._service.describe_fleet()}
+            case [("LoadModel" | "UnloadModel" as verb, fields)]:
+                self._caller.check_admin()
+                model, change = ModelRef.model_validate(fields), loader.load if verb == "LoadModel" else loader.unload
+                await self._follow(request, change(model.name, model.revision))
+            case [("Cancel", int(id_))] if not isinstance(id_, bool):
+                if target := self._open.get(id_):  # else it has just ended
+                    target.cancel()
+                    await asyncio.wait([target.told])
+            case _:
+                raise RequestError(f"kind: it must be one of {_KINDS}")
+        return _last(Usage(), finish_reason="stop")
+
+    async def _infer(self, request: _Open, inference: Inference) -> object:
+        chat, text = _request(inference, self._caller), ""
+        async with self._service.chat(chat) as request.choices, aclosing(request.choices.steps()) as steps:
+            async for step in steps:
+                if not inference.stream:
+                    text += step.text
+                elif step.text:
+                    await self._send(request.id, {"Tokens": {"text": step.text, "finished": False}})
+        return _last(request.usage, text=text, finish_reason=step.finish_reason)
+
+    async def _follow(self, request: _Open, course: Course) -> None:
+        async with aclosing(course):
+            async for progress in course:
+                await self._send(request.id, {"Progress": progress.model_dump()} if progress else "Accepted")
+
+    async def _send(self, id_: int | None, event: object) -> None:
+        with suppress(WebSocketDisconnect, RuntimeError):  # it has closed, which `serve` will see
+            await self._socket.send_text(msgspec.json.encode({"id": id_, "event": event}).decode())
+
+
+def _last(usage: Usage, error: Failure | None = None, **fields: Any) -> object:
+    return {
+        "Tokens": Tokens(finished=True, usage=usage, error=error, **{"finish_reason": "error", **fields}).model_dump()
+    }
+
+
+def _request(inference: Inference, caller: Caller) -> ChatRequest:
+    deadline, prompt, sampling = inference.deadline, inference.prompt, inference.sampling
+    return ChatRequest(
+        terms=terms_of(caller, inference.priority, deadline.secs + deadline.nanos / 1e9 if deadline else None),
+        model=inference.model.name,
+        revision=inference.model.revision,
+        messages=[ChatMessage(message.role.lower(), [message.content]) for message in prompt.Chat or ()],
+        texts=[] if prompt.Text is None else [prompt.Text],
+        max_tokens=sampling.max_tokens,
+        default_max_tokens=DEFAULT_MAX_TOKENS,
+        sampling=sampling.model_dump(include={"temperature", "top_p", "seed"}, exclude_none=True),
+        stop=sampling.stop,
+    )

@@ -1,0 +1,48 @@
+"""When work will finish, given the nodes' measured pace and what is ahead of it."""
+
+import math
+from collections import Counter
+from dataclasses import dataclass
+
+from common.scheduling.pace import Pace, seconds
+
+
+@dataclass(frozen=True)
+class Stage:
+    """A role's nodes."""
+
+    paces: list[Pace]
+    backlog: int
+    """Rows or tokens that go first. On decode: sequences that only share the steps."""
+
+    def step_s(self, size: float) -> float:
+        times = [time_s for pace in self.paces if (time_s := seconds(pace, size))]
+        return len(times) / sum(1 / time_s for time_s in times) if times else 0.0
+
+    def share(self, amount: float) -> float:
+        return amount / max(1, len(self.paces))
+
+
+@dataclass(frozen=True)
+class Situation:
+    encode: Stage
+    prefill: Stage
+    decode: Stage
+    decode_capacity: int
+    """How many sequences a decode node runs at once."""
+
+    def first_token_s(self, rows: int, tokens: int) -> float:
+        """Pieces spread over all encoders, but a prompt runs on one node."""
+        encode, prefill = self.encode, self.prefill
+        encode_s = encode.step_s(encode.share(encode.backlog + rows))
+        return encode_s + prefill.step_s(prefill.share(prefill.backlog) + tokens)
+
+    def decode_s(self, remaining: list[int]) -> dict[int, float]:
+        """For each number of tokens to go, when a sequence ends if all of these run from now on."""
+        decode, capacity = self.decode, self.decode_capacity
+        ends, elapsed_s, done, alive = {}, 0.0, 0, len(remaining)
+        for tokens, count in sorted(Counter(remaining).items()):
+            batch = min(capacity, math.ceil(decode.share(alive + decode.backlog)))
+            elapsed_s += (tokens - done) * decode.step_s(batch) * max(1, decode.share(alive) / capacity)
+            ends[tokens], done, alive = elapsed_s, tokens, alive - count
+        return ends

@@ -1,0 +1,20 @@
+"""What all models of a router share for media, so that its bounds hold however many there are."""
+
+from functools import cached_property
+
+from router.decoding.pool import DecoderPool
+from router.intake.download import Downloader
+from router.intake.store import ItemStore
+from router.settings import ServingSettings
+
+
+class MediaCommons:
+    def __init__(self, settings: ServingSettings) -> None:
+        self._settings = settings
+        self.downloader = Downloader(settings.media_timeout_s)
+        self.store = ItemStore(settings.media_cache_size, settings.media_buffer_size)
+
+    @cached_property
+    def decoders(self) -> DecoderPool:
+        """Text-only models need none."""
+        return DecoderPool(self._settings.decoder_timeout_s)

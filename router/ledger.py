@@ -1,0 +1,140 @@
+"""The work that this router has admitted for a model, and whether more can meet its deadline."""
+
+import time
+from collections import OrderedDict, deque
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+from common.engine.blocks import BLOCK_TOKENS
+from common.node.protocol import Role
+from common.scheduling.claim import Claim, Priority
+from router.errors import RequestError
+from router.fleet import Team
+from router.forecast import Situation, Stage
+from router.request import Prompt
+
+_MARGIN = 1.15
+_HOPELESS = 2  # times the time that is left. Refusing others does not save such a request.
+_REPORTED_AFTER_S = 0.06
+_USUAL_LENGTH, _LENGTHS_KEPT, _LENGTHS_TRUSTED = 256, 200, 20
+_SEEN_KEPT, _PREFIX_TOKENS = 512, 128
+
+
+@dataclass(eq=False)
+class Booking:
+    """One sequence's part in the forecast."""
+
+    claim: Claim
+    due_s: float | None
+    rows: int
+    prompt_tokens: int
+    """Like `rows`, without what the nodes have probably cached."""
+    output_tokens: int
+    produced: int = 0
+    booked_s: float = field(default_factory=time.monotonic)
+
+    @property
+    def remaining(self) -> int:
+        return max(1, self.output_tokens - self.produced)
+
+
+class Ledger:
+    def __init__(self) -> None:
+        self._bookings: set[Booking] = set()
+        self._lengths: deque[int] = deque(maxlen=_LENGTHS_KEPT)
+        self._usual_length = _USUAL_LENGTH
+        self._seen: OrderedDict[int, None] = OrderedDict()
+
+    def expected_length(self, max_tokens: int) -> int:
+        """What 19 in 20 recent answers stayed within."""
+        return min(max_tokens, self._usual_length)
+
+    def note_length(self, tokens: int, was_cut: bool) -> None:
+        if not was_cut or tokens > self._usual_length:
+            self._lengths.append(tokens)
+            usual = sorted(self._lengths)[len(self._lengths) * 19 // 20]
+            self._usual_length = usual if len(self._lengths) >= _LENGTHS_TRUSTED else max(usual, _USUAL_LENGTH)
+
+    def uncached(self, prompt: Prompt) -> tuple[int, int]:
+        """The rows and tokens that are new, as far as this router can tell."""
+        rows = sum(piece.rows for _, piece in prompt.pieces if hash(piece.key) not in self._seen)
+        return rows, len(prompt.token_ids) - _PREFIX_TOKENS * sum(key in self._seen for key in _prefixes(prompt))
+
+    def note_computed(self, prompt: Prompt) -> None:
+        for key in (*(hash(piece.key) for _, piece in prompt.pieces), *reversed(_prefixes(prompt))):
+            self._seen[key] = None
+            self._seen.move_to_end(key)
+        while len(self._seen) > _SEEN_KEPT:
+            self._seen.popitem(last=False)
+
+    @contextmanager
+    def booked(self, bookings: list[Booking], team: Team) -> Iterator[None]:
+        """For the sequences of one request. Raises a 429 if it has a deadline that it cannot meet."""
+        self.check(bookings, team)
+        self._bookings.update(bookings)
+        try:
+            yield
+        finally:
+            self._bookings.difference_update(bookings)
+
+    def strike(self, booking: Booking) -> None:
+        self._bookings.discard(booking)
+
+    def check(self, new: list[Booking], team: Team) -> None:
+        due_s, priority, now_s = new[0].due_s, new[0].claim.priority, time.monotonic()
+        if due_s is None:
+            return
+        ahead = [booking for booking in self._bookings if booking.claim.priority >= priority]
+        longest = max(booking.remaining for booking in new)
+        situation = self._situation(team, priority, [*ahead, *new], now_s)
+        strangers = _backlog(team, Role.DECODE, priority) - len(ahead)  # those of other routers
+        remaining = [booking.remaining for booking in ahead] + [longest] * strangers
+        start_s = situation.first_token_s(sum(each.rows for each in new), sum(each.prompt_tokens for each in new))
+        ends_s = situation.decode_s(remaining + [booking.remaining for booking in new])
+        if (needed_s := _MARGIN * (start_s + ends_s[longest])) > due_s - now_s:
+            raise _unmeetable(
+                f"it would take about {needed_s:.3g} s, and its deadline leaves {max(0, due_s - now_s):.3g} s"
+            )
+        # Where prompts and tokens are computed on one device, a prompt also delays those who are already streaming.
+        front = {node.seat for role in (Role.ENCODE, Role.PREFILL) for node in team.nodes[role].values()}
+        is_shared = any(node.seat in front for node in team.nodes[Role.DECODE].values())
+        for booking in ahead:
+            needed_s = ends_s[booking.remaining] + (start_s if is_shared or not booking.produced else 0)
+            if booking.due_s and needed_s / _HOPELESS < booking.due_s - now_s < _MARGIN * needed_s:
+                raise _unmeetable("it would make a request that has already started miss its deadline")
+
+    def _situation(self, team: Team, priority: Priority, ahead: list[Booking], now_s: float) -> Situation:
+        def stage(role: Role, backlog: int) -> Stage:
+            return Stage([node.status.outlook.pace for node in team.nodes[role].values()], backlog)
+
+        unreported = [b for b in ahead if b in self._bookings and now_s - b.booked_s < _REPORTED_AFTER_S]
+        tokens = sum(booking.prompt_tokens + booking.output_tokens for booking in ahead) / len(ahead)
+        capacity = min(
+            min(status.outlook.max_batch, int(status.load.kv_blocks_total * BLOCK_TOKENS / tokens))
+            for status in (node.status for node in team.nodes[Role.DECODE].values())
+        )
+        lower = _backlog(team, Role.DECODE, Priority.BACKGROUND) - _backlog(team, Role.DECODE, priority)
+        return Situation(
+            stage(Role.ENCODE, _backlog(team, Role.ENCODE, priority) + sum(b.rows for b in unreported)),
+            stage(Role.PREFILL, _backlog(team, Role.PREFILL, priority) + sum(b.prompt_tokens for b in unreported)),
+            stage(Role.DECODE, lower),
+            max(1, capacity),
+        )
+
+
+def _backlog(team: Team, role: Role, least: Priority) -> int:
+    return sum(sum(node.status.outlook.backlog[least:]) for node in team.nodes[role].values())
+
+
+def _prefixes(prompt: Prompt) -> list[int]:
+    keys, key = [], 0
+    for end in range(_PREFIX_TOKENS, len(prompt.token_ids), _PREFIX_TOKENS):
+        pieces = [piece.key for position, piece in prompt.pieces if end - _PREFIX_TOKENS <= position < end]
+        keys.append(key := hash((key, *prompt.token_ids[end - _PREFIX_TOKENS : end], *pieces)))
+    return keys
+
+
+def _unmeetable(reason: str) -> RequestError:
+    """Not a 5xx: proxies take those for a broken server, and one client's tight deadlines would have it ejected."""
+    return RequestError(f"the request was not started: {reason}", status=429, code="deadline_unmeetable")

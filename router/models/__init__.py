@@ -1,0 +1,1 @@
+"""Which models a router serves, and how they come and go."""

@@ -1,0 +1,143 @@
+"""`LoadModel` and `UnloadModel`: writing an entry into the roster, and following what comes of it."""
+
+import asyncio
+import time
+from collections.abc import AsyncGenerator
+from contextlib import suppress
+from typing import Any
+
+from msgspec.structs import replace
+
+from common.api.native import Progress
+from common.errors import StartupError
+from common.models.checkpoint import fetch_checkpoint
+from common.models.identity import ModelId
+from common.models.registry import Revision, read_registry, serves_own_model
+from common.node.roster import OWN_STAMP, PRELOAD_STAMP, Entry, State
+from router.errors import RequestError
+from router.fleet import Fleet
+from router.models.catalog import Catalog
+from router.models.survey import is_anywhere, missing_roles
+from router.settings import ServingSettings
+
+Course = AsyncGenerator[Progress | None, None]
+"""It yields None once the request is accepted."""
+
+
+class Loader:
+    def __init__(self, catalog: Catalog, fleet: Fleet, settings: ServingSettings) -> None:
+        self._catalog = catalog
+        self._fleet = fleet
+        self._settings = settings
+        self._own: Entry | None = None
+
+    async def start(self) -> None:
+        """Enter `--model`, and what the registry loads at start. What the nodes know of them will prevail."""
+        settings, entries = self._settings, []
+        if serves_own_model(settings):
+            checkpoint = fetch_checkpoint(settings, weights=False)
+            self._own = Entry(checkpoint.id, OWN_STAMP, State.SERVING, settings.model, checkpoint.has_tower)
+            entries.append(self._own)
+        for name, model in read_registry(settings.registry).items():
+            if model.load:
+                entry = self._describe(name, model.default_label, model.revisions[model.default_label])
+                entries.append(replace(entry, stamp=PRELOAD_STAMP))
+        for entry in entries:
+            await self._catalog.open(entry)
+        self._catalog.roster.merge(entries)
+
+    def describe(self) -> list[dict[str, Any]]:
+        with suppress(StartupError):  # it is being edited, and a load would say what is wrong
+            models = read_registry(self._settings.registry).items()
+            return [{"name": name, "revisions": list(m.revisions), "default": m.default_label} for name, m in models]
+        return []
+
+    async def load(self, name: str, label: str | None) -> Course:
+        """Closing this before its end takes the load back."""
+        label, revision = self._look_up(name, label)
+        yield None
+        entry = self._catalog.roster.entries.get((name, label))
+        if entry and entry.state is State.SERVING:
+            self._record(entry, State.SERVING)  # which makes it the current one
+            return
+        if is_ours := entry is None or entry.state is State.GONE:
+            yield Progress(done=0, total=1 + len(self._fleet.hosts), message=f"looking up {name}@{label}")
+            entry = await self._begin(name, label, revision)
+        assert entry
+        try:
+            told = None
+            while (latest := self._catalog.roster.entries[name, label]).state is State.LOADING:
+                changed, found = self._fleet.changed, self._catalog.survey(latest)
+                if found.awaited and found != told:
+                    told = found
+                    yield Progress(done=found.done, total=found.total, message=found.awaited)
+                await changed.wait()
+        finally:
+            if is_ours and self._catalog.roster.get(entry.model) == entry:
+                self._catalog.record(replace(entry, state=State.GONE))
+        if latest.state is State.GONE:
+            await self._until_gone(latest)
+            raise _failure(f"could not load {latest.model}: {latest.error or 'it was unloaded meanwhile'}")
+        total = self._catalog.survey(latest).total
+        yield Progress(done=total, total=total, message=f"{latest.model} is serving")
+
+    async def unload(self, name: str, label: str | None) -> Course:
+        entry = self._catalog.roster.entries.get((name, label or ""))
+        entry = entry if entry and entry.state is State.LOADING else self._catalog.find(name, label)
+        entry = self._record(entry, State.GONE)
+        yield None
+        await self._until_gone(entry)
+
+    def _look_up(self, name: str, label: str | None) -> tuple[str, Revision | None]:
+        """No revision stands for the router's own `--model`."""
+        try:
+            registry = read_registry(self._settings.registry)
+        except StartupError as error:
+            raise _failure(str(error)) from error
+        if name in registry and (known := label or registry[name].default_label) in registry[name].revisions:
+            return known, registry[name].revisions[known]
+        if self._own and self._own.key in [(name, label), (name, label or self._own.model.revision)]:
+            return self._own.model.revision, None
+        listed = ", ".join(f"{known}@{each}" for known, model in registry.items() for each in model.revisions)
+        asked = f"{name}@{label}" if label else name
+        message = f"{asked[:200]!r} is not in the registry, which has: {listed or 'nothing'}"
+        raise RequestError(message, status=404, code="model_not_found")
+
+    async def _begin(self, name: str, label: str, revision: Revision | None) -> Entry:
+        try:
+            entry = await asyncio.to_thread(self._describe, name, label, revision) if revision else self._own
+        except StartupError as error:
+            raise _failure(f"could not load {name}@{label}: {error}") from error
+        assert entry
+        with suppress(TimeoutError):
+            async with asyncio.timeout(self._settings.node_wait_s):
+                while missing_roles(self._fleet, entry.has_tower):
+                    await self._fleet.changed.wait()
+        if missing := missing_roles(self._fleet, entry.has_tower):
+            raise _failure(f"could not load {entry.model}: the fleet has no {' or '.join(missing)} node")
+        meanwhile = self._catalog.roster.get(entry.model)
+        is_begun = meanwhile and meanwhile.state is not State.GONE
+        return entry if is_begun else self._record(entry, State.LOADING)
+
+    def _describe(self, name: str, label: str, revision: Revision) -> Entry:
+        """This pins a branch to its commit, so that a node which joins later gets the same files."""
+        settings = self._settings.model_copy(update={"model": revision.source, "revision": revision.revision})
+        checkpoint = fetch_checkpoint(settings, weights=False)
+        model = ModelId(name, checkpoint.id.revision, label)
+        return Entry(model, OWN_STAMP, State.LOADING, revision.source, checkpoint.has_tower, revision.node_settings)
+
+    def _record(self, entry: Entry, state: State) -> Entry:
+        stamp = max([time.time_ns(), *(known.stamp + 1 for known in self._catalog.roster.entries.values())])
+        self._catalog.record(entry := replace(entry, stamp=stamp, state=state))
+        return entry
+
+    async def _until_gone(self, entry: Entry) -> None:
+        """Nodes bound this wait with their --drain-timeout-s."""
+        while is_anywhere(self._fleet, entry.model):
+            if self._catalog.roster.entries[entry.key].state is not State.GONE:
+                raise _failure(f"{entry.model} was loaded again meanwhile")
+            await self._fleet.changed.wait()
+
+
+def _failure(message: str) -> RequestError:
+    return RequestError(message, status=500, code="load_failed")
