@@ -1,5 +1,10 @@
 PYTHON ?= python3
+# Two as root, otherwise none (tests/support/parallel.py says why). With 0, the tests run in one process.
+WORKERS ?= auto
 BIN := .venv/bin
+
+# The installs compile nothing, so Python must be allowed to cache the few modules that it imports.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: run test test-vllm test-gpu lint bench-intake bench-handoff bench-gpu
 
@@ -7,10 +12,10 @@ run: .venv/.installed-bench
 	$(BIN)/triptych up $(ARGS)
 
 test: .venv/.installed-dev
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest -n $(WORKERS) $(ARGS)
 
 test-vllm: .venv/.installed-dev .venv-vllm/.installed
-	$(BIN)/pytest -m vllm $(ARGS)
+	$(BIN)/pytest -n $(WORKERS) -m vllm $(ARGS)
 
 test-gpu: .venv/.installed-dev
 	$(BIN)/pytest -m gpu $(ARGS)
@@ -31,7 +36,7 @@ bench-gpu: .venv/.installed-dev
 	PYTHONPATH=tests $(BIN)/python benchmarks/gpu.py $(ARGS)
 
 .venv/.installed-%: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --editable '.[$*]'
+	$(BIN)/python -m pip install --no-compile --editable '.[$*]'
 	touch $@
 
 $(BIN)/python:

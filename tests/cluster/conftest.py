@@ -1,11 +1,12 @@
 import pytest
 
-from support import tiny
 from support.cluster import Cluster
 
 
 @pytest.fixture(scope="session")
 def shared_cluster(tiny_vlm, engine):
+    from support import tiny  # late, as in the other conftest.py
+
     with Cluster(tiny_vlm, engine=engine) as cluster:
         limits = ["--max-body-size", "4MiB", "--max-media-size", "4MiB", "--max-items", 20, "--max-requests", 24]
         limits += ["--media-timeout-s", 2, "--decoder-timeout-s", 5, "--max-duration-s", 100, "--max-video-frames", 20]

@@ -20,8 +20,8 @@ def test_roles_on_separate_hosts_answer_as_the_reference(tiny_vlm, reference, en
     flags = ["--dtype", "float32", "--device", "cpu", "--threads", 1, "--transport", setting, "--host", "0.0.0.0"]
     with (
         network("router", *ROLES) as hosts,
-        hosts["router"].entered(),
         Cluster(tiny_vlm, engine=engine_name, hosts=hosts) as cluster,
+        hosts["router"].entered(),
     ):
         for role in ROLES:
             pool = [] if role == "encode" else ["--kv-cache-size", "16MiB"]

@@ -76,7 +76,7 @@ def test_real_weights_in_different_folders_equal_the_reference_and_an_option_pas
         cluster.start("encode", "--port", ports[0], *exact)
         cluster.start("prefill", "--port", ports[1], *exact, *engine)
         monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path))
-        cluster.start("decode", "--port", ports[2], *exact, *engine)
+        cluster.start("decode", "--port", ports[2], *exact, *engine, forked=False)  # it reads the variable at import
         cluster.start_router([f"127.0.0.1:{port}" for port in ports])
         completion = cluster.chat(messages, 16, mm_processor_kwargs=whole)
         reference.check(completion, messages, 16, mm_processor_kwargs=whole)

@@ -16,7 +16,7 @@ import httpx
 import openai
 import psutil
 
-from support.forked import ForkedCommand
+from support.forked import ForkedCommand, fork_server
 
 HELD = ("running", "waiting", "rooms", "kv_blocks_used", "embedding_pages_used")
 _VLLM_PYTHON = os.environ.get("VLLM_PYTHON", Path(__file__).parents[2] / ".venv-vllm/bin/python")
@@ -27,8 +27,14 @@ def triptych(*arguments):
     return [_VLLM_PYTHON if "vllm" in arguments else sys.executable, "-m", "triptych", *map(str, arguments)]
 
 
+def _server_for(engine):
+    return fork_server(_VLLM_PYTHON if engine == "vllm" else sys.executable, engine)
+
+
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as server:
+    """It is left in TIME_WAIT, so that for a minute the kernel gives it only to a server that asks for it."""
+    with socket.create_server(("127.0.0.1", 0)) as server, socket.create_connection(server.getsockname()):
+        server.accept()[0].close()
         return server.getsockname()[1]
 
 
@@ -63,6 +69,9 @@ def frozen(*nodes):
 class Cluster:
     def __init__(self, model, api_key=None, prints_log=True, engine="torch", hosts=None):
         self._hosts = hosts
+        if hosts:  # before the test enters one of them, where the servers would stay
+            for each in {"torch", engine}:
+                _server_for(each)
         self.engine = engine
         self.engine_flags = ["--engine", "vllm", "--enforce-eager"] if engine == "vllm" else []
         self._prints_log = prints_log
@@ -88,14 +97,16 @@ class Cluster:
         self._log.close()
         self.http.close()
 
-    def start(self, command, *flags):
-        arguments = [command, "--model", self.model, *map(str, flags)]
-        engine_flags = self.engine_flags if command in ("prefill", "decode") else []
-        if engine_flags or self._hosts:
-            arguments = (self._hosts[command].prefix if self._hosts else []) + triptych(*arguments, *engine_flags)
-            self.processes.append(subprocess.Popen(arguments, stdout=self._log, stderr=self._log))
+    def start(self, command, *flags, forked=True):
+        """`forked=False` starts a new interpreter, which takes seconds longer."""
+        engine = self.engine if command in ("prefill", "decode") else "torch"
+        arguments = [command, "--model", self.model, *map(str, flags), *(self.engine_flags if engine == "vllm" else [])]
+        host = self._hosts and self._hosts[command]
+        if forked:
+            self.processes.append(ForkedCommand(_server_for(engine), arguments, self._log.name, host))
         else:
-            self.processes.append(ForkedCommand(arguments, self._log.name))
+            arguments = (host.prefix if host else []) + triptych(*arguments)
+            self.processes.append(subprocess.Popen(arguments, stdout=self._log, stderr=self._log))
 
     def up(self, *flags, **options):
         arguments = triptych("up", "--model", self.model, "--port", self.port, *flags, *self.engine_flags)

@@ -1,42 +1,61 @@
 """Runs a `triptych` command in a process that is forked from one with the slow imports done."""
 
-import multiprocessing
+import json
 import os
-
-_context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(
-    [
-        "triptych.cli",
-        "router.server",
-        *(f"{role}_node.server" for role in ("encode", "prefill", "decode")),
-        *(f"common.models.{name}" for name in ("idefics3", "llava", "qwen2_5_vl", "qwen3_vl", "qwen2_audio")),
-        "transformers.modeling_utils",
-        "transformers.processing_utils",
-    ]
-)
+import signal
+import subprocess
+import threading
+import time
+from functools import cache
+from pathlib import Path
 
 
-def _run(arguments, log_path):
-    from triptych.cli import app
+class _Server:
+    """It ends when this process does, and so closes its input."""
 
-    log = os.open(log_path, os.O_WRONLY | os.O_APPEND)
-    os.dup2(log, 1)
-    os.dup2(log, 2)
-    app(arguments)
+    def __init__(self, python, engine):
+        command = [python, "-P", Path(__file__).with_name("fork_server.py"), engine]
+        self._process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+        self._lock = threading.Lock()
+
+    def ask(self, **request):
+        with self._lock:
+            print(json.dumps(request), file=self._process.stdin, flush=True)
+            reply = self._process.stdout.readline()
+        assert reply, "the fork server has ended"
+        return json.loads(reply)
+
+
+@cache
+def fork_server(python, engine):
+    """The first call starts it, in the caller's namespaces, and does not wait for its imports."""
+    return _Server(python, engine)
 
 
 class ForkedCommand:
-    """With as much of `subprocess.Popen`'s interface as the tests use."""
+    """With as much of `subprocess.Popen`'s interface as the tests use.
 
-    def __init__(self, arguments, log_path):
-        self._process = _context.Process(target=_run, args=(arguments, log_path))
-        self._process.start()
-        self.pid, self.terminate = self._process.pid, self._process.terminate
+    It gets the current environment, but too late for variables that libraries read when they are imported.
+    """
+
+    def __init__(self, server, arguments, log_path, host=None):
+        self._server, self._status = server, None
+        self.pid = server.ask(
+            arguments=arguments, log_path=log_path, environment=dict(os.environ), host_pid=host and host.pid
+        )
 
     def poll(self):
-        return self._process.exitcode
+        if self._status is None:
+            self._status = self._server.ask(poll=self.pid)
+        return self._status
+
+    def terminate(self):
+        if self.poll() is None:
+            os.kill(self.pid, signal.SIGTERM)
 
     def wait(self, timeout_s):
-        self._process.join(timeout_s)
-        assert self.poll() is not None, "the process did not end"
+        deadline_s = time.monotonic() + timeout_s
+        while self.poll() is None:
+            assert time.monotonic() < deadline_s, "the process did not end"
+            time.sleep(0.01)
         return self.poll()

@@ -1,0 +1,74 @@
+"""Does the slow imports once, then forks a `triptych` command for each request. `support.forked` runs this file."""
+
+import ctypes
+import gc
+import json
+import os
+import sys
+from importlib import import_module
+from pathlib import Path
+
+_FOR_TORCH = [
+    "router.server",
+    *(f"{role}_node.server" for role in ("encode", "prefill", "decode")),
+    *(f"common.models.{name}" for name in ("idefics3", "llava", "qwen2_5_vl", "qwen3_vl", "qwen2_audio")),
+    "transformers.modeling_utils",
+    "transformers.processing_utils",
+]
+_FOR_VLLM = [
+    *(f"{role}_node.{module}" for role in ("prefill", "decode") for module in ("server", "vllm_server")),
+    "vllm.v1.engine.core",
+    "vllm.engine.arg_utils",
+    "vllm.v1.worker.cpu_worker",
+    *(f"vllm.model_executor.models.{name}" for name in ("smolvlm", "llava", "qwen3_vl_moe", "qwen2_audio")),
+]
+
+
+def preload(engine):
+    if engine == "vllm":
+        # A node sets this before it imports vLLM, which reads it only then.
+        logging_config = Path(import_module("common.vllm_engine").__file__).with_name("logging.json")
+        if "VLLM_LOGGING_LEVEL" not in os.environ:
+            os.environ.setdefault("VLLM_LOGGING_CONFIG_PATH", str(logging_config))
+    for module in ["triptych.cli", *(_FOR_VLLM if engine == "vllm" else _FOR_TORCH)]:
+        import_module(module)
+    assert "nixl" not in sys.modules, "each node must set up its environment before NIXL is imported"
+    if engine == "vllm":
+        # vLLM inspects each new architecture in a new interpreter, only to keep CUDA uninitialized.
+        sys.modules["vllm.model_executor.models.registry"]._run_in_subprocess = lambda inspect: inspect()
+
+
+def serve(engine):
+    """Returns only in a forked process, with what that is to run."""
+    replies = os.fdopen(os.dup(1), "w", buffering=1)
+    os.dup2(2, 1)  # some imports print
+    gc.disable()
+    preload(engine)
+    gc.freeze()  # or each fork's collections would copy these pages
+    gc.enable()
+    for line in sys.stdin:
+        request = json.loads(line)
+        if "poll" in request:
+            pid, status = os.waitpid(request["poll"], os.WNOHANG)
+            reply = os.waitstatus_to_exitcode(status) if pid else None
+        elif not (reply := os.fork()):
+            replies.close()
+            return request
+        print(json.dumps(reply), file=replies)
+    os._exit(0)
+
+
+def run(arguments, log_path, environment, host_pid):
+    from triptych.cli import app
+
+    log = os.open(log_path, os.O_WRONLY | os.O_APPEND)
+    for source, target in ((os.open(os.devnull, os.O_RDONLY), 0), (log, 1), (log, 2)):
+        os.dup2(source, target)
+    os.environ |= environment
+    for kind in ("net", "ipc", "mnt") if host_pid else ():
+        assert ctypes.CDLL(None).setns(os.open(f"/proc/{host_pid}/ns/{kind}", os.O_RDONLY), 0) == 0
+    app(arguments)
+
+
+if __name__ == "__main__":
+    run(**serve(sys.argv[1]))
