@@ -86,6 +86,7 @@ class Node:
                 {"name": m.id.name, "revision": m.id.public_revision, "variant": m.variant, "kv_format": m.kv_format}
                 for m in status.models
             ],
+            "longest_step_s": max((step_s for _, step_s in status.outlook.pace), default=None),
             **msgspec.structs.asdict(status.load),
         }
 

@@ -38,6 +38,7 @@ class NodeDescription(BaseModel):
     fallbacks: list[str]
     transports: list[str]
     counters: dict[str, int]
+    longest_step_s: float | None
     running: int
     waiting: int
     rooms: int

@@ -14,6 +14,7 @@ import torch
 from vllm.config import set_current_vllm_config
 from vllm.distributed.ec_transfer.ec_connector.base import ECConnectorBase, ECConnectorMetadata
 from vllm.distributed.kv_transfer.kv_connector.v1.nixl import base_worker, metadata
+from vllm.v1.sample import sampler
 
 from common.engine.memory import default_pool_bytes
 from common.transfer.nixl_agent import calm_other_agents
@@ -58,6 +59,8 @@ class RankExtension:
     """vLLM mixes this into its worker class."""
 
     def triptych_prepare(self: Any, setup: bytes | None) -> None:
+        # It ranks the chosen token, which we do not report, and compiling it at first use stalls every stream.
+        sampler.batched_count_greater_than = lambda logprobs, _: logprobs.new_zeros(len(logprobs), dtype=torch.int64)
         """Runs after the weights are loaded, and before anything is compiled or the KV pool is sized."""
         calm_other_agents()
         if self.parallel_config.world_size > 1:

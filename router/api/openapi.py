@@ -48,7 +48,7 @@ def describe_api(endpoints: Mapping[str, Endpoint[Any]], models: list[str], need
     )
 
     def content(replies: Mapping[str, object]) -> dict[str, Any]:
-        return {media_type: {"schema": schemas[kind, "validation"]} for media_type, kind in replies.items()}
+        return {media: {"schema": _framed(media, schemas[kind, "validation"])} for media, kind in replies.items()}
 
     def operation(path: str, summary: object, replies: Mapping[str, object], errors: list[int]) -> dict[str, Any]:
         responses = {"200": {"description": "Success.", "content": content(replies)}}
@@ -79,3 +79,10 @@ def describe_api(endpoints: Mapping[str, Endpoint[Any]], models: list[str], need
             "securitySchemes": {"key": {"type": "http", "scheme": "bearer"}},
         },
     }
+
+
+def _framed(media_type: str, schema: dict[str, Any]) -> dict[str, Any]:
+    if media_type != "text/event-stream":
+        return schema
+    data = {"anyOf": [{"const": "[DONE]"}, {"type": "string", "contentMediaType": _JSON, "contentSchema": schema}]}
+    return {"type": "object", "properties": {"data": data}, "required": ["data"]}

@@ -76,6 +76,7 @@ class Cluster:
         self.engine_flags = ["--engine", "vllm", "--enforce-eager"] if engine == "vllm" else []
         self._prints_log = prints_log
         self.model = str(model)
+        self._model_flags = ["--model", self.model] if model else []
         self.port = free_port()
         self.url = f"http://127.0.0.1:{self.port}"
         headers = {"Authorization": f"Bearer {api_key}"} if api_key else {}
@@ -100,7 +101,7 @@ class Cluster:
     def start(self, command, *flags, forked=True):
         """`forked=False` starts a new interpreter, which takes seconds longer."""
         engine = self.engine if command in ("prefill", "decode") else "torch"
-        arguments = [command, "--model", self.model, *map(str, flags), *(self.engine_flags if engine == "vllm" else [])]
+        arguments = [command, *self._model_flags, *map(str, flags), *(self.engine_flags if engine == "vllm" else [])]
         host = self._hosts and self._hosts[command]
         if forked:
             self.processes.append(ForkedCommand(_server_for(engine), arguments, self._log.name, host))
@@ -109,7 +110,7 @@ class Cluster:
             self.processes.append(subprocess.Popen(arguments, stdout=self._log, stderr=self._log))
 
     def up(self, *flags, **options):
-        arguments = triptych("up", "--model", self.model, "--port", self.port, *flags, *self.engine_flags)
+        arguments = triptych("up", *self._model_flags, "--port", self.port, *flags, *self.engine_flags)
         self.processes.append(subprocess.Popen(arguments, stdout=self._log, stderr=self._log, **options))
         self._wait(lambda: "is serving" in self.log())
 
@@ -124,7 +125,7 @@ class Cluster:
 
     def start_router(self, addresses, *flags):
         self.start("router", "--port", self.port, *(f"--node={address}" for address in addresses), *flags)
-        self._wait(lambda: sum(node["state"] == "ready" for node in self.nodes()) == len(addresses))
+        self._wait(lambda: sum(n["state"] == "ready" and not n["host"] for n in self.nodes()) == len(addresses))
 
     def start_exact(self, *flags):
         """In float32 and small chunks, with a node of each role on each kind of kernels. `flags` are for decode."""

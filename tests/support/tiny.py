@@ -1,7 +1,7 @@
 """Tiny random-weight checkpoints in the published layout, with the real tokenizers and processors."""
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, AutoProcessor
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, AutoProcessor, AutoTokenizer
 
 from common.models.checkpoint import fetch_checkpoint
 from common.node.settings import Settings
@@ -23,6 +23,12 @@ TEXT = {
     "max_position_embeddings": CONTEXT,
     "pad_token_id": 2,
 }
+_TOOL_TEMPLATE = (
+    "{% for tool in tools or [] %}{{ tool | tojson }}\n{% endfor %}"
+    "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}"
+    "{% for call in message.tool_calls %}<tool_call>\n{{ call.function | tojson }}\n</tool_call>{% endfor %}"
+    "<|im_end|>\n{% endfor %}<|im_start|>assistant\n"
+)
 
 
 def small_files(name):
@@ -56,6 +62,24 @@ def save_vlm(folder):
 def save_text_model(folder, model_type, **overrides):
     config = AutoConfig.for_model(model_type, **{"vocab_size": 1001, **TEXT, **overrides})
     randomized(AutoModelForCausalLM.from_config(config)).save_pretrained(folder)
+    return folder
+
+
+def save_reciter(folder, script):
+    """A text model whose weights make it answer anything with `script`, a token for each part. It knows tools."""
+    tokenizer = AutoTokenizer.from_pretrained(small_files(SMOLLM2))
+    tokenizer.add_tokens(script)
+    tokenizer.chat_template = _TOOL_TEMPLATE
+    tokenizer.save_pretrained(folder)
+    config = AutoConfig.for_model("llama", vocab_size=len(tokenizer), eos_token_id=tokenizer.eos_token_id, **TEXT)
+    model = AutoModelForCausalLM.from_config(config).requires_grad_(False)
+    for name, parameter in model.named_parameters():
+        parameter.fill_("norm" in name)
+    embeddings, axes = model.get_input_embeddings().weight, torch.eye(config.hidden_size)
+    embeddings[:] = axes[0]
+    for place, token in enumerate([*tokenizer.convert_tokens_to_ids(script), tokenizer.eos_token_id]):
+        model.lm_head.weight[token], embeddings[token] = 5 * axes[place], axes[place + 1]
+    model.save_pretrained(folder)
     return folder
 
 

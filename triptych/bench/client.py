@@ -11,6 +11,10 @@ import httpx
 from triptych.bench.inputs import BenchError
 
 
+class RefusedError(Exception):
+    """The server does not expect to meet the deadline."""
+
+
 @dataclass
 class Timing:
     sent_s: float
@@ -24,6 +28,10 @@ class Timing:
         return self.arrivals_s[0] - self.sent_s
 
     @property
+    def total_s(self) -> float:
+        return self.ended_s - self.sent_s
+
+    @property
     def worst_gap_s(self) -> float:
         return max((later - earlier for earlier, later in pairwise(self.arrivals_s)), default=0.0)
 
@@ -35,8 +43,18 @@ class Client:
     silent_tokens: list[int]
     """Tokens that print nothing. They are forbidden, because they would look like a stall."""
 
-    async def stream(self, parts: list[str], max_tokens: int) -> Timing:
+    async def longest_steps_s(self) -> dict[str, float]:
+        """By role, from a Triptych router. Nothing from any other server."""
+        response = await self.http.get("/v1/fleet")
+        nodes = response.json()["nodes"] if response.is_success else []
+        return dict(sorted((node["role"], node["longest_step_s"]) for node in nodes if node.get("longest_step_s")))
+
+    async def stream(
+        self, parts: list[str], max_tokens: int, priority: str | None = None, deadline_s: float | None = None
+    ) -> Timing:
         """Send one user message. A part that is a data URL is an image, any other is text."""
+        headers = {"X-Triptych-Priority": priority} if priority else {}  # other servers ignore these
+        headers |= {"X-Triptych-Deadline-S": str(deadline_s)} if deadline_s else {}
         body = {
             "model": self.model,
             "messages": [{"role": "user", "content": [_content_part(part) for part in parts]}],
@@ -49,7 +67,9 @@ class Client:
         }
         arrivals_s, usage = [], None
         sent_s = perf_counter()
-        async with self.http.stream("POST", "/v1/chat/completions", json=body) as response:
+        async with self.http.stream("POST", "/v1/chat/completions", json=body, headers=headers) as response:
+            if response.status_code == 429 and deadline_s:
+                raise RefusedError
             if response.status_code != 200:
                 raise BenchError(f"status {response.status_code}: {(await response.aread())[:300]!r}")
             async for line in response.aiter_lines():

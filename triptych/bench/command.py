@@ -16,6 +16,8 @@ class WorkloadName(StrEnum):
     IMAGES = "images"
     DECODE = "decode"
     MIXED = "mixed"
+    PRIORITY = "priority"
+    DEADLINE = "deadline"
 
 
 def bench(

@@ -32,16 +32,16 @@ def sample_photographs() -> list[Path]:
 
 class Inputs:
     def __init__(self, seed: int) -> None:
-        self._random = random.Random(seed)
+        self.random = random.Random(seed)
         self._photographs = [Image.open(path).convert("RGB") for path in sample_photographs()]
 
     def photo(self) -> str:
         """A data URL of a new 4:3 crop, scaled to 640x480."""
-        source = self._random.choice(self._photographs)
-        width = min(source.width, source.height * 4 / 3) * self._random.uniform(0.7, 0.95)
+        source = self.random.choice(self._photographs)
+        width = min(source.width, source.height * 4 / 3) * self.random.uniform(0.7, 0.95)
         height = width * 3 / 4
-        left = self._random.uniform(0, source.width - width)
-        top = self._random.uniform(0, source.height - height)
+        left = self.random.uniform(0, source.width - width)
+        top = self.random.uniform(0, source.height - height)
         crop = source.resize(_PHOTO_SIZE, box=(left, top, left + width, top + height))
         file = io.BytesIO()
         crop.save(file, "JPEG", quality=90)
@@ -50,8 +50,8 @@ class Inputs:
     def question(self) -> str:
         return f"{self._words(3).capitalize()}?"
 
-    def chat(self) -> str:
-        return f"{self._words(_CHAT_WORDS).capitalize()}. Tell a story with these words."
+    def chat(self, words: int = _CHAT_WORDS) -> str:
+        return f"{self._words(words).capitalize()}. Tell a story with these words."
 
     def _words(self, count: int) -> str:
-        return " ".join(self._random.choices(_WORDS, k=count))
+        return " ".join(self.random.choices(_WORDS, k=count))

@@ -14,6 +14,19 @@ _ROWS = {  # figure: title, format, whether more is better
     "mixed_worst_chat_gap_s": ("Mixed: worst chat gap", "{:.3g} s", False),
     "mixed_worst_photo_ttft_s": ("Mixed: worst photo TTFT", "{:.3g} s", False),
     "mixed_goodput": ("Mixed: goodput", "{:.2f}", True),
+    "priority_idle_chat_ttft_s": ("Priority: idle chat TTFT", "{:.3g} s", False),
+    "prefill_step_s": ("Priority: a prefill step", "{:.3g} s", False),
+    "priority_chat_ttft_s": ("Priority: median chat TTFT", "{:.3g} s", False),
+    "priority_p95_chat_ttft_s": ("Priority: p95 chat TTFT", "{:.3g} s", False),
+    "priority_worst_chat_ttft_s": ("Priority: worst chat TTFT", "{:.3g} s", False),
+    "priority_idle_photo_ttft_s": ("Priority: idle photo TTFT", "{:.3g} s", False),
+    "encode_step_s": ("Priority: an encode step", "{:.3g} s", False),
+    "priority_worst_photo_ttft_s": ("Priority: worst photo TTFT", "{:.3g} s", False),
+    "priority_background_finished": ("Priority: Background finished", "{:.0f}", True),
+    "deadline_offered": ("Deadline: requests", "{:.0f}", True),
+    "deadline_refused": ("Deadline: refused", "{:.1%}", False),
+    "deadline_met": ("Deadline: met, of admitted", "{:.1%}", True),
+    "deadline_goodput": ("Deadline: met, of capacity", "{:.1%}", True),
 }
 
 

@@ -7,7 +7,7 @@ from huggingface_hub import hf_hub_download
 from rich.progress import Progress
 from tokenizers import Tokenizer
 
-from triptych.bench.client import Client, Timing
+from triptych.bench.client import Client
 from triptych.bench.inputs import BenchError, Inputs
 from triptych.bench.report import Result
 from triptych.bench.workloads import WORKLOADS, warm_up
@@ -27,18 +27,13 @@ async def measure(
     progress: Progress,
 ) -> Result:
     inputs = Inputs(seed)
-    task = progress.add_task(f"{label}: warm-up", total=sum(WORKLOADS[name].requests for name in workloads))
+    task = progress.add_task(f"{label}: warm-up", total=len(workloads))
     http = httpx.AsyncClient(
         base_url=url.rstrip("/").removesuffix("/v1"),
         headers={"Authorization": f"Bearer {api_key}"} if api_key else {},
         timeout=httpx.Timeout(_READ_TIMEOUT_S, connect=10),
         limits=httpx.Limits(max_keepalive_connections=0),  # reusing one that the server just closed would fail
     )
-
-    async def send(parts: list[str], max_tokens: int) -> Timing:
-        timing = await client.stream(parts, max_tokens)
-        progress.advance(task)
-        return timing
 
     try:
         async with http:
@@ -48,7 +43,8 @@ async def measure(
             result = Result(label, model, seed, {})
             for name in workloads:
                 progress.update(task, description=f"{label}: {name}")
-                result.figures |= await WORKLOADS[name].run(send, inputs)
+                result.figures |= await WORKLOADS[name].run(client, inputs)
+                progress.advance(task)
             return result
     except httpx.HTTPError as error:
         raise BenchError(f"{url}: {error!r}") from error

@@ -5,6 +5,7 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from statistics import median
 
+from triptych.bench import urgency
 from triptych.bench.client import Client, Timing
 from triptych.bench.inputs import Inputs
 
@@ -16,7 +17,6 @@ _MIXED_CHATS, _CHAT_PERIOD_S, _CHAT_TOKENS = 24, 2.5, 96
 _PHOTO_PERIOD_S = 20.0
 _GOOD_GAP_S, _GOOD_CHAT_TTFT_S, _GOOD_PHOTO_TTFT_S = 0.25, 1.0, 20.0
 
-Send = Callable[[list[str], int], Awaitable[Timing]]
 Figures = dict[str, float]
 
 
@@ -29,11 +29,11 @@ async def warm_up(client: Client, inputs: Inputs, with_images: bool) -> None:
             await client.stream([photo, inputs.question()], 8)
 
 
-async def _images(send: Send, inputs: Inputs) -> Figures:
+async def _images(client: Client, inputs: Inputs) -> Figures:
     photos = [inputs.photo() for _ in range(_PHOTOS)]
-    cold = [await send([photo, inputs.question()], _PHOTO_TOKENS) for photo in photos]
-    seen = [await send([inputs.question(), photo], _PHOTO_TOKENS) for photo in photos]
-    follow_up = [await send([photo, inputs.question()], _PHOTO_TOKENS) for photo in photos]
+    cold = [await client.stream([photo, inputs.question()], _PHOTO_TOKENS) for photo in photos]
+    seen = [await client.stream([inputs.question(), photo], _PHOTO_TOKENS) for photo in photos]
+    follow_up = [await client.stream([photo, inputs.question()], _PHOTO_TOKENS) for photo in photos]
     return {
         "cold_image_ttft_s": median(timing.ttft_s for timing in cold),
         "seen_image_ttft_s": median(timing.ttft_s for timing in seen),
@@ -42,19 +42,19 @@ async def _images(send: Send, inputs: Inputs) -> Figures:
     }
 
 
-async def _decode(send: Send, inputs: Inputs) -> Figures:
+async def _decode(client: Client, inputs: Inputs) -> Figures:
     figures = {}
     for streams in (1, _STREAMS):
-        timings = await asyncio.gather(*(send([inputs.chat()], _DECODE_TOKENS) for _ in range(streams)))
+        timings = await asyncio.gather(*(client.stream([inputs.chat()], _DECODE_TOKENS) for _ in range(streams)))
         elapsed_s = max(timing.ended_s for timing in timings) - min(timing.sent_s for timing in timings)
         figures[f"decode_{streams}_tokens_per_s"] = sum(timing.output_tokens for timing in timings) / elapsed_s
     return figures | {"chat_prompt_tokens": median(timing.prompt_tokens for timing in timings)}
 
 
-async def _mixed(send: Send, inputs: Inputs) -> Figures:
+async def _mixed(client: Client, inputs: Inputs) -> Figures:
     async def after(delay_s: float, parts: list[str], max_tokens: int) -> Timing:
         await asyncio.sleep(delay_s)
-        return await send(parts, max_tokens)
+        return await client.stream(parts, max_tokens)
 
     chat_sends = [after(i * _CHAT_PERIOD_S, [inputs.chat()], _CHAT_TOKENS) for i in range(_MIXED_CHATS)]
     photo_sends = [
@@ -76,13 +76,14 @@ async def _mixed(send: Send, inputs: Inputs) -> Figures:
 
 @dataclass(frozen=True)
 class Workload:
-    run: Callable[[Send, Inputs], Awaitable[Figures]]
-    requests: int
+    run: Callable[[Client, Inputs], Awaitable[Figures]]
     has_images: bool
 
 
 WORKLOADS = {
-    "images": Workload(_images, 3 * _PHOTOS, has_images=True),
-    "decode": Workload(_decode, 1 + _STREAMS, has_images=False),
-    "mixed": Workload(_mixed, _MIXED_CHATS + _PHOTOS, has_images=True),
+    "images": Workload(_images, has_images=True),
+    "decode": Workload(_decode, has_images=False),
+    "mixed": Workload(_mixed, has_images=True),
+    "priority": Workload(urgency.priority, has_images=True),
+    "deadline": Workload(urgency.deadline, has_images=True),
 }

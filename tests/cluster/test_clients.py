@@ -1,0 +1,152 @@
+"""Priorities, fair shares, limits and deadlines, on real nodes. The tests look at order and never at time."""
+
+import asyncio
+from concurrent.futures import ThreadPoolExecutor
+
+import openai
+import pytest
+
+from support.cluster import Cluster, eventually, frozen
+from support.media import picture, user
+from triptych.client import Client, TriptychError
+
+HELLO = user("Hello")
+KEYS = """
+[keys.flood]
+key = "flood"
+[keys.guest]
+key = "guest"
+max-priority = "normal"
+[keys.rare]
+key = "rare"
+requests_per_minute = 2
+[keys.brief]
+key = "brief"
+tokens_per_minute = 100
+"""
+
+
+@pytest.fixture(scope="module")
+def keyed(shared_cluster, tmp_path_factory):
+    """A second router over the same nodes."""
+    (config := tmp_path_factory.mktemp("keys") / "triptych.toml").write_text(KEYS)
+    with Cluster(shared_cluster.model, api_key="flood") as other:
+        addresses = [node["address"] for node in shared_cluster.nodes()]
+        other.start_router(addresses, "--config", config, "--admin-key", "admin", "--max-requests", 16)
+        yield other
+
+
+def preemptions(cluster):
+    return cluster.count("prefill", "preemptions") + cluster.count("decode", "preemptions")
+
+
+def post(router, key, messages=HELLO, max_tokens=4, **fields):
+    body = router.body(messages, max_tokens, **fields)
+    return router.http.post("/v1/chat/completions", json=body, headers={"Authorization": f"Bearer {key}"})
+
+
+def test_interactive_work_takes_the_kv_of_background_work_which_resumes_with_the_same_text(cluster):
+    messages = [user(f"{number} " + "a " * 500) for number in range(4)]
+    fields = {"temperature": 0.9, "seed": 3, "ignore_eos": True, "priority": "background"}
+    alone, before = cluster.tokens(messages[3], 100, **fields), preemptions(cluster)
+    with ThreadPoolExecutor(4) as pool:  # 4 x 39 of the pool's 160 blocks, so they never preempt each other
+        background = [pool.submit(cluster.tokens, each, 100, **fields) for each in messages]
+        eventually(lambda: cluster.node("decode")["running"] >= 3)
+        cluster.chat(user("b " * 1500), 8, priority="interactive")
+        assert background[3].result() == alone
+    cluster.settle()
+    assert preemptions(cluster) > before
+
+
+def test_interactive_work_is_never_preempted(cluster):
+    fields = {"ignore_eos": True, "priority": "Interactive"}
+    alone, before = cluster.tokens(HELLO, 400, **fields), cluster.count("decode", "preemptions")
+    assert [c["choices"][0]["token_ids"] for c in cluster.chat_at_once([HELLO] * 8, 400, **fields)] == [alone] * 8
+    cluster.settle()
+    assert cluster.count("decode", "preemptions") == before
+
+
+def test_an_interactive_photo_overtakes_background_photos(cluster):
+    ended = []
+
+    def ask(seed, **headers):
+        cluster.http.post("/v1/chat/completions", json=cluster.body(user(picture(seed)), 1), headers=headers)
+        ended.append(seed)
+
+    with ThreadPoolExecutor(7) as pool, frozen(cluster.node("encode")):
+        for seed in range(40, 46):
+            pool.submit(ask, seed, **{"X-Triptych-Priority": "background"})
+        eventually(lambda: cluster.node("prefill")["running"] + cluster.node("prefill")["waiting"] == 6)
+        pool.submit(ask, 46, **{"X-Triptych-Priority": "interactive"})
+        eventually(lambda: cluster.node("prefill")["running"] + cluster.node("prefill")["waiting"] == 7)
+    assert ended.index(46) <= 1 and len(ended) == 7
+
+
+def test_a_flood_neither_locks_another_key_out_nor_goes_before_it(cluster, keyed):
+    ended = []
+
+    def ask(key, number):
+        assert post(keyed, key, user(f"{number} {key} " + "a " * 1000), 2).status_code == 200
+        ended.append(key)
+
+    def held():
+        return cluster.node("prefill")["running"] + cluster.node("prefill")["waiting"]
+
+    with ThreadPoolExecutor(17) as pool, frozen(cluster.node("decode")):
+        answers = [pool.submit(ask, "flood", number) for number in range(16)]
+        eventually(lambda: held() == 16)
+        assert post(keyed, "flood").json()["error"]["code"] == "overloaded"
+        answers.append(pool.submit(ask, "guest", 0))
+        eventually(lambda: held() == 17)
+    assert [answer.exception() for answer in answers] == [None] * 17
+    assert ended.index("guest") < 5
+
+
+def test_limits_answer_429_with_the_time_to_wait(cluster, keyed):
+    assert [post(keyed, "rare").status_code for _ in range(2)] == [200, 200]
+    refusal = post(keyed, "rare")
+    assert (refusal.status_code, refusal.json()["error"]["code"]) == (429, "rate_limit_exceeded")
+    assert 1 < int(refusal.headers["retry-after"]) <= 30
+    assert post(keyed, "guest").status_code == 200
+
+    batch = {"request_id": "r", "model": keyed.model, "messages": [{"role": "user", "content": "a " * 300}]}
+    batch |= {"estimated_tokens": 1, "sampling": {"max_tokens": 1}}
+    replies = [keyed.http.post("/v1/execute", json=batch, headers={"Authorization": "Bearer brief"}) for _ in range(2)]
+    assert [reply.status_code for reply in replies] == [200, 429]
+    assert int(replies[1].headers["retry-after"]) > 60  # the low estimate left a debt
+
+
+def test_what_each_key_may_do(cluster, keyed):
+    async def kind(key, call):
+        async with Client(keyed.url, key) as client:
+            with pytest.raises(TriptychError) as caught:
+                await call(client)
+        return caught.value.kind
+
+    assert asyncio.run(kind("wrong", Client.describe_fleet)) == "Unauthorized"
+    for verb in (Client.load_model, Client.unload_model):
+        kinds = [asyncio.run(kind(key, lambda client, verb=verb: verb(client, "x"))) for key in ("flood", "admin")]
+        assert kinds == ["Unauthorized", "UnknownModel"]
+    assert [post(keyed, key, service_tier="priority").status_code for key in ("guest", "flood", "x")] == [403, 200, 401]
+
+
+def test_a_deadline_that_cannot_be_met_starts_no_work_and_is_not_retried(cluster):
+    cluster.settle()
+    before = [node["counters"] for node in cluster.nodes()]
+    request = {"model": cluster.model, "messages": user(picture(47)), "max_tokens": 1500}
+    with pytest.raises(openai.RateLimitError, match="not started") as caught:
+        cluster.openai.with_options(max_retries=2).chat.completions.create(
+            **request, extra_body={"ignore_eos": True}, extra_headers={"X-Triptych-Deadline-S": "0.05"}
+        )
+    assert caught.value.code == "deadline_unmeetable"
+    assert caught.value.request.headers["x-stainless-retry-count"] == "0"
+    cluster.settle()
+    assert [node["counters"] for node in cluster.nodes()] == before
+
+
+def test_work_that_has_started_outlives_its_deadline(cluster):
+    with ThreadPoolExecutor(1) as pool, frozen(cluster.node("decode")):
+        late = pool.submit(cluster.tokens, HELLO, 2, deadline_s=1.5)
+        with pytest.raises(TimeoutError):
+            late.result(2)
+    assert len(late.result()) == 2

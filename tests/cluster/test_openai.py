@@ -1,0 +1,192 @@
+"""Completions, several choices, logprobs, schemas and tools, through the `openai` client."""
+
+import json
+from typing import Literal
+
+import jsonschema
+import openai
+import pydantic
+import pytest
+import torch
+
+from support import tiny
+from support.cluster import Cluster
+from support.media import picture, user
+
+HELLO = user("Hello")
+EOS = 49279
+CITY = {
+    "type": "object",
+    "properties": {
+        "city": {"type": "string", "maxLength": 12},
+        "days": {"type": "integer", "minimum": 1, "maximum": 9},
+    },
+    "required": ["city", "days"],
+    "additionalProperties": False,
+}
+TOOLS = [
+    {"type": "function", "function": {"name": "weather", "description": "The forecast.", "parameters": CITY}},
+    {"type": "function", "function": {"name": "clock"}},
+]
+
+
+def held_to(schema):
+    return {"type": "json_schema", "json_schema": {"name": "answer", "schema": schema}}
+
+
+def calls(message):
+    return [(call.function.name, json.loads(call.function.arguments)) for call in message.tool_calls or ()]
+
+
+def streamed(cluster, **request):
+    with cluster.openai.chat.completions.stream(**request) as stream:
+        return stream.until_done().current_completion_snapshot
+
+
+def test_completions_continue_texts_and_token_ids_as_the_reference_does(cluster, reference):
+    texts = ["The capital of Norway is", "1, 2, 3,"]
+    ids = [reference.tokenizer.encode(text) for text in texts]
+    outputs = [reference.model.generate(torch.tensor([each]), max_new_tokens=16, do_sample=False)[0] for each in ids]
+    expected = [reference.tokenizer.decode(each, skip_special_tokens=True) for each in outputs]
+    request = {"model": cluster.model, "temperature": 0, "echo": True}
+    for prompt in (texts, ids):
+        completion = cluster.openai.completions.create(prompt=prompt, **request)
+        assert [choice.text for choice in completion.choices] == expected
+        assert (completion.usage.prompt_tokens, completion.usage.completion_tokens) == (len(ids[0] + ids[1]), 32)
+    chunks = cluster.openai.completions.create(prompt=ids[0], stream=True, **request | {"echo": False})
+    assert texts[0] + "".join(chunk.choices[0].text for chunk in chunks) == expected[0]
+
+
+def test_choices_differ_and_share_their_prompt(cluster):
+    request = {"model": cluster.model, "messages": user(picture(20), "Hi"), "max_tokens": 12, "seed": 4}
+    encoded = cluster.count("encode", "pieces_encoded")
+    three = cluster.openai.chat.completions.create(**request, n=3)
+    one = cluster.openai.chat.completions.create(**request)
+    texts = [choice.message.content for choice in three.choices]
+    assert len(set(texts)) == 3 and texts[0] == one.choices[0].message.content
+    assert [choice.message.content for choice in streamed(cluster, **request, n=3).choices] == texts
+    assert (three.usage.prompt_tokens, three.usage.completion_tokens) == (one.usage.prompt_tokens, 36)
+    assert three.usage.prompt_tokens_details.cached_tokens < 32 < one.usage.prompt_tokens_details.cached_tokens
+    cluster.settle()
+    assert cluster.count("encode", "pieces_encoded") - encoded == 7
+
+
+def test_logprobs_are_the_models_own(cluster, reference):
+    fields = {"logprobs": True, "top_logprobs": 3, "temperature": 0.5, "seed": 1, "frequency_penalty": 1}
+    completion = cluster.chat(HELLO, 8, **fields)
+    prompt, (choice,) = completion["prompt_token_ids"], completion["choices"]
+    logits = reference.model(torch.tensor([prompt + choice["token_ids"]])).logits[0, len(prompt) - 1 : -1]
+    for row, token, told in zip(
+        logits.log_softmax(-1), choice["token_ids"], choice["logprobs"]["content"], strict=True
+    ):
+        assert told["logprob"] == pytest.approx(row[token].item(), abs=1e-3)
+        assert [each["logprob"] for each in told["top_logprobs"]] == pytest.approx(
+            row.topk(3).values.tolist(), abs=1e-3
+        )
+    spelled = b"".join(bytes(told["bytes"]) for told in choice["logprobs"]["content"])
+    assert spelled.decode(errors="replace") == choice["message"]["content"]
+    with cluster.stream(HELLO, 8, **fields) as chunks:
+        parts = [chunk["choices"][0]["logprobs"] for chunk in chunks]
+    assert [part["content"][0]["bytes"] for part in parts[1:]] == [t["bytes"] for t in choice["logprobs"]["content"]]
+    (end,) = cluster.chat(HELLO, logprobs=True, logit_bias={EOS: 100})["choices"][0]["logprobs"]["content"]
+    assert (end["token"], end["top_logprobs"]) == ("<end_of_utterance>", [])
+
+
+def test_logprobs_of_a_text_completion(cluster):
+    (choice,) = cluster.openai.completions.create(model=cluster.model, prompt="Hi", temperature=0, logprobs=2).choices
+    table = choice.logprobs
+    assert table.token_logprobs == [max(top.values()) for top in table.top_logprobs]
+    assert all(choice.text.startswith(*pair) for pair in zip(table.tokens, table.text_offset, strict=True))
+
+
+def test_a_schema_holds_from_the_first_token_on(cluster):
+    class Verdict(pydantic.BaseModel):
+        mood: Literal["glad", "sad", "naïve 😀"]
+        sure: bool
+
+    request = {"model": cluster.model, "messages": user(picture(21)), "max_tokens": 200, "n": 4, "seed": 0}
+    choices = cluster.openai.chat.completions.parse(**request, response_format=Verdict).choices
+    assert all(isinstance(choice.message.parsed, Verdict) and choice.finish_reason == "stop" for choice in choices)
+    closing = dict.fromkeys([18, 109], 30)  # a quotation mark and a brace
+    (choice,) = cluster.chat(HELLO, 200, response_format={"type": "json_object"}, logit_bias=closing)["choices"]
+    assert isinstance(json.loads(choice["message"]["content"]), dict)
+
+
+def test_a_schema_holds_across_preemption(cluster):
+    schema = {"type": "array", "items": {"enum": [1, 20, "x"]}, "minItems": 150, "maxItems": 150}
+    fields = {"response_format": held_to(schema), "temperature": 1, "seed": 2}
+    alone, before = cluster.chat(HELLO, 1500, **fields)["choices"], cluster.count("decode", "preemptions")
+    jsonschema.validate(json.loads(alone[0]["message"]["content"]), schema)
+    assert [each["choices"] for each in cluster.chat_at_once([HELLO] * 8, 1500, **fields)] == [alone] * 8
+    cluster.settle()
+    assert cluster.count("decode", "preemptions") > before
+
+
+@pytest.mark.parametrize("choice", ["required", {"type": "function", "function": {"name": "weather"}}], ids=str)
+def test_a_forced_call_has_valid_arguments_whole_and_streamed(cluster, choice):
+    request = {"model": cluster.model, "messages": HELLO, "tools": TOOLS, "tool_choice": choice, "seed": 1, "n": 4}
+    request |= {"max_tokens": 300, "parallel_tool_calls": False}
+    whole, stream = cluster.openai.chat.completions.create(**request), streamed(cluster, **request)
+    assert [calls(each.message) for each in whole.choices] == [calls(each.message) for each in stream.choices]
+    for each in whole.choices:
+        ((name, arguments),) = calls(each.message)
+        assert (each.finish_reason, each.message.content) == ("tool_calls", None)
+        if (name, arguments, choice) != ("clock", {}, "required"):
+            assert name == "weather"
+            jsonschema.validate(arguments, CITY)
+
+
+def test_earlier_calls_and_their_results_reach_any_model(cluster, reference):
+    call = {"id": "c", "type": "function", "function": {"name": "clock", "arguments": "{}"}}
+    messages = [{"role": "developer", "content": "Be brief"}, *HELLO, {"role": "assistant", "tool_calls": [call]}]
+    messages.append({"role": "tool", "tool_call_id": "c", "content": "noon"})
+    prompt = reference.tokenizer.decode(cluster.chat(messages, 1)["prompt_token_ids"])
+    assert prompt.index("Be brief") < prompt.index('{"name": "clock", "arguments": {}}') < prompt.index("noon")
+
+
+def test_a_model_that_writes_tagged_calls_chooses_for_itself(tmp_path):
+    script = ["I will look.\n", "<tool_call>", '\n{"name": "wea', 'ther", "arguments": {"ci', 'ty": "Os}lo"}}\n']
+    with Cluster(tiny.save_reciter(tmp_path, [*script, "</tool_call>"])) as cluster:
+        cluster.start_roles([("prefill", "--device", "cpu"), ("decode", "--device", "cpu")])
+        request = {"model": cluster.model, "messages": HELLO, "tools": TOOLS, "temperature": 0}
+        for completion in (cluster.openai.chat.completions.create(**request), streamed(cluster, **request)):
+            (choice,) = completion.choices
+            assert (choice.message.content, choice.finish_reason) == ("I will look.", "tool_calls")
+            assert calls(choice.message) == [("weather", {"city": "Os}lo"})]
+        for other in ({"tool_choice": "none"}, {"tools": TOOLS[1:]}):
+            (choice,) = cluster.openai.chat.completions.create(**request | other).choices
+            assert (choice.message.content, choice.message.tool_calls) == ("".join(script) + "</tool_call>", None)
+        strict = [{"type": "function", "function": TOOLS[0]["function"] | {"strict": True}}]
+        request |= {"tools": strict, "max_tokens": 200, "parallel_tool_calls": False}
+        ((_, arguments),) = calls(cluster.openai.chat.completions.create(**request).choices[0].message)
+        jsonschema.validate(arguments, CITY)
+
+
+@pytest.mark.parametrize(
+    ("fields", "cause"),
+    [
+        ({"top_logprobs": 2}, "needs logprobs"),
+        ({"logprobs": True, "top_logprobs": 21}, "top_logprobs"),
+        ({"tools": TOOLS}, "not taught to call tools"),
+        ({"tools": TOOLS * 2, "tool_choice": "required"}, "same name"),
+        ({"tool_choice": "required"}, "no such function"),
+        ({"response_format": held_to({"type": "array", "uniqueItems": True})}, "uniqueItems"),
+        ({"response_format": held_to({"$ref": "#/nowhere"})}, "response_format"),
+        ({"response_format": {"type": "json_object"}, "ignore_eos": True}, "ignore_eos"),
+        ({"reasoning_effort": "high"}, "not supported"),
+        ({"priority": 3}, "priority"),
+        ({"prompt": "a", "suffix": "b"}, "suffix"),
+        ({"prompt": "a", "best_of": 2}, "best_of"),
+        ({"prompt": "a", "echo": True, "logprobs": 0}, "logprobs of the prompt"),
+        ({"prompt": [10**6]}, "ids below"),
+        ({"prompt": ""}, "needs tokens"),
+        ({"prompt": ["a", "b"], "n": 65}, "128 choices"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_what_cannot_be_honoured_is_refused(cluster, fields, cause):
+    with pytest.raises(openai.BadRequestError, match=cause):
+        if "prompt" in fields:
+            cluster.openai.completions.create(model=cluster.model, **fields)
+        else:
+            cluster.openai.chat.completions.create(model=cluster.model, messages=HELLO, extra_body=fields)

@@ -1,0 +1,62 @@
+"""Limits per minute, and the forecast that deadlines rest on."""
+
+import random
+from contextlib import suppress
+
+import pytest
+
+from common.scheduling.pace import PaceMeter, seconds
+from router.clients.limits import Limits, Permit
+from router.errors import RequestError
+from router.forecast import Situation, Stage
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_no_estimate_buys_more_than_the_limit(seed):
+    rng, now_s, used = random.Random(seed), 0.0, 0
+    limits = Limits(None, 1000, lambda: now_s)
+    while now_s < 600:
+        now_s += rng.random()
+        with suppress(RequestError):
+            permit = Permit(limits, rng.choice([1, 50, 400]))
+            permit.used_tokens = rng.randint(1, 200)
+            used += permit.used_tokens
+            permit.settle()
+    assert 10_000 < used <= 11_000 + 220
+
+
+def test_retry_after_is_when_the_request_passes_and_a_refusal_costs_nothing():
+    now_s = 0.0
+    limits = Limits(2, 600, lambda: now_s)
+    Permit(limits, 600)
+    for _ in range(3):
+        with pytest.raises(RequestError, match="600 tokens") as caught:
+            Permit(limits, 100)
+    assert caught.value.retry_after_s == 10
+    now_s += 10
+    Permit(limits, 100)
+    now_s += 1
+    with pytest.raises(RequestError, match="2 requests"):
+        Permit(limits, 1)
+
+
+def test_a_pace_is_interpolated_and_recovers_from_a_busy_spell():
+    meter = PaceMeter()
+    meter.record(1, 0.01)
+    meter.record(9, 0.05)
+    assert [seconds(meter.pace, size) for size in (5, 18)] == pytest.approx([0.03, 0.1])
+    for _ in range(10):
+        meter.record(1, 0.1)
+    assert seconds(meter.pace, 1) > 0.05
+    meter.rest()
+    assert seconds(meter.pace, 1) < 0.015
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_the_forecast_of_a_batch_equals_running_it_step_by_step(seed):
+    rng, pace = random.Random(seed), [(1, 0.01), (16, 0.04)]
+    remaining = [rng.randint(1, 100) for _ in range(rng.randint(1, 30))]
+    ends_s = Situation(Stage([], 0), Stage([], 0), Stage([pace], 0), 256).decode_s(remaining)
+    for tokens in remaining:
+        steps_s = [seconds(pace, sum(other > step for other in remaining)) for step in range(tokens)]
+        assert ends_s[tokens] == pytest.approx(sum(steps_s))

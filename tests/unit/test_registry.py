@@ -1,0 +1,40 @@
+"""The registry's file, and the roster on which routers and nodes agree."""
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from common.errors import StartupError
+from common.models.identity import ModelId
+from common.models.registry import read_registry
+from common.node.roster import Entry, Roster, State
+
+MODELS = st.builds(ModelId, st.sampled_from("ab"), st.sampled_from("cd"), st.sampled_from("12"))
+ENTRIES = st.builds(Entry, MODELS, st.integers(1, 3), st.sampled_from(State), st.just(""), st.booleans())
+
+
+@given(st.lists(ENTRIES), st.randoms())
+def test_rosters_agree_in_whatever_order_news_spreads(entries, rng):
+    first, second, relay = Roster(), Roster(), Roster()
+    first.merge(entries)
+    for entry in rng.sample(entries, len(entries)):
+        rng.choice([second, relay]).merge([entry])
+    second.merge(relay.shared)
+    assert first.entries == second.entries and not first.merge(second.shared)
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("[models.a]", "models.a.revisions"),
+        ('[models.a.revisions.v1]\nsource = "x"\nformat = "gguf"', "format: Input should be 'safetensors'"),
+        ('[models.a.revisions.v1]\nsorce = "x"', "sorce"),
+        ('[models.a]\ndefault = "v2"\nrevisions.v1.source = "x"', "not among its revisions"),
+        ('[models."a@b".revisions.v1]\nsource = "x"', "a@b"),
+        ("models = [", "TOML"),
+    ],
+)
+def test_a_mistake_in_the_registry_is_named(tmp_path, text, cause):
+    (path := tmp_path / "triptych.toml").write_text(text, "utf-8-sig")
+    with pytest.raises(StartupError, match=cause):
+        read_registry(path)
