@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from common.engine.blocks import BLOCK_TOKENS, BlockPool, blocks_for
 from common.scheduling.claim import Priority
 from common.scheduling.line import Line
-from common.scheduling.turns import Turns
+from common.scheduling.turns import Turns, step_tokens
 from prefill_node.prompt import Prompt
 
 
@@ -77,7 +77,8 @@ class PrefillScheduler:
         line = sorted((prompt for prompt in ready if prompt.claim.priority is priority), key=self.line.rank)
         shares: Counter[Prompt] = Counter()
         shortest = sorted(line, key=ready.__getitem__)
-        for order, budget in ((line, max(1, self._chunk_tokens // 2)), (shortest, self._chunk_tokens)):
+        tokens = step_tokens(self._chunk_tokens, priority)
+        for order, budget in ((line, max(1, tokens // 2)), (shortest, tokens)):
             budget -= shares.total()
             for prompt in order:
                 if extra := min(budget, ready[prompt] - shares[prompt]):

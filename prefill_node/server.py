@@ -124,8 +124,8 @@ class PrefillServer(NodeServer):
         )
 
     def backlog(self) -> list[int]:
-        prompts = (request.prompt for request in self._requests.values())
-        return by_priority((prompt.claim.priority, len(prompt.tokens) - prompt.computed) for prompt in prompts)
+        waiting = ((prompt.claim.priority, len(prompt.tokens)) for prompt in self._scheduler.line.waiting)
+        return by_priority([*waiting, *((each.claim.priority, each.computable()) for each in self._scheduler.running)])
 
     def _admit(self) -> None:
         for prompt in self._scheduler.admit():

@@ -31,11 +31,13 @@ class Situation:
     decode_capacity: int
     """How many sequences a decode node runs at once."""
 
-    def first_token_s(self, rows: int, tokens: int) -> float:
-        """Pieces spread over all encoders, but a prompt runs on one node."""
-        encode, prefill = self.encode, self.prefill
-        encode_s = encode.step_s(encode.share(encode.backlog + rows))
-        return encode_s + prefill.step_s(prefill.share(prefill.backlog) + tokens)
+    def encode_s(self, rows: int) -> float:
+        """Pieces spread over all encoders."""
+        return self.encode.step_s(self.encode.share(self.encode.backlog + rows))
+
+    def prefill_s(self, tokens: int) -> float:
+        """A prompt runs on one node."""
+        return self.prefill.step_s(self.prefill.share(self.prefill.backlog) + tokens)
 
     def decode_s(self, remaining: list[int]) -> dict[int, float]:
         """For each number of tokens to go, when a sequence ends if all of these run from now on."""

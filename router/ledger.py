@@ -90,18 +90,20 @@ class Ledger:
         situation = self._situation(team, priority, [*ahead, *new], now_s)
         strangers = _backlog(team, Role.DECODE, priority) - len(ahead)  # those of other routers
         remaining = [booking.remaining for booking in ahead] + [longest] * strangers
-        start_s = situation.first_token_s(sum(each.rows for each in new), sum(each.prompt_tokens for each in new))
+        rows = sum(booking.rows for booking in new)
+        encode_s, prefill_s = situation.encode_s(rows), situation.prefill_s(sum(each.prompt_tokens for each in new))
+        start_s = prefill_s + (encode_s if rows else 0)
         ends_s = situation.decode_s(remaining + [booking.remaining for booking in new])
-        if (needed_s := _MARGIN * (start_s + ends_s[longest])) > due_s - now_s:
-            raise _unmeetable(
-                f"it would take about {needed_s:.3g} s, and its deadline leaves {max(0, due_s - now_s):.3g} s"
-            )
-        # Where prompts and tokens are computed on one device, a prompt also delays those who are already streaming.
+        if (needed_s := _MARGIN * (start_s + ends_s[longest])) > (left_s := max(0, due_s - now_s)):
+            raise _unmeetable(f"it would take about {needed_s:.3g} s, and its deadline leaves {left_s:.3g} s")
+        # On one device, a prompt also delays those who are streaming, and their tokens delay an encoder.
         front = {node.seat for role in (Role.ENCODE, Role.PREFILL) for node in team.nodes[role].values()}
         is_shared = any(node.seat in front for node in team.nodes[Role.DECODE].values())
         for booking in ahead:
-            needed_s = ends_s[booking.remaining] + (start_s if is_shared or not booking.produced else 0)
-            if booking.due_s and needed_s / _HOPELESS < booking.due_s - now_s < _MARGIN * needed_s:
+            needed_s = least_s = ends_s[booking.remaining] + (start_s if is_shared or not booking.produced else 0)
+            if booking.rows and not booking.produced:
+                needed_s += encode_s + situation.prefill_s(booking.prompt_tokens) + is_shared * ends_s[longest]
+            if booking.due_s and least_s / _HOPELESS < booking.due_s - now_s < _MARGIN * needed_s:
                 raise _unmeetable("it would make a request that has already started miss its deadline")
 
     def _situation(self, team: Team, priority: Priority, ahead: list[Booking], now_s: float) -> Situation:

@@ -1,10 +1,17 @@
 """Which priority goes next: the highest, unless a lower one has been passed over too often."""
 
+import math
 from collections.abc import Collection
 
 from common.scheduling.claim import Priority
 
 PATIENCE = {Priority.BACKGROUND: 16, Priority.NORMAL: 4}
+_BACKGROUND_STEP_SHARE = 0.25
+
+
+def step_tokens(chunk_tokens: int, priority: Priority) -> int:
+    """Background prompts run in short steps, because more urgent work has to wait for the end of one."""
+    return math.ceil(chunk_tokens * _BACKGROUND_STEP_SHARE) if priority is Priority.BACKGROUND else chunk_tokens
 
 
 class Turns:

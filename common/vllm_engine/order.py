@@ -8,7 +8,7 @@ from common.node.protocol import Generation
 from common.scheduling.claim import Claim, Priority
 from common.scheduling.line import Line
 from common.scheduling.memory import by_right, can_all_finish
-from common.scheduling.turns import Turns
+from common.scheduling.turns import Turns, step_tokens
 
 
 class Order:
@@ -48,7 +48,11 @@ class Order:
         self._arrange_running(served)
         hidden = self._arrange_waiting(served)
         before = {request: request.num_computed_tokens for request in self._claims}
+        chunk_tokens = scheduler.max_num_scheduled_tokens
+        if served and not self._is_decode:
+            scheduler.max_num_scheduled_tokens = step_tokens(chunk_tokens, max(served))
         yield evicted
+        scheduler.max_num_scheduled_tokens = chunk_tokens
         moved = {self._priority(request) for request, count in before.items() if request.num_computed_tokens > count}
         self.must_retry = served < present and not moved
         if served < present:

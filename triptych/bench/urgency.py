@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from statistics import mean, median, quantiles
+from time import perf_counter
 
 from triptych.bench.client import Client, RefusedError, Timing
 from triptych.bench.inputs import Inputs
@@ -77,14 +78,18 @@ async def deadline(client: Client, inputs: Inputs) -> dict[str, float]:
     while (at_s := at_s + random.expovariate(rate)) < _OVERLOAD_S and len(sends) < _MAX_CHATS:
         length = random.randint(*_LENGTHS)
         sends.append(is_met(at_s, [inputs.chat()], length, random.uniform(*_SLACK) * chat_s * length / usual))
+    costs_s = [_OVERLOAD / rate] * len(sends)  # of the whole server's time
     for at_s in range(0, _OVERLOAD_S, _PHOTO_PERIOD_S):
         parts = [inputs.photo(), inputs.question()]
         sends.append(is_met(at_s, parts, _PHOTO_TOKENS, random.uniform(*_SLACK) * photo_s))
+        costs_s.append(photo_s)
+    started_s = perf_counter()
     outcomes = await asyncio.gather(*sends)
+    useful_s = sum(cost_s for cost_s, outcome in zip(costs_s, outcomes, strict=True) if outcome)
     admitted = [outcome for outcome in outcomes if outcome is not None]
     return {
         "deadline_offered": len(outcomes),
         "deadline_refused": 1 - len(admitted) / len(outcomes),
         "deadline_met": mean(admitted or [0]),
-        "deadline_goodput": sum(admitted) / _OVERLOAD_S / (rate / _OVERLOAD),
+        "deadline_goodput": useful_s / (perf_counter() - started_s),
     }
