@@ -54,7 +54,7 @@ class DecodeScheduler:
 
     def admit(self) -> list[Sequence]:
         admitted = []
-        while (sequence := self.line.next()) and self._has_room(sequence, []):
+        while (sequence := self._next()) and self._has_room(sequence, []):
             sequence.blocks = self.pool.take(blocks_for(sequence.prefilled + 1)) or []
             self.line.admit(sequence)
             self.running.append(sequence)
@@ -66,13 +66,14 @@ class DecodeScheduler:
         return self.line.evict(self._has_room)
 
     def plan(self, least: Priority = Priority.BACKGROUND) -> tuple[list[Sequence], list[Sequence]]:
-        """The batch, unless all of it is below `least`, and the sequences that were released to make room for it.
+        """The batch, and the sequences that were released to make room for it.
 
+        There is none while all work is below `least`, counting those that wait for the running ones to finish.
         Only one that has had a token is preempted, so every attempt makes progress. An Interactive one never is:
         it sits the step out.
         """
         ready = [sequence for sequence in self.running if sequence.can_run and sequence not in self.line.evicted]
-        if all(sequence.claim.priority < least for sequence in ready):
+        if all(sequence.claim.priority < least for sequence in (*ready, *self.line.heads().values())):
             return [], []
         if sum(sequence.needs_block for sequence in ready) > self.pool.available:
             ready = by_right(sorted(ready, key=lambda each: each.arrival_ns), lambda each: each.claim)
@@ -105,6 +106,13 @@ class DecodeScheduler:
             self._in_step[sequence] = True  # the step is writing to its blocks, so `apply` frees them
         else:
             self.pool.release(sequence.blocks)
+
+    def _next(self) -> Sequence | None:
+        """An Interactive sequence that only has to wait for other Interactive ones does not hold up the rest."""
+        head = self.line.next()
+        if head and not self._is_safe(head, blocks_for(head.prefilled + 1)):
+            return self.line.next(most=Priority.NORMAL)
+        return head
 
     def _has_room(self, sequence: Sequence, leaving: list[Sequence]) -> bool:
         """Each holder keeps one block spare, so that admission preempts nobody."""

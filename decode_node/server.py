@@ -7,7 +7,7 @@ from functools import partial
 
 import msgspec
 
-from common.engine.blocks import BlockPool, blocks_for
+from common.engine.blocks import BLOCK_TOKENS, BlockPool, blocks_for
 from common.engine.compute import Compute
 from common.engine.engine import Engine
 from common.engine.sampler import Sampler
@@ -54,6 +54,7 @@ class DecodeServer(NodeServer):
         steps = [(1, 1), (min(_CALIBRATED_BATCH, self.max_batch), 1)]
         await self.on_compute_thread(partial(self._engine.calibrate, self.meter, steps))
         self._scheduler = DecodeScheduler(BlockPool(self._engine.blocks), self.settings.max_batch)
+        self.kv_tokens = self._engine.blocks * BLOCK_TOKENS
         self.transports.register(self._engine.kv)
         return self._engine.max_tokens
 
@@ -119,7 +120,7 @@ class DecodeServer(NodeServer):
         return by_priority((request.work.claim.priority, 1) for request in self._requests.values())
 
     def _add(self, work: Decode) -> None:
-        if not self._scheduler.line.has_room(work.claim, self.settings.max_waiting):
+        if not work.is_resumed and not self._scheduler.line.has_room(work.claim, self.settings.max_waiting):
             raise OverloadedError
         work.check(self._engine.shape.vocabulary, self._engine.max_tokens)
         try:

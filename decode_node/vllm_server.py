@@ -86,7 +86,7 @@ class VllmDecodeServer(VllmServer):
         return by_priority((request.work.claim.priority, 1) for request in self._requests.values())
 
     def _add(self, work: Decode) -> None:
-        if not self.holdings.has_room(work.claim, self.settings.max_waiting + self.settings.max_batch):
+        if not work.is_resumed and not self.holdings.has_room(work.claim, self.settings.max_waiting + self.max_batch):
             raise OverloadedError
         work.check(self.engine.vocabulary, self.engine.max_tokens)
         try:

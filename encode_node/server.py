@@ -85,7 +85,7 @@ class EncodeServer(NodeServer):
         return self._scheduler.backlog()
 
     def _take_offer(self, offer: Offer) -> None:
-        if not self._scheduler.line.has_room(offer.claim, self.settings.max_waiting):
+        if not offer.is_resumed and not self._scheduler.line.has_room(offer.claim, self.settings.max_waiting):
             raise OverloadedError
         pages = embedding_pages(offer.rows)
         piece = self._scheduler.want(offer.room, offer.key, offer.rows, pages, offer.claim, offer.attempt)

@@ -62,7 +62,7 @@ class PrefillServer(NodeServer):
     def handle(self, message: AttemptMessage, frames: list[memoryview]) -> None:
         if not isinstance(message, Prefill) or message.attempt in self._requests:
             raise ValueError(f"a prefill node did not expect {type(message).__name__}")
-        if not self._scheduler.line.has_room(message.claim, self.settings.max_waiting):
+        if not message.is_resumed and not self._scheduler.line.has_room(message.claim, self.settings.max_waiting):
             raise OverloadedError
         message.check(self._engine.shape.vocabulary, self._engine.max_tokens)
         media = read_media(message, frames, self._embeddings.count)

@@ -63,7 +63,7 @@ class VllmPrefillServer(VllmServer):
     def handle(self, message: AttemptMessage, frames: list[memoryview]) -> None:
         if not isinstance(message, Prefill) or message.attempt in self._requests:
             raise ValueError(f"a prefill node did not expect {type(message).__name__}")
-        if not self.holdings.has_room(message.claim, self.settings.max_waiting):
+        if not message.is_resumed and not self.holdings.has_room(message.claim, self.settings.max_waiting):
             raise OverloadedError
         message.check(self.engine.vocabulary, self.engine.max_tokens)
         media = read_media(message, frames, self._pages.total)

@@ -67,6 +67,7 @@ class Attempt:
         arrival_ns: int,
         claim: Claim,
         transport: Transport,
+        is_resumed: bool,
     ) -> None:
         self.cached_tokens = 0
         self.suspects: set[str] = set()
@@ -80,8 +81,10 @@ class Attempt:
         self._assigned: Counter[Node] = Counter()
         self._used: set[Node] = set()
         self._segments: list[wire.ShmTensorHandle] = []
+        self._terms: dict[str, Any] = {"claim": claim, "is_resumed": is_resumed}
+        token_ids, prompt_tokens = prompt.token_ids + output, len(prompt.token_ids)
         self._work = protocol.Generation(
-            self._id, prompt.model, prompt.token_ids + output, len(prompt.token_ids), sampling, arrival_ns, claim=claim
+            self._id, prompt.model, token_ids, prompt_tokens, sampling, arrival_ns, **self._terms
         )
         self._prefill = self._choose(Role.PREFILL, place_prompt(_affinity(prompt), self._loads(Role.PREFILL)))
         self._decode: Node | None = None
@@ -123,6 +126,8 @@ class Attempt:
             node.send(protocol.Cancel(self._id))
         for handle in self._segments:
             segments.discard(handle)
+        self._used.clear()
+        self._segments.clear()
 
     def on_message(self, node: Node, message: AttemptMessage) -> None:
         match message:
@@ -133,18 +138,18 @@ class Attempt:
             case protocol.Miss(room=room) if room in self._by_room:
                 self._send_features(self._by_room[room])
             case protocol.Preempted():
-                self._events.put_nowait(PreemptedError())
+                self._end(PreemptedError())
             case protocol.Failed(kind=FailureKind.TRANSFER):
                 self.suspects = {each.status.id for each in (node, self._prefill, self._decode) if each}
-                self._events.put_nowait(InterruptedAttemptError(f"on {node}, {message.reason}"))
+                self._end(InterruptedAttemptError(f"on {node}, {message.reason}"))
             case protocol.Failed(kind=kind):
                 status = {FailureKind.OVERLOADED: 503, FailureKind.TOO_LARGE: 400}.get(kind, 500)
                 error = RequestError(f"{node} failed the request: {message.reason}", status=status, code=kind)
-                self._events.put_nowait(error)
+                self._end(error)
 
     def on_token(self, index: int, token: int, logprobs: Logprobs | None) -> None:
         if index != self._next_index:
-            self._events.put_nowait(InterruptedAttemptError(f"token {index} came in place of {self._next_index}"))
+            self._end(InterruptedAttemptError(f"token {index} came in place of {self._next_index}"))
             return
         self._next_index += 1
         self._events.put_nowait((token, logprobs))
@@ -158,15 +163,20 @@ class Attempt:
 
     def on_lost(self, node: Node, reason: str) -> None:
         if node in self._assigned:  # else it has done its part
-            self._events.put_nowait(InterruptedAttemptError(f"{node} {reason}"))
+            self._end(InterruptedAttemptError(f"{node} {reason}"))
+
+    def _end(self, cause: Exception) -> None:
+        """The nodes hear of it at once: a client that has stopped reading must not keep memory that others await."""
+        self._events.put_nowait(cause)
+        self.close()
 
     def _offer(self, need: protocol.Need) -> None:
         needed = set(need.pieces)
         for index, placed in enumerate(self._pieces):
             if index in needed:
                 piece, room = placed.piece, placed.ticket.bootstrap_room
-                model, claim = self._work.model, self._work.claim
-                offer = protocol.Offer(self._id, model, piece.key, piece.rows, room, need.consumers, claim=claim)
+                model = self._work.model
+                offer = protocol.Offer(self._id, model, piece.key, piece.rows, room, need.consumers, **self._terms)
                 self._submit(placed.encoder, offer)
 
     def _on_admitted(self, admitted: protocol.Admitted) -> None:
@@ -182,7 +192,7 @@ class Attempt:
         try:
             handle = self._share(placed.piece.features, encoder)
         except (ValueError, OSError) as error:
-            self._events.put_nowait(RequestError(f"cannot send features to {encoder}: {error}", status=500))
+            self._end(RequestError(f"cannot send features to {encoder}: {error}", status=500))
             return
         item = placed.item(feature_shm=handle) if handle else placed.item(feature=placed.piece.features)
         request_id = f"{self._id:x}-{placed.position}"

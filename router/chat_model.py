@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import re
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
@@ -26,6 +27,7 @@ from router.tools import CLOSE, OPEN
 
 _INLINE_CHARACTERS = 2000  # a shorter prompt is tokenized sooner than a thread would wake
 _MAX_GRAMMAR_CHARACTERS = 256_000
+_POSITION = re.compile(r"^at \d+\(\d+\): ")  # in our grammar, which the client has not seen
 _DEFAULTED = ("temperature", "top_p", "top_k", "repetition_penalty")
 
 
@@ -74,7 +76,7 @@ class ChatModel:
             objection = await asyncio.to_thread(self.grammars.objection, grammar or 'start: "."', self.eos_token_ids)
             if objection:
                 param = param if grammar else "logprobs"
-                raise RequestError(f"{param}: {objection.splitlines()[0][:400]}", param=param)
+                raise RequestError(f"{param}: {_POSITION.sub('', objection.splitlines()[0])[:400]}", param=param)
         return grammar
 
     def token_bytes(self, token: int) -> bytes:
@@ -95,8 +97,10 @@ class ChatModel:
             encode = partial(self.tokenizer.encode_batch_fast, [text])
             (encoding,) = encode() if len(text) < _INLINE_CHARACTERS else await asyncio.to_thread(encode)
             text = list[int](encoding.ids)
-        if not text or max(text) >= self.vocabulary:
-            raise RequestError(f"prompt: it needs tokens, with ids below {self.vocabulary}", param="prompt")
+        if not text:
+            raise RequestError("prompt: it is empty, and the model needs tokens to continue", param="prompt")
+        if max(text) >= self.vocabulary:
+            raise RequestError(f"prompt: the model has only token ids below {self.vocabulary}", param="prompt")
         return Prompt(self.id, text, [])
 
     async def _chat_prompt(self, request: ChatRequest, max_tokens: int, held: ExitStack) -> Prompt:

@@ -9,11 +9,12 @@ from typing import Literal
 from common.api.fields import Usage
 from common.engine.sampling_params import Logprobs, SamplingParams
 from router.chat_model import ChatModel
+from router.deadlines import Booking
 from router.errors import RequestError
 from router.generation import Answer, Generator
-from router.ledger import Booking
 from router.request import ChatRequest
 from router.text import Detokenizer, StopFilter
+from router.tools import OPEN
 
 _CONTEXT_TOKENS = 4
 
@@ -63,7 +64,8 @@ class Choices:
     async def _steps(self, choice: Choice) -> AsyncGenerator[Step, None]:
         model, request, answer, sampling = self.model, self._request, choice.answer, choice.sampling
         context = [] if request.messages else answer.prompt.token_ids[-_CONTEXT_TOKENS:]
-        detokenizer, stops = Detokenizer(model.tokenizer.decode, context), StopFilter(request.stop)
+        detokenizer = Detokenizer(model.tokenizer.decode, context)
+        stops = StopFilter(() if request.must_call else request.stop, until=OPEN if request.tools else "")
         arrival_ns = request.terms.arrival_ns + choice.index
         async with aclosing(self._generator.tokens(answer, sampling, arrival_ns, choice.booking)) as tokens:
             async for token, logprobs in tokens:

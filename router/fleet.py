@@ -27,6 +27,10 @@ class Team:
     nodes: dict[Role, dict[str, Node]]
     max_tokens: int
 
+    @property
+    def decode_kv_tokens(self) -> int:
+        return min(node.status.outlook.kv_tokens for node in self.nodes[Role.DECODE].values())
+
     def least_suspect(self, suspicions: Counter[str]) -> "Team":
         """Of each role, the nodes that took part in the fewest of a request's failed transfers."""
 

@@ -30,6 +30,10 @@ class Situation:
     decode: Stage
     decode_capacity: int
     """How many sequences a decode node runs at once."""
+    strangers: int = 0
+    """Sequences of other routers that go first."""
+    is_shared: bool = False
+    """Whether decode shares a device: then a prompt delays those who are streaming, and their tokens an encoder."""
 
     def encode_s(self, rows: int) -> float:
         """Pieces spread over all encoders."""

@@ -5,13 +5,14 @@ import logging
 from collections import Counter
 from collections.abc import AsyncGenerator
 from dataclasses import dataclass, field
+from itertools import count
 
 from common.engine.sampling_params import SamplingParams
 from common.scheduling.claim import Priority
 from router.attempt import Attempt, Drawn, InterruptedAttemptError, PreemptedError
+from router.deadlines import Booking
 from router.errors import RequestError
 from router.fleet import Fleet
-from router.ledger import Booking
 from router.request import Prompt
 from router.settings import ServingSettings
 
@@ -44,10 +45,12 @@ class Generator:
         """
         prompt, output, settings = answer.prompt, answer.token_ids, self._settings
         interruptions, suspicions = 0, Counter[str]()
-        while True:
+        for number in count():
             team = await self._fleet.wait_for_team(prompt.model, needs_encoder=bool(prompt.pieces))
             team, claim = team.least_suspect(suspicions), booking.claim
-            attempt = Attempt(team, prompt, output, sampling, arrival_ns, claim, settings.transport)
+            attempt = Attempt(
+                team, prompt, output, sampling, arrival_ns, claim, settings.transport, is_resumed=number > 0
+            )
             try:
                 with self._fleet.hushing(attempt.front if claim.priority is Priority.INTERACTIVE else ()):
                     drawn = await attempt.next_token(settings.stall_timeout_s)

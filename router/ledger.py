@@ -4,39 +4,19 @@ import time
 from collections import OrderedDict, deque
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from statistics import fmean
 
-from common.engine.blocks import BLOCK_TOKENS
 from common.node.protocol import Role
-from common.scheduling.claim import Claim, Priority
+from common.scheduling.claim import Priority
+from router.deadlines import Booking, objection
 from router.errors import RequestError
 from router.fleet import Team
 from router.forecast import Situation, Stage
 from router.request import Prompt
 
-_MARGIN = 1.15
-_HOPELESS = 2  # times the time that is left. Refusing others does not save such a request.
 _REPORTED_AFTER_S = 0.06
 _USUAL_LENGTH, _LENGTHS_KEPT, _LENGTHS_TRUSTED = 256, 200, 20
 _SEEN_KEPT, _PREFIX_TOKENS = 512, 128
-
-
-@dataclass(eq=False)
-class Booking:
-    """One sequence's part in the forecast."""
-
-    claim: Claim
-    due_s: float | None
-    rows: int
-    prompt_tokens: int
-    """Like `rows`, without what the nodes have probably cached."""
-    output_tokens: int
-    produced: int = 0
-    booked_s: float = field(default_factory=time.monotonic)
-
-    @property
-    def remaining(self) -> int:
-        return max(1, self.output_tokens - self.produced)
 
 
 class Ledger:
@@ -82,46 +62,33 @@ class Ledger:
         self._bookings.discard(booking)
 
     def check(self, new: list[Booking], team: Team) -> None:
-        due_s, priority, now_s = new[0].due_s, new[0].claim.priority, time.monotonic()
-        if due_s is None:
+        priority, now_s = new[0].claim.priority, time.monotonic()
+        if new[0].due_s is None:
             return
         ahead = [booking for booking in self._bookings if booking.claim.priority >= priority]
-        longest = max(booking.remaining for booking in new)
-        situation = self._situation(team, priority, [*ahead, *new], now_s)
-        strangers = _backlog(team, Role.DECODE, priority) - len(ahead)  # those of other routers
-        remaining = [booking.remaining for booking in ahead] + [longest] * strangers
-        rows = sum(booking.rows for booking in new)
-        encode_s, prefill_s = situation.encode_s(rows), situation.prefill_s(sum(each.prompt_tokens for each in new))
-        start_s = prefill_s + (encode_s if rows else 0)
-        ends_s = situation.decode_s(remaining + [booking.remaining for booking in new])
-        if (needed_s := _MARGIN * (start_s + ends_s[longest])) > (left_s := max(0, due_s - now_s)):
-            raise _unmeetable(f"it would take about {needed_s:.3g} s, and its deadline leaves {left_s:.3g} s")
-        # On one device, a prompt also delays those who are streaming, and their tokens delay an encoder.
-        front = {node.seat for role in (Role.ENCODE, Role.PREFILL) for node in team.nodes[role].values()}
-        is_shared = any(node.seat in front for node in team.nodes[Role.DECODE].values())
-        for booking in ahead:
-            needed_s = least_s = ends_s[booking.remaining] + (start_s if is_shared or not booking.produced else 0)
-            if booking.rows and not booking.produced:
-                needed_s += encode_s + situation.prefill_s(booking.prompt_tokens) + is_shared * ends_s[longest]
-            if booking.due_s and least_s / _HOPELESS < booking.due_s - now_s < _MARGIN * needed_s:
-                raise _unmeetable("it would make a request that has already started miss its deadline")
+        if reason := objection(self._situation(team, priority, ahead, new, now_s), ahead, new, now_s):
+            # Not a 5xx: proxies take those for a broken server, and one client's deadlines would have it ejected.
+            raise RequestError(f"the request was not started: {reason}", status=429, code="deadline_unmeetable")
 
-    def _situation(self, team: Team, priority: Priority, ahead: list[Booking], now_s: float) -> Situation:
+    def _situation(
+        self, team: Team, priority: Priority, ahead: list[Booking], new: list[Booking], now_s: float
+    ) -> Situation:
         def stage(role: Role, backlog: int) -> Stage:
             return Stage([node.status.outlook.pace for node in team.nodes[role].values()], backlog)
 
-        unreported = [b for b in ahead if b in self._bookings and now_s - b.booked_s < _REPORTED_AFTER_S]
-        tokens = sum(booking.prompt_tokens + booking.output_tokens for booking in ahead) / len(ahead)
-        capacity = min(
-            min(status.outlook.max_batch, int(status.load.kv_blocks_total * BLOCK_TOKENS / tokens))
-            for status in (node.status for node in team.nodes[Role.DECODE].values())
-        )
+        unreported = [booking for booking in ahead if now_s - booking.booked_s < _REPORTED_AFTER_S]
+        tokens = fmean(booking.prompt_tokens + booking.output_tokens for booking in (*ahead, *new))
+        decoders = team.nodes[Role.DECODE].values()
+        capacity = min(int(team.decode_kv_tokens / tokens), *(node.status.outlook.max_batch for node in decoders))
+        front = {node.seat for role in (Role.ENCODE, Role.PREFILL) for node in team.nodes[role].values()}
         lower = _backlog(team, Role.DECODE, Priority.BACKGROUND) - _backlog(team, Role.DECODE, priority)
         return Situation(
             stage(Role.ENCODE, _backlog(team, Role.ENCODE, priority) + sum(b.rows for b in unreported)),
             stage(Role.PREFILL, _backlog(team, Role.PREFILL, priority) + sum(b.prompt_tokens for b in unreported)),
             stage(Role.DECODE, lower),
             max(1, capacity),
+            strangers=max(0, _backlog(team, Role.DECODE, priority) - len(ahead)),
+            is_shared=any(node.seat in front for node in decoders),
         )
 
 
@@ -135,8 +102,3 @@ def _prefixes(prompt: Prompt) -> list[int]:
         pieces = [piece.key for position, piece in prompt.pieces if end - _PREFIX_TOKENS <= position < end]
         keys.append(key := hash((key, *prompt.token_ids[end - _PREFIX_TOKENS : end], *pieces)))
     return keys
-
-
-def _unmeetable(reason: str) -> RequestError:
-    """Not a 5xx: proxies take those for a broken server, and one client's tight deadlines would have it ejected."""
-    return RequestError(f"the request was not started: {reason}", status=429, code="deadline_unmeetable")

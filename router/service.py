@@ -9,14 +9,15 @@ from blake3 import blake3
 from msgspec.structs import replace
 
 from common.engine.sampling_params import SamplingParams
+from common.scheduling.claim import Priority
 from common.scheduling.holdings import Holdings
 from router.chat_model import ChatModel
 from router.choices import Choice, Choices
 from router.clients.limits import Permit
+from router.deadlines import Booking
 from router.errors import RequestError, too_long
-from router.fleet import Fleet
+from router.fleet import Fleet, Team
 from router.generation import Answer, Generator
-from router.ledger import Booking
 from router.models.catalog import Catalog
 from router.models.loader import Loader
 from router.request import ChatRequest, Prompt, SpeechRequest, Terms
@@ -67,7 +68,7 @@ class Service:
                 grammar = await model.grammar(request)
                 each: list[Choice] = []
                 for prompt in await model.prompts(request, team.max_tokens, held):
-                    sampling = _sampling(request, model, len(prompt.token_ids), team.max_tokens, grammar)
+                    sampling = _sampling(request, model, len(prompt.token_ids), team, grammar)
                     each += _choices(request, model, prompt, sampling, len(each))
                 prompt_tokens = sum(len(choice.answer.prompt.token_ids) for choice in each[:: request.n])
                 permit.raise_to(prompt_tokens + sum(request.max_tokens or c.booking.output_tokens for c in each))
@@ -111,9 +112,13 @@ class Service:
 
 
 def _sampling(
-    request: ChatRequest, model: ChatModel, prompt_tokens: int, limit: int, grammar: str | None
+    request: ChatRequest, model: ChatModel, prompt_tokens: int, team: Team, grammar: str | None
 ) -> SamplingParams:
-    max_tokens = request.max_tokens or min(request.default_max_tokens or limit, limit - prompt_tokens)
+    limit = team.max_tokens
+    room = limit - prompt_tokens
+    if request.terms.claim.priority is Priority.INTERACTIVE:  # those that might each fill the pool would run one by one
+        room = min(room, max(1, (team.decode_kv_tokens - prompt_tokens) // 2))
+    max_tokens = request.max_tokens or min(request.default_max_tokens or limit, room)
     if prompt_tokens + max_tokens > limit:
         raise too_long(f"the prompt's {prompt_tokens} tokens and max_tokens {max_tokens} exceed the limit of {limit}")
     if any(token >= model.vocabulary for token in request.sampling.get("logit_bias", ())):

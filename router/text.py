@@ -31,19 +31,25 @@ class Detokenizer:
 
 
 class StopFilter:
-    def __init__(self, stops: Sequence[str]) -> None:
+    def __init__(self, stops: Sequence[str], until: str = "") -> None:
+        """Nothing stops the text once `until` has come."""
         self._stops = stops
+        self._until = until
         self._held = ""
         self.stopped = False
 
     def add(self, text: str, last: bool) -> str:
         """The text that is safe to send. What may be the beginning of a stop string is held back."""
         text = self._held + text
-        if found := [index for stop in self._stops if (index := text.find(stop)) >= 0]:
+        found = [index for stop in self._stops if (index := text.find(stop)) >= 0]
+        if self._until and 0 <= text.find(self._until) <= min(found, default=len(text)):
+            self._stops = ()
+        elif found:
             self.stopped = True
             return text[: min(found)]
         safe = len(text)
         if self._stops and not last:
-            safe = next(i for i in range(len(text) + 1) if any(stop.startswith(text[i:]) for stop in self._stops))
+            marks = (*self._stops, self._until)
+            safe = next(i for i in range(len(text) + 1) if any(mark.startswith(text[i:]) for mark in marks))
         self._held = text[safe:]
         return text[:safe]

@@ -10,9 +10,9 @@ from contextlib import aclosing
 import numpy as np
 
 from common.engine.sampling_params import SamplingParams
+from router.deadlines import Booking
 from router.errors import RequestError
 from router.generation import Answer, Generator
-from router.ledger import Booking
 from router.request import Piece, Prompt, SpeechRequest
 from router.speech_model import Sound, SpeechModel
 from router.text import Detokenizer

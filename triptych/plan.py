@@ -47,9 +47,9 @@ def plan_cluster(settings: UpSettings, checkpoint: Checkpoint | None) -> list[Ch
         Role.PREFILL: settings.prefill,
         Role.DECODE: settings.decode,
     }
-    # The revision is pinned so that a restarted node cannot pick up a newer one. The keys stay out of `ps`.
+    # The model is pinned so that a restarted node cannot pick up another. The keys stay out of `ps`.
     shared = dict(settings) | {"api_key": None, "admin_key": None, "kv_port": None}
-    shared |= {"revision": checkpoint.id.revision} if checkpoint else {"model": None}
+    shared |= {"revision": checkpoint.id.revision} if checkpoint else {"model": ""}
     gpus = usable_gpus(settings.device, settings.tensor_parallel_size)
     seated = seats(gpus, counts, settings.tensor_parallel_size, settings.gpu_memory_share) if gpus else None
     if settings.kv_cache_size is None and not seated:

@@ -76,5 +76,6 @@ def read_registry(path: Path | None) -> dict[str, Model]:
 
 def serves_own_model(settings: Settings) -> bool:
     """The default of `--model` gives way to a registry that names models to load at start."""
-    preloads = any(model.load for model in read_registry(settings.registry).values())
-    return "model" in settings.model_fields_set or not preloads
+    if "model" in settings.model_fields_set:
+        return bool(settings.model)
+    return not any(model.load for model in read_registry(settings.registry).values())

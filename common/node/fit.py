@@ -46,6 +46,8 @@ async def giving_way() -> AsyncIterator[None]:
             finally:
                 watcher.cancel()
     except TimeoutError:
+        if not limit.expired():  # a download's, say
+            raise
         raise StartupError("it does not fit: memory ran low while it was loading") from None
     _swap_oom_score(former)
 

@@ -74,6 +74,8 @@ class Outlook(msgspec.Struct):
     backlog: list[int] = []
     """By priority: rows to encode, tokens to prefill, or sequences to decode."""
     max_batch: int = 0
+    kv_tokens: int = 0
+    """What the KV pool holds. Routers read it from decode nodes."""
 
 
 class GuestStatus(msgspec.Struct, frozen=True):
@@ -128,6 +130,8 @@ class AttemptMessage(_Message):
 
 class _Claimed(AttemptMessage, kw_only=True):
     claim: Claim = ANYONE
+    is_resumed: bool = False
+    """An earlier attempt had its place, so this one is neither refused by a full queue nor charged again."""
 
 
 class Work(_Claimed):
@@ -141,10 +145,6 @@ class Generation(Work):
     sampling: SamplingParams
     arrival_ns: int
     """When the request, not this attempt, reached its router. Older requests go first."""
-
-    @property
-    def is_resumed(self) -> bool:
-        return len(self.token_ids) > self.prompt_tokens
 
     def check(self, vocabulary: int, max_tokens: int) -> None:
         """Refuse at the door what would otherwise fail a whole batch."""

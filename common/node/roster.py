@@ -33,6 +33,8 @@ class Entry(msgspec.Struct, frozen=True):
     """Those in which its nodes differ from their hosts."""
     error: str | None = None
     """Why it could not be loaded."""
+    branch: str | None = None
+    """The registry's `revision`, which `model` has pinned."""
 
     @property
     def key(self) -> tuple[str, str]:

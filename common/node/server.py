@@ -58,7 +58,7 @@ class NodeServer(BaseNode, ABC):
     transports: Transports
     inbox: Inbox
     kv_format: str | None = None
-    max_batch = 0
+    max_batch = kv_tokens = 0
 
     def __init__(self, settings: NodeSettings) -> None:
         super().__init__(self.role, settings)
@@ -269,5 +269,5 @@ class NodeServer(BaseNode, ABC):
             transports=sorted(self.transports.used),
             load=msgspec.structs.replace(self.load(), rooms=rooms),
             counters=dict(self.counters),
-            outlook=Outlook(self.meter.pace, self.backlog(), self.max_batch),
+            outlook=Outlook(self.meter.pace, self.backlog(), self.max_batch, self.kv_tokens),
         )

@@ -39,9 +39,11 @@ class LoadFormat(StrEnum):
 class Settings(BaseSettings):
     model_config = SettingsConfigDict(env_prefix="TRIPTYCH_", env_ignore_empty=True)
 
-    model: str = Field("HuggingFaceTB/SmolVLM2-256M-Video-Instruct", description="Hub id or folder.")
+    model: str = Field("HuggingFaceTB/SmolVLM2-256M-Video-Instruct", description="Hub id or folder. Empty for none.")
     revision: str | None = Field(None, description="Branch, tag or commit of a hub model.")
-    registry: Path | None = Field(None, description="TOML file with the models that may be loaded. Default: --config.")
+    registry: Path | None = Field(
+        None, description="TOML file with the models that may be loaded. Default: --config, if it has any."
+    )
     host: str = Field("127.0.0.1", description="Address to listen on.")
     port: Port = 8000
     transport: Transport = Field(Transport.AUTO, description="How tensors move. auto: shm, else nixl, else tcp.")

@@ -7,7 +7,7 @@ queues up behind itself and a newcomer starts now.
 from bisect import bisect_left, insort
 from collections.abc import Callable
 from dataclasses import dataclass
-from itertools import count
+from itertools import count, islice
 from typing import Generic, TypeVar
 
 from common.scheduling.claim import Claim, Priority
@@ -30,6 +30,7 @@ class _Place:
     cost: int
     start: float
     rank: Rank
+    is_behind_its_own: bool
 
 
 class Line(Generic[T]):
@@ -57,12 +58,14 @@ class Line(Generic[T]):
         if claim not in self._flows:
             self._flows[claim] = _Flow()
             self._weights[priority] += claim.weight
-        flow, now = self._flows[claim], self._clocks[priority]
+        flow, now = self._flows[claim], self._now(priority)
         start = max(now, flow.end) if cost else now
         flow.end, flow.items = max(now, flow.end) + cost / claim.weight, flow.items + 1
         if beside in self._places:
             start = self._places[beside].start
-        self._places[item] = _Place(claim, cost, start, (-priority, start, arrival_ns, next(self._serials)))
+        self._places[item] = _Place(
+            claim, cost, start, (-priority, start, arrival_ns, next(self._serials)), start > now
+        )
         self._holdings.take(claim)
         insort(self.waiting, item, key=self.rank)
 
@@ -74,28 +77,29 @@ class Line(Generic[T]):
 
     def heads(self) -> dict[Priority, T]:
         """The first waiting item of each priority, the highest first."""
-        indexes = (bisect_left(self.waiting, (-priority, -1.0, 0, 0), key=self.rank) for priority in reversed(Priority))
+        indexes = map(self._first_index, reversed(Priority))
         firsts = [self.waiting[index] for index in indexes if index < len(self.waiting)]
         return {self.priority(item): item for item in firsts}
 
-    def next(self) -> T | None:
-        heads = self.heads()
+    def next(self, most: Priority = Priority.INTERACTIVE) -> T | None:
+        heads = {priority: item for priority, item in self.heads().items() if priority <= most}
         return heads[self._turns.choose(heads)] if heads else None
 
     def admit(self, item: T) -> None:
         priority, ready = self.priority(item), set(self.heads())
+        is_owed = self._turns.is_overdue(priority)
         self._turns.note(priority, ready - {Priority.BACKGROUND} if self._background else ready)
         if priority is Priority.BACKGROUND:
-            self._background[item] = len(ready) > 1
+            self._background[item] = is_owed
         self._stop_waiting(item)
 
     def evict(self, makes_room: Callable[[T, list[T]], bool]) -> list[T]:
-        """The newest Background items whose leaving makes room for the next item, if that is Interactive.
+        """The newest Background items whose leaving makes room for the next item, if an Interactive one waits.
 
         One that had waited out its turn is spared, or a steady flow of Interactive work would starve Background.
         """
         urgent = self.next()
-        if urgent is None or self.priority(urgent) is not Priority.INTERACTIVE:
+        if urgent is None or Priority.INTERACTIVE not in self.heads():
             return []
         candidates = [item for item, is_owed in self._background.items() if not is_owed and item not in self.evicted]
         victims: list[T] = []
@@ -117,6 +121,19 @@ class Line(Generic[T]):
         if not flow.items:
             del self._flows[claim]
             self._weights[claim.priority] -= claim.weight
+
+    def _now(self, priority: Priority) -> float:
+        """Work that is cancelled, or ends in a burst, runs the clock past a flood. Newcomers must not follow it."""
+        for item in islice(self.waiting, self._first_index(priority), None):
+            place = self._places[item]
+            if place.claim.priority is not priority or place.start >= self._clocks[priority]:
+                break
+            if place.is_behind_its_own:
+                return place.start
+        return self._clocks[priority]
+
+    def _first_index(self, priority: Priority) -> int:
+        return bisect_left(self.waiting, (-priority, -1.0, 0, 0), key=self.rank)
 
     def _stop_waiting(self, item: T) -> None:
         index = bisect_left(self.waiting, self.rank(item), key=self.rank)

@@ -48,7 +48,8 @@ class VllmEngine:
         self._is_decode: bool = config.kv_transfer_config.is_kv_consumer
         self.blocks: int = self._pool.get_num_free_blocks()
         self.vocabulary: int = config.model_config.get_vocab_size()
-        self.max_tokens: int = min(config.model_config.max_model_len, self.blocks * config.cache_config.block_size)
+        self.kv_tokens: int = self.blocks * config.cache_config.block_size
+        self.max_tokens: int = min(config.model_config.max_model_len, self.kv_tokens)
         (handshake,) = self._core.model_executor.get_kv_connector_handshake_metadata()[0].values()
         digest = blake3(f"{meaning} {handshake.compatibility_hash}".encode()).hexdigest(4)
         cache = config.cache_config

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import islice
 from typing import Any
 
 from common.node.protocol import Generation
@@ -38,10 +39,12 @@ class Order:
         """Around vLLM's `schedule`. Gives the attempts that must make room for an Interactive one."""
         scheduler, line = self._scheduler, self._line
         for request in [request for request in self._claims if request.is_finished()]:
-            line.remove(request)
-            del self._claims[request]
+            if self._is_decode or request.request_id not in scheduler.requests:  # else it holds its KV for decode
+                line.remove(request)
+                del self._claims[request]
         evicted = [int(request.request_id) for request in line.evict(self._has_room)]
-        present = {claim.priority for claim in self._claims.values() if claim.priority >= self.least}
+        unfinished = {claim.priority for request, claim in self._claims.items() if not request.is_finished()}
+        present = {priority for priority in unfinished if priority >= self.least}
         served = set(Priority) if self._is_decode and present else present
         if len(present) > 1 and not self._is_decode and not self.must_retry:
             served = {self._turns.choose(present)}
@@ -50,7 +53,7 @@ class Order:
         before = {request: request.num_computed_tokens for request in self._claims}
         chunk_tokens = scheduler.max_num_scheduled_tokens
         if served and not self._is_decode:
-            scheduler.max_num_scheduled_tokens = step_tokens(chunk_tokens, max(served))
+            scheduler.max_num_scheduled_tokens = step_tokens(chunk_tokens, min(served))
         yield evicted
         scheduler.max_num_scheduled_tokens = chunk_tokens
         moved = {self._priority(request) for request, count in before.items() if request.num_computed_tokens > count}
@@ -88,14 +91,21 @@ class Order:
         waiting = sorted(scheduler.waiting, key=lambda request: (request is not first, self._line.rank(request)))
         shown = [request for request in waiting if self._priority(request) in served]
         if self._is_decode:  # vLLM would fill its pool with the KV of more than can run
-            shown, grown = shown[: max(0, self._free_places)], {}
-            for index, request in enumerate(shown):
-                grown[request] = self._blocks(request.num_tokens)
-                if self._priority(request) is Priority.INTERACTIVE and not self._is_safe(grown):
-                    del shown[index:]
+            shown = list(islice(self._safe_to_admit(shown), max(0, self._free_places)))
         scheduler.waiting.clear()
         scheduler.waiting.extend(shown)
         return list(set(waiting) - set(shown))
+
+    def _safe_to_admit(self, waiting: list[Any]) -> Iterator[Any]:
+        """Interactive requests that have to wait for other Interactive ones do not hold up the rest."""
+        grown, is_safe = dict[Any, int](), True
+        for request in waiting:
+            if self._priority(request) is not Priority.INTERACTIVE:
+                yield request
+            elif is_safe:
+                grown[request] = self._blocks(request.num_tokens)
+                if is_safe := self._is_safe(grown):
+                    yield request
 
     @property
     def _free_places(self) -> int:

@@ -81,7 +81,7 @@ class VllmServer(NodeServer):
             raise
         if shortfall := rdma_shortfall():
             self.transports.note_fallback(shortfall)
-        self.kv_format = self.engine.kv_format
+        self.kv_format, self.kv_tokens = self.engine.kv_format, self.engine.kv_tokens
         return self.engine.max_tokens
 
     def command(self, call: Callable[[], None], then: Callable[[], None] | None = None) -> None:

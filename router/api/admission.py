@@ -36,24 +36,27 @@ class Admission:
     async def read_json(self, request: Request, held: ExitStack) -> bytearray:
         """The body counts against the buffer until `held` closes, since its media stays in memory that long."""
         body, counted = bytearray(), 0
-        capacity = max(self._settings.body_buffer_size, self._settings.max_body_size)
-
-        def release() -> None:
-            self._body_bytes -= counted
-
-        held.callback(release)
         async with aclosing(_chunks(request, self._settings.max_body_size, "--max-body-size")) as chunks:
             async for chunk in chunks:
                 body += chunk
-                if len(body) > _SMALL_BODY_BYTES:
-                    self._body_bytes += len(body) - counted
-                    counted = len(body)
-                    if self._body_bytes > capacity:
-                        raise RequestError("the router's --body-buffer-size is used up", status=503, code="overloaded")
+                counted = self.buffer(held, len(body), counted)
         return body
+
+    def buffer(self, held: ExitStack, size_bytes: int, counted: int = 0) -> int:
+        """Count a body, of which some may be counted already, until `held` closes. Returns how much of it counts."""
+        if size_bytes <= _SMALL_BODY_BYTES:
+            return 0
+        self._count(size_bytes - counted)
+        held.callback(self._count, counted - size_bytes)
+        if self._body_bytes > max(self._settings.body_buffer_size, self._settings.max_body_size):
+            raise RequestError("the router's --body-buffer-size is used up", status=503, code="overloaded")
+        return size_bytes
 
     def upload(self, request: Request) -> AsyncGenerator[bytes, None]:
         return _chunks(request, self._settings.max_media_size + _FORM_FIELDS_BYTES, "--max-media-size")
+
+    def _count(self, change_bytes: int) -> None:
+        self._body_bytes += change_bytes
 
 
 async def _chunks(request: Request, limit_bytes: int, flag: str) -> AsyncGenerator[bytes, None]:

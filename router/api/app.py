@@ -50,7 +50,7 @@ def create_app(service: Service, keyring: Keyring, settings: ServingSettings) ->
 
     @app.websocket("/v1/native")
     async def native(socket: WebSocket) -> None:
-        await NativeConnection(socket, service).serve()
+        await NativeConnection(socket, service, admission).serve()
 
     @app.get("/health")
     async def health() -> Probe:

@@ -39,6 +39,7 @@ class _ChatWriter(Writer):
         super().__init__(body, request, choices)
         names = {tool.name for tool in request.tools}
         self._parsers = [CallParser(names) for _ in choices.each] if names else None
+        self._has_content = not request.must_call  # else it is only the tags of a call that was cut short
         self._opened: set[int] = set()
 
     def whole(self, steps: list[list[Step]]) -> ChatCompletion:
@@ -90,7 +91,7 @@ class _ChatWriter(Writer):
         content, calls = "", dict[int, ToolCallReply]()
         for delta in self._parsers[last.index].add(text, bool(last.finish_reason)):
             if isinstance(delta, str):
-                content += delta
+                content += delta if self._has_content else ""
                 continue
             call = calls.setdefault(delta.index, {"index": delta.index, "function": {"arguments": ""}})
             call["function"]["arguments"] += delta.arguments

@@ -1,7 +1,7 @@
 """The WebSocket `/v1/native`. Many requests share a connection, and each gets exactly one last event."""
 
 import asyncio
-from contextlib import aclosing, suppress
+from contextlib import ExitStack, aclosing, suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,6 +10,7 @@ from starlette.websockets import WebSocket, WebSocketDisconnect
 
 from common.api.fields import Usage
 from common.api.native import DEFAULT_MAX_TOKENS, Failure, Inference, ModelRef, Tokens
+from router.api.admission import Admission
 from router.api.endpoint import parse_json
 from router.api.errors import as_failure
 from router.api.terms import terms_of
@@ -42,9 +43,10 @@ class _Open:
 
 
 class NativeConnection:
-    def __init__(self, socket: WebSocket, service: Service) -> None:
+    def __init__(self, socket: WebSocket, service: Service, admission: Admission) -> None:
         self._socket = socket
         self._service = service
+        self._admission = admission
         self._caller: Caller = socket.state.caller
         self._open: dict[int, _Open] = {}
 
@@ -69,12 +71,13 @@ class NativeConnection:
             id_ = fields["id"]
             if fields.keys() != {"id", "kind"}:
                 raise RequestError("a message has the keys id and kind, and no others")
-            if len(self._open) >= _MAX_OPEN:
+            is_cancel = isinstance(fields["kind"], dict) and "Cancel" in fields["kind"]
+            if len(self._open) >= _MAX_OPEN * (2 if is_cancel else 1):
                 raise RequestError(f"this connection has {_MAX_OPEN} open requests", status=503)
         except RequestError as error:
             return await self._send(id_, _last(Usage(), error=as_failure(error)))
         request = self._open[id_] = _Open(id_)
-        request.work = asyncio.create_task(self._work(request, fields["kind"]))
+        request.work = asyncio.create_task(self._last_event(request, fields["kind"], len(text or "")))
         request.told = asyncio.create_task(self._tell_end(request))
 
     async def _tell_end(self, request: _Open) -> None:
@@ -82,10 +85,17 @@ class NativeConnection:
             event = await request.work
         except asyncio.CancelledError:
             event = _last(request.usage, error=Failure(kind="Cancelled", message="the request was cancelled"))
-        except Exception as error:
-            event = _last(request.usage, error=as_failure(error))
         await self._send(request.id, event)
         del self._open[request.id]
+
+    async def _last_event(self, request: _Open, kind: Any, size_bytes: int) -> object:
+        """An exception that waited to be told would keep the whole frame in memory."""
+        try:
+            with ExitStack() as held:
+                self._admission.buffer(held, size_bytes)
+                return await self._work(request, kind)
+        except Exception as error:
+            return _last(request.usage, error=as_failure(error))
 
     async def _work(self, request: _Open, kind: Any) -> object:
         loader = self._service.loader

@@ -2,8 +2,10 @@
 
 import asyncio
 import time
-from collections.abc import AsyncGenerator
-from contextlib import suppress
+from collections import Counter
+from collections.abc import AsyncGenerator, Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
 from typing import Any
 
 from msgspec.structs import replace
@@ -30,6 +32,8 @@ class Loader:
         self._fleet = fleet
         self._settings = settings
         self._own: Entry | None = None
+        self._followers: Counter[tuple[str, str]] = Counter()
+        self._begun: dict[tuple[str, str], Entry] = {}
 
     async def start(self) -> None:
         """Enter `--model`, and what the registry loads at start. What the nodes know of them will prevail."""
@@ -53,18 +57,18 @@ class Loader:
         return []
 
     async def load(self, name: str, label: str | None) -> Course:
-        """Closing this before its end takes the load back."""
+        """Closing this before its end takes the load back, unless another client of this router awaits it too."""
         label, revision = self._look_up(name, label)
-        yield None
         entry = self._catalog.roster.entries.get((name, label))
-        if entry and entry.state is State.SERVING:
-            self._record(entry, State.SERVING)  # which makes it the current one
-            return
-        if is_ours := entry is None or entry.state is State.GONE:
-            yield Progress(done=0, total=1 + len(self._fleet.hosts), message=f"looking up {name}@{label}")
-            entry = await self._begin(name, label, revision)
-        assert entry
-        try:
+        if entry and entry.state is not State.GONE and revision and not _is_as_listed(entry, revision):
+            message = f"{name}@{label} was loaded as the registry had it before; unload it, or name a new revision"
+            raise RequestError(message)
+        yield None
+        with self._following((name, label)):
+            entry = self._catalog.roster.entries.get((name, label))
+            if entry is None or entry.state is State.GONE:
+                yield Progress(done=0, total=1 + len(self._fleet.hosts), message=f"looking up {name}@{label}")
+                await self._begin(name, label, revision)
             told = None
             while (latest := self._catalog.roster.entries[name, label]).state is State.LOADING:
                 changed, found = self._fleet.changed, self._catalog.survey(latest)
@@ -72,21 +76,32 @@ class Loader:
                     told = found
                     yield Progress(done=found.done, total=found.total, message=found.awaited)
                 await changed.wait()
-        finally:
-            if is_ours and self._catalog.roster.get(entry.model) == entry:
-                self._catalog.record(replace(entry, state=State.GONE))
         if latest.state is State.GONE:
             await self._until_gone(latest)
             raise _failure(f"could not load {latest.model}: {latest.error or 'it was unloaded meanwhile'}")
+        if self._catalog.current()[name] is not latest:
+            self._record(latest, State.SERVING)  # which makes it the current one
         total = self._catalog.survey(latest).total
         yield Progress(done=total, total=total, message=f"{latest.model} is serving")
 
     async def unload(self, name: str, label: str | None) -> Course:
+        """This also stops a load, and clears the report of a failed one."""
         entry = self._catalog.roster.entries.get((name, label or ""))
-        entry = entry if entry and entry.state is State.LOADING else self._catalog.find(name, label)
-        entry = self._record(entry, State.GONE)
+        entry = entry if entry and (entry.state is State.LOADING or entry.error) else self._catalog.find(name, label)
+        entry = self._record(replace(entry, error=None), State.GONE)
         yield None
         await self._until_gone(entry)
+
+    @contextmanager
+    def _following(self, key: tuple[str, str]) -> Iterator[None]:
+        self._followers[key] += 1
+        try:
+            yield
+        finally:
+            self._followers -= Counter([key])
+            begun = None if key in self._followers else self._begun.pop(key, None)
+            if begun and self._catalog.roster.entries[key] == begun:
+                self._catalog.record(replace(begun, state=State.GONE))
 
     def _look_up(self, name: str, label: str | None) -> tuple[str, Revision | None]:
         """No revision stands for the router's own `--model`."""
@@ -101,11 +116,15 @@ class Loader:
         listed = ", ".join(f"{known}@{each}" for known, model in registry.items() for each in model.revisions)
         asked = f"{name}@{label}" if label else name
         message = f"{asked[:200]!r} is not in the registry, which has: {listed or 'nothing'}"
+        if not self._settings.registry:
+            message = f"{asked[:200]!r} cannot be loaded: the router was started without --registry or [models]"
         raise RequestError(message, status=404, code="model_not_found")
 
-    async def _begin(self, name: str, label: str, revision: Revision | None) -> Entry:
+    async def _begin(self, name: str, label: str, revision: Revision | None) -> None:
         try:
-            entry = await asyncio.to_thread(self._describe, name, label, revision) if revision else self._own
+            entry = (
+                await self._catalog.in_thread(partial(self._describe, name, label, revision)) if revision else self._own
+            )
         except StartupError as error:
             raise _failure(f"could not load {name}@{label}: {error}") from error
         assert entry
@@ -116,15 +135,16 @@ class Loader:
         if missing := missing_roles(self._fleet, entry.has_tower):
             raise _failure(f"could not load {entry.model}: the fleet has no {' or '.join(missing)} node")
         meanwhile = self._catalog.roster.get(entry.model)
-        is_begun = meanwhile and meanwhile.state is not State.GONE
-        return entry if is_begun else self._record(entry, State.LOADING)
+        if meanwhile is None or meanwhile.state is State.GONE:
+            self._begun[entry.key] = self._record(entry, State.LOADING)
 
     def _describe(self, name: str, label: str, revision: Revision) -> Entry:
         """This pins a branch to its commit, so that a node which joins later gets the same files."""
         settings = self._settings.model_copy(update={"model": revision.source, "revision": revision.revision})
         checkpoint = fetch_checkpoint(settings, weights=False)
         model = ModelId(name, checkpoint.id.revision, label)
-        return Entry(model, OWN_STAMP, State.LOADING, revision.source, checkpoint.has_tower, revision.node_settings)
+        entry = Entry(model, OWN_STAMP, State.LOADING, revision.source, checkpoint.has_tower, revision.node_settings)
+        return replace(entry, branch=revision.revision)
 
     def _record(self, entry: Entry, state: State) -> Entry:
         stamp = max([time.time_ns(), *(known.stamp + 1 for known in self._catalog.roster.entries.values())])
@@ -137,6 +157,10 @@ class Loader:
             if self._catalog.roster.entries[entry.key].state is not State.GONE:
                 raise _failure(f"{entry.model} was loaded again meanwhile")
             await self._fleet.changed.wait()
+
+
+def _is_as_listed(entry: Entry, revision: Revision) -> bool:
+    return (entry.source, entry.branch, entry.settings) == (revision.source, revision.revision, revision.node_settings)
 
 
 def _failure(message: str) -> RequestError:

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from router.tools import CLOSE, OPEN
 
 _HEAD = re.compile(r'\s*\{\s*"name"\s*:\s*"([^"\\]*)"\s*,\s*"arguments"\s*:\s*(?=\{)')
+_END = re.compile(f"{CLOSE}|(?={OPEN})")  # models leave out the closing tag between two calls
 
 
 @dataclass(frozen=True)
@@ -85,9 +86,8 @@ class CallParser:
         return CallDelta(self.calls - 1, None, self._take(len(self._buffer))) if self._buffer else None
 
     def _in_tail(self, _: bool) -> Delta | None:
-        rest, tag, _after = self._buffer.partition(CLOSE)
-        if not tag:
+        if not (end := _END.search(self._buffer)):
             return None
-        self._take(len(rest + tag))
+        self._take(end.end())
         self._state = self._in_text
         return ""

@@ -6,6 +6,13 @@ from concurrent.futures import ThreadPoolExecutor
 import openai
 import pytest
 
+from common.engine.sampling_params import SamplingParams
+from common.node.address import Address
+from common.scheduling.claim import Claim, Priority
+from common.transfer.messages import Transport
+from router.attempt import Attempt
+from router.fleet import Fleet
+from router.request import Prompt
 from support.cluster import Cluster, eventually, frozen
 from support.media import picture, user
 from triptych.client import Client, TriptychError
@@ -48,14 +55,41 @@ def post(router, key, messages=HELLO, max_tokens=4, **fields):
 def test_interactive_work_takes_the_kv_of_background_work_which_resumes_with_the_same_text(cluster):
     messages = [user(f"{number} " + "a " * 500) for number in range(4)]
     fields = {"temperature": 0.9, "seed": 3, "ignore_eos": True, "priority": "background"}
-    alone, before = cluster.tokens(messages[3], 100, **fields), preemptions(cluster)
-    with ThreadPoolExecutor(4) as pool:  # 4 x 39 of the pool's 160 blocks, so they never preempt each other
+    alone, before = [cluster.tokens(each, 100, **fields) for each in messages], preemptions(cluster)
+    with ThreadPoolExecutor(5) as pool, frozen(cluster.node("decode")):
+        # 4 x 39 of the pool's 160 blocks, so they never preempt each other
         background = [pool.submit(cluster.tokens, each, 100, **fields) for each in messages]
-        eventually(lambda: cluster.node("decode")["running"] >= 3)
-        cluster.chat(user("b " * 1500), 8, priority="interactive")
-        assert background[3].result() == alone
+        eventually(lambda: cluster.node("prefill")["running"] == 4)
+        urgent = pool.submit(cluster.chat, user("b " * 1500), 8, priority="interactive")
+        eventually(lambda: preemptions(cluster) > before)
+    assert urgent.result() and [each.result() for each in background] == alone
+
+
+def test_interactive_work_takes_the_kv_of_an_attempt_that_nobody_reads(cluster):
+    async def stall():
+        fleet = Fleet([Address.parse(node["address"]) for node in cluster.nodes()], node_wait_s=60)
+        discovery = asyncio.create_task(fleet.discover())
+        await asyncio.to_thread(eventually, lambda: len(fleet.nodes) == 3)
+        prompt = Prompt(fleet.nodes[0].status.models[0].id, [7] * 1500, [])
+        team, claim = fleet.team(prompt.model, needs_encoder=False), Claim(priority=Priority.BACKGROUND)
+        with ThreadPoolExecutor(1) as pool, frozen(cluster.node("decode")):  # so that the KV stays on prefill
+            await Attempt(team, prompt, [], SamplingParams(9), 0, claim, Transport.AUTO, False).next_token(60)
+            urgent = pool.submit(cluster.chat, user("c " * 1500), 1, priority="interactive")
+            await asyncio.wait_for(asyncio.wrap_future(urgent), 60)
+        discovery.cancel()
+        for node in fleet.nodes:
+            node.close()
+
+    before = cluster.count("prefill", "preemptions")
+    asyncio.run(stall())
     cluster.settle()
-    assert preemptions(cluster) > before
+    assert cluster.count("prefill", "preemptions") == before + 1
+
+
+def test_interactive_requests_without_max_tokens_run_side_by_side(cluster):
+    fields = {"ignore_eos": True, "priority": "interactive", "stream": True}
+    with cluster.abandoned(HELLO, None, **fields), cluster.abandoned(HELLO, None, **fields):
+        eventually(lambda: cluster.node("decode")["running"] == 2)
 
 
 def test_interactive_work_is_never_preempted(cluster):

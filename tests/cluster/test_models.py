@@ -60,6 +60,19 @@ def call(cluster, verb, *arguments, **options):
     return asyncio.run(connected())
 
 
+async def load_beside_one_who_gives_up(cluster, name):
+    async with Client(cluster.url, "admin") as client:
+        theirs, ours = asyncio.Queue(), asyncio.Queue()
+        quitter = asyncio.create_task(client.load_model(name, on_progress=theirs.put_nowait))
+        while "waiting for" not in (await theirs.get()).message:
+            pass
+        loading = asyncio.create_task(client.load_model(name, on_progress=ours.put_nowait))
+        first = await ours.get()
+        quitter.cancel()
+        await loading
+        return [first, *(ours.get_nowait() for _ in range(ours.qsize()))]
+
+
 def models(cluster, *arguments):
     command = triptych("models", *arguments, "--url", cluster.url, "--api-key", "admin")
     return subprocess.run(command, capture_output=True, text=True)
@@ -75,7 +88,7 @@ def processes(cluster, revision):
 
 def test_a_cluster_that_starts_from_its_registry_changes_revision_without_failing_a_request(configure):
     with Cluster(None, api_key="admin") as cluster, ThreadPoolExecutor(3) as pool:
-        cluster.up("--config", configure("true"))
+        cluster.up("--config", path := configure("true"))
         old, is_over = processes(cluster, "v1"), threading.Event()
 
         def keep_asking():
@@ -102,6 +115,8 @@ def test_a_cluster_that_starts_from_its_registry_changes_revision_without_failin
         assert ["poet", "v1", "not loaded"] in rows and ["poet", "v2", "serving (current)"] in rows
         refused = models(cluster, "load", "poet@v9")
         assert refused.returncode == 1 and "not in the registry" in refused.stderr
+        path.write_text(path.read_text().replace('/v2"', '/v1"'))
+        assert "name a new revision" in models(cluster, "load", "poet@v2").stderr
         everyone = psutil.Process(cluster.processes[0].pid).children(recursive=True)
     eventually(lambda: all(map(is_gone, everyone)))
 
@@ -115,6 +130,10 @@ def test_a_load_that_fails_leaves_the_fleet_as_it_was(configure, tiny_vlm):
             with pytest.raises(TriptychError, match=cause):
                 call(cluster, "load_model", "poet", revision)
             assert [node["id"] for node in cluster.nodes()] == ids and cluster.tokens(HELLO) == before
+        assert [model.state for model in call(cluster, "describe_fleet").models] == ["serving", "failed", "failed"]
+        for revision in ("huge", "broken"):
+            call(cluster, "unload_model", "poet", revision)
+        assert [model.state for model in call(cluster, "describe_fleet").models] == ["serving"]
         with pytest.raises(TriptychError, match="no encode node"):
             call(cluster, "load_model", "eyes")
         assert [model.id for model in cluster.openai.models.list()] == [cluster.model]
@@ -128,8 +147,7 @@ def test_routers_and_restarted_nodes_agree_and_an_unload_drains(configure, tiny_
         for role, port in ports.items():
             first.start(role, "--port", port, *flags)
         first.start_router(addresses, *flags, "--node-wait-s", 200)
-        progress = []
-        call(first, "load_model", "eyes", on_progress=progress.append)
+        progress = asyncio.run(load_beside_one_who_gives_up(first, "eyes"))
         assert progress[0].done < progress[-1].done == progress[-1].total == 4
         second.start_router(addresses, *flags, "--node-wait-s", 200)
         for model in ("eyes", first.model):

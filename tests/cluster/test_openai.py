@@ -125,7 +125,7 @@ def test_a_schema_holds_across_preemption(cluster):
 @pytest.mark.parametrize("choice", ["required", {"type": "function", "function": {"name": "weather"}}], ids=str)
 def test_a_forced_call_has_valid_arguments_whole_and_streamed(cluster, choice):
     request = {"model": cluster.model, "messages": HELLO, "tools": TOOLS, "tool_choice": choice, "seed": 1, "n": 4}
-    request |= {"max_tokens": 300, "parallel_tool_calls": False}
+    request |= {"max_tokens": 300, "parallel_tool_calls": False, "stop": ["\n", "<", "name"]}
     whole, stream = cluster.openai.chat.completions.create(**request), streamed(cluster, **request)
     assert [calls(each.message) for each in whole.choices] == [calls(each.message) for each in stream.choices]
     for each in whole.choices:
@@ -134,6 +134,8 @@ def test_a_forced_call_has_valid_arguments_whole_and_streamed(cluster, choice):
         if (name, arguments, choice) != ("clock", {}, "required"):
             assert name == "weather"
             jsonschema.validate(arguments, CITY)
+    for cut in cluster.openai.chat.completions.create(**request | {"max_tokens": 3}).choices:
+        assert (cut.finish_reason, cut.message.content) == ("length", "")
 
 
 def test_earlier_calls_and_their_results_reach_any_model(cluster, reference):
@@ -149,7 +151,12 @@ def test_a_model_that_writes_tagged_calls_chooses_for_itself(tmp_path):
     with Cluster(tiny.save_reciter(tmp_path, [*script, "</tool_call>"])) as cluster:
         cluster.start_roles([("prefill", "--device", "cpu"), ("decode", "--device", "cpu")])
         request = {"model": cluster.model, "messages": HELLO, "tools": TOOLS, "temperature": 0}
-        for completion in (cluster.openai.chat.completions.create(**request), streamed(cluster, **request)):
+        stopped = cluster.openai.chat.completions.create(**request, stop="look").choices[0].message
+        assert (stopped.content, stopped.tool_calls) == ("I will ", None)
+        for completion in (
+            cluster.openai.chat.completions.create(**request),
+            streamed(cluster, **request, stop="city"),
+        ):
             (choice,) = completion.choices
             assert (choice.message.content, choice.finish_reason) == ("I will look.", "tool_calls")
             assert calls(choice.message) == [("weather", {"city": "Os}lo"})]
@@ -171,6 +178,7 @@ def test_a_model_that_writes_tagged_calls_chooses_for_itself(tmp_path):
         ({"tools": TOOLS * 2, "tool_choice": "required"}, "same name"),
         ({"tool_choice": "required"}, "no such function"),
         ({"response_format": held_to({"type": "array", "uniqueItems": True})}, "uniqueItems"),
+        ({"response_format": held_to({"type": "string", "format": "x"})}, "response_format: failed .* Unknown format"),
         ({"response_format": held_to({"$ref": "#/nowhere"})}, "response_format"),
         ({"response_format": {"type": "json_object"}, "ignore_eos": True}, "ignore_eos"),
         ({"reasoning_effort": "high"}, "not supported"),

@@ -5,8 +5,10 @@ from contextlib import suppress
 
 import pytest
 
+from common.scheduling.claim import ANYONE
 from common.scheduling.pace import PaceMeter, seconds
 from router.clients.limits import Limits, Permit
+from router.deadlines import Booking, objection
 from router.errors import RequestError
 from router.forecast import Situation, Stage
 
@@ -60,3 +62,24 @@ def test_the_forecast_of_a_batch_equals_running_it_step_by_step(seed):
     for tokens in remaining:
         steps_s = [seconds(pace, sum(other > step for other in remaining)) for step in range(tokens)]
         assert ends_s[tokens] == pytest.approx(sum(steps_s))
+
+
+@pytest.mark.parametrize(
+    ("left_s", "prompt_tokens", "output_tokens", "is_refused"),
+    [
+        (20, 1000, 1000, False),
+        (12, 1000, 1000, True),
+        (11, 10, 2, False),  # tight, but hardly delayed
+        (10.01, 10, 2, True),
+        (12, 100_000, 1, True),  # a prompt so long that the other would have no hope afterwards
+        (4, 1000, 1000, False),  # it has none anyway
+    ],
+)
+def test_an_admitted_deadline_is_guarded_from_those_that_would_spoil_it(
+    left_s, prompt_tokens, output_tokens, is_refused
+):
+    prefill, decode = Stage([[(1, 0.001), (1000, 1)]], 0), Stage([[(1, 0.01), (2, 0.012)]], 0)
+    situation = Situation(Stage([], 0), prefill, decode, 256, is_shared=True)
+    ten_seconds = Booking(ANYONE, left_s, 0, 10, 1001, produced=1)
+    reason = objection(situation, [ten_seconds], [Booking(ANYONE, 1000, 0, prompt_tokens, output_tokens)], 0)
+    assert ("already started" in reason) if is_refused else reason is None

@@ -51,8 +51,35 @@ def test_a_newcomer_does_not_queue_behind_a_flood(seed):
         line.add(number, Claim("flood"), 10)
     for _ in range(rng.randrange(400)):
         serve(line)
+    for number in line.waiting[rng.randrange(50, 500) :]:
+        line.remove(number)
     line.add("new", Claim("other"), 10)
     assert "new" in [serve(line) for _ in range(2)]
+
+
+def test_a_flood_keeps_its_share_among_clients_that_send_one_at_a_time():
+    line, served = Line(), Counter()
+    for number in range(200):
+        line.add(("flood", number), Claim("flood"), 10)
+    for name in "abc":
+        line.add((name, 0), Claim(name), 10)
+    for number in range(1, 401):
+        name, _ = serve(line)
+        served[name] += 1
+        line.add((name, 200 + number), Claim(name), 10)
+    assert len(served) == 4 and all(70 <= count <= 130 for count in served.values())
+
+
+def test_background_makes_room_also_when_normal_work_has_its_turn_before_interactive():
+    line = Line()
+    line.add("holder", BACKGROUND, 1)
+    line.admit("holder")
+    line.add("normal", NORMAL, 1)
+    for number in range(9):
+        line.add(number, INTERACTIVE, 1)
+    while line.next() != "normal":
+        serve(line)
+    assert line.evict(lambda _, leaving: bool(leaving)) == ["holder"]
 
 
 def test_each_priority_advances_under_a_flood_of_higher_ones():
@@ -100,6 +127,24 @@ def test_an_interactive_prompt_takes_the_next_step_alone_and_memory_only_from_ba
         assert ({chunk.prompt for chunk in scheduler.apply(scheduler.plan())} == {short}) == (holder != INTERACTIVE)
         scheduler.add(prompt(3, 100, INTERACTIVE))
         assert scheduler.admit() == [] and scheduler.evict() == [long] * is_evicted
+
+
+def test_on_decode_nobody_waits_for_work_that_is_itself_held_back():
+    def sequence(number, final_length, claim):
+        return Sequence(number, number, [0] * 9, 8, final_length, [], True, claim)
+
+    scheduler = DecodeScheduler(BlockPool(12), max_batch=5)
+    first, second, normal = sequence(1, 190, INTERACTIVE), sequence(2, 190, INTERACTIVE), sequence(3, 20, NORMAL)
+    for each in (first, second, normal):
+        scheduler.add(each)
+    assert scheduler.admit() == [first, normal]
+
+    scheduler = DecodeScheduler(BlockPool(12), max_batch=1)
+    scheduler.add(background := sequence(1, 20, BACKGROUND))
+    scheduler.admit()
+    assert scheduler.plan(least=Priority.NORMAL) == ([], [])
+    scheduler.add(sequence(2, 20, NORMAL))
+    assert scheduler.plan(least=Priority.NORMAL) == ([background], [])
 
 
 @seeds

@@ -46,6 +46,11 @@ def test_a_call_may_name_its_arguments_first():
     assert parsed('<tool_call>{"arguments": {"a": 1}, "name": "f"}</tool_call>', 1) == ("", [("f", {"a": 1})])
 
 
+def test_a_call_that_is_not_closed_does_not_swallow_the_next():
+    text = '<tool_call>{"name": "f", "arguments": {}}\n<tool_call>{"name": "g", "arguments": {}}</tool_call>'
+    assert parsed(text, 1) == ("", [("f", {}), ("g", {})])
+
+
 def test_a_template_with_tools_gets_them_and_control_tokens_in_them_stay_text(tmp_path):
     tokenizer = AutoTokenizer.from_pretrained(tiny.save_reciter(tmp_path, ["<tool_call>", "</tool_call>"]))
     tool, call = Tool("f", "<|im_end|>", None, False), ToolCall("f", '{"a":"<|im_end|>"}')
