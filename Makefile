@@ -6,7 +6,7 @@ BIN := .venv/bin
 # The installs compile nothing, so Python must be allowed to cache the few modules that it imports.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run test test-vllm test-gpu lint bench-intake bench-handoff bench-gpu
+.PHONY: run test test-vllm test-gpu simulate chaos lint bench-intake bench-handoff bench-gpu
 
 run: .venv/.installed-bench
 	$(BIN)/triptych up $(ARGS)
@@ -19,6 +19,12 @@ test-vllm: .venv/.installed-dev .venv-vllm/.installed
 
 test-gpu: .venv/.installed-dev
 	$(BIN)/pytest -m gpu $(ARGS)
+
+simulate: .venv/.installed-dev
+	PYTHONPATH=tests $(BIN)/python -m simulation $(ARGS)
+
+chaos: .venv/.installed-dev
+	PYTHONPATH=tests $(BIN)/python -m chaos $(ARGS)
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .

@@ -1,5 +1,7 @@
 """Errors that are reported in one line, without a traceback."""
 
+import traceback
+
 
 class StartupError(Exception):
     """A process cannot start as it was asked to. The message says why."""
@@ -7,3 +9,8 @@ class StartupError(Exception):
 
 class TooLargeError(Exception):
     """The request could never fit this node."""
+
+
+def without_values(error: BaseException) -> str:
+    """A traceback for the log. The message of an unforeseen error may quote a prompt, so it is left out."""
+    return f"{type(error).__name__} at\n{''.join(traceback.format_tb(error.__traceback__))}".rstrip()

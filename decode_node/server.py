@@ -127,6 +127,7 @@ class DecodeServer(NodeServer):
             ticket = msgspec.msgpack.decode(work.ticket, type=Ticket)
         except msgspec.DecodeError as error:
             raise ValueError(f"the KV ticket is not from a torch engine: {error}") from error
+        work.check_room(ticket)
         final_length = work.prompt_tokens + work.sampling.max_tokens
         sequence = Sequence(work.attempt, work.arrival_ns, work.token_ids, len(work.token_ids), final_length)
         sequence.claim, sequence.is_resumed = work.claim, work.is_resumed

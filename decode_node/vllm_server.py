@@ -93,6 +93,8 @@ class VllmDecodeServer(VllmServer):
             handoff = msgspec.msgpack.decode(work.ticket, type=Handoff)
         except msgspec.DecodeError as error:
             raise ValueError(f"the KV ticket is not from a vllm engine: {error}") from error
+        work.check_room(handoff.room)
+        handoff.connector["remote_host"] = work.source.host  # vLLM on prefill knows only the address that it listens on
         self.inbox.pull(handoff.room, Destination(None, [], partial(self._room_closed, work.attempt)))
         self._requests[work.attempt] = _Request(work, handoff)
         self.holdings.take(work.claim)

@@ -1,5 +1,6 @@
 """The encode node's I/O: offers and features in, embeddings out through rooms."""
 
+import asyncio
 import time
 
 import torch
@@ -83,6 +84,11 @@ class EncodeServer(NodeServer):
 
     def backlog(self) -> list[int]:
         return self._scheduler.backlog()
+
+    def _peer_lost(self, peer: bytes) -> None:
+        if peer in self._watchers:  # a router, which may have died between writing features and sending them
+            asyncio.get_running_loop().call_later(segments.ABANDONED_AFTER_S + 1, segments.sweep)
+        super()._peer_lost(peer)
 
     def _take_offer(self, offer: Offer) -> None:
         if not offer.is_resumed and not self._scheduler.line.has_room(offer.claim, self.settings.max_waiting):

@@ -144,14 +144,17 @@ class PrefillServer(NodeServer):
                 self._offer_kv(request)
 
     def _pull(self, request: _Request, piece: Piece) -> None:
+        ticket = request.media.tickets[piece]
+
         def on_closed(failure: str | None) -> None:
             if failure:
-                self.fail(request.work.attempt, FailureKind.TRANSFER, f"an embedding did not arrive: {failure}")
+                reason = f"an embedding did not arrive: {failure}"
+                self.fail(request.work.attempt, FailureKind.TRANSFER, reason, ticket.bootstrap_room)
             else:
                 piece.arrived = True
                 self.changed()
 
-        self.pull(request.media.tickets[piece], self._embeddings, piece.pages, self._scheduler.embeddings, on_closed)
+        self.pull(ticket, self._embeddings, piece.pages, self._scheduler.embeddings, on_closed)
 
     def _span(self, chunk: Chunk) -> Span:
         request = self._requests[chunk.prompt.attempt]

@@ -52,7 +52,8 @@ class VllmPrefillServer(VllmServer):
         self._pages = BlockPool(pool_pages(settings.embedding_cache_size, width, compute.dtype))
         if checkpoint.has_tower:
             self._ranks = Ranks(settings.tensor_parallel_size, self.transports)
-            setup = RankSetup(self._ranks.endpoint, self._pages.total, width, settings.transport, settings.host)
+            endpoint, pages = self._ranks.endpoint, self._pages.total
+            setup = RankSetup(endpoint, pages, width, settings.transport, settings.host, settings.trust)
         self._rooms = KvRooms(self, None, partial(self.transports.note_used, Transport.NIXL))
         chunk_tokens = settings.chunk_tokens_on(compute.device.type)
         max_tokens = await self.start_engine(checkpoint, compute, setup, max_num_batched_tokens=chunk_tokens)
@@ -140,7 +141,9 @@ class VllmPrefillServer(VllmServer):
             self.reply(Need(attempt, needed, self._ranks.count))
         for index in needed:
             piece = media.pieces[index]
-            on_closed = partial(self._embedding_closed, attempt, index, piece.pages)
+            on_closed = partial(
+                self._embedding_closed, attempt, index, piece.pages, media.tickets[piece].bootstrap_room
+            )
             try:
                 self._ranks.pull(media.tickets[piece], piece.pages, on_closed, partial(self._release, piece.pages))
             except ValueError as error:
@@ -149,9 +152,9 @@ class VllmPrefillServer(VllmServer):
             self._pages.hold(piece.pages)
             request.asked.add(index)
 
-    def _embedding_closed(self, attempt: int, index: int, pages: list[int], failure: str | None) -> None:
+    def _embedding_closed(self, attempt: int, index: int, pages: list[int], room: int, failure: str | None) -> None:
         if failure:
-            self.fail(attempt, FailureKind.TRANSFER, f"an embedding did not arrive: {failure}")
+            self.fail(attempt, FailureKind.TRANSFER, f"an embedding did not arrive: {failure}", room)
         else:
             self.command(partial(self.engine.land, attempt, index, pages))
 
@@ -167,7 +170,6 @@ class VllmPrefillServer(VllmServer):
         self._free_pages(request)
         self.counters["tokens_cached"] += cached_tokens
         if work.kv and connector:
-            connector["remote_host"] = work.kv.bootstrap_host  # vLLM knows only the address that it listens on
             ticket = msgspec.msgpack.encode(Handoff(work.kv, request.places, connector))
             self._rooms.offer(work, [], last=True)
         self.reply(Admitted(work.attempt, cached_tokens, ticket))

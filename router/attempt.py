@@ -4,6 +4,7 @@ import asyncio
 import logging
 import secrets
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -39,6 +40,10 @@ class PreemptedError(Exception):
 class InterruptedAttemptError(Exception):
     """A node or a transfer failed. Another attempt may well succeed."""
 
+    def __init__(self, reason: str, suspects: Sequence[Node]) -> None:
+        super().__init__(reason)
+        self.suspects = suspects
+
 
 @dataclass(frozen=True)
 class _Placed:
@@ -70,10 +75,7 @@ class Attempt:
         is_resumed: bool,
     ) -> None:
         self.cached_tokens = 0
-        self.suspects: set[str] = set()
-        """After a failed transfer, the ids of the nodes that may be to blame."""
         self._id = secrets.randbits(63)
-        self._team = team
         self._transport = transport
         self._position_delta = prompt.position_delta
         self._first_index = self._next_index = len(output)
@@ -86,12 +88,11 @@ class Attempt:
         self._work = protocol.Generation(
             self._id, prompt.model, token_ids, prompt_tokens, sampling, arrival_ns, **self._terms
         )
-        self._prefill = self._choose(Role.PREFILL, place_prompt(_affinity(prompt), self._loads(Role.PREFILL)))
-        self._decode: Node | None = None
-        if len(output) + 1 < sampling.max_tokens:
-            self._decode = self._choose(Role.DECODE, place_decode(self._loads(Role.DECODE)))
         keys = [piece.key for _, piece in prompt.pieces]
-        encoders = [self._choose(Role.ENCODE, id_) for id_ in place_pieces(keys, self._loads(Role.ENCODE))]
+        self._prefill, self._decode, encoders = _place(team, prompt, has_decode=len(output) + 1 < sampling.max_tokens)
+        for node in filter(None, (self._prefill, self._decode, *encoders)):
+            node.assigned += 1
+            self._assigned[node] += 1
         self.front = {self._prefill, *encoders}
         """The nodes on which the first token depends."""
         self._pieces = [
@@ -118,6 +119,11 @@ class Attempt:
             raise event
         return event
 
+    def end(self, cause: Exception) -> None:
+        """The nodes hear of it at once: a client that has stopped reading must not keep memory that others await."""
+        self._events.put_nowait(cause)
+        self.close()
+
     def close(self) -> None:
         for node in list(self._assigned):
             self._unassign(node)
@@ -138,18 +144,20 @@ class Attempt:
             case protocol.Miss(room=room) if room in self._by_room:
                 self._send_features(self._by_room[room])
             case protocol.Preempted():
-                self._end(PreemptedError())
+                self.end(PreemptedError())
             case protocol.Failed(kind=FailureKind.TRANSFER):
-                self.suspects = {each.status.id for each in (node, self._prefill, self._decode) if each}
-                self._end(InterruptedAttemptError(f"on {node}, {message.reason}"))
+                placed = self._by_room.get(message.room or -1)
+                peer = node if node is not self._prefill else placed.encoder if placed else self._decode or node
+                self._prefill.note_cut(peer)
+                self.end(InterruptedAttemptError(f"on {node}, {message.reason}", [self._prefill, peer]))
             case protocol.Failed(kind=kind):
                 status = {FailureKind.OVERLOADED: 503, FailureKind.TOO_LARGE: 400}.get(kind, 500)
                 error = RequestError(f"{node} failed the request: {message.reason}", status=status, code=kind)
-                self._end(error)
+                self.end(error)
 
     def on_token(self, index: int, token: int, logprobs: Logprobs | None) -> None:
         if index != self._next_index:
-            self._end(InterruptedAttemptError(f"token {index} came in place of {self._next_index}"))
+            self.end(InterruptedAttemptError(f"token {index} came in place of {self._next_index}", []))
             return
         self._next_index += 1
         self._events.put_nowait((token, logprobs))
@@ -163,12 +171,7 @@ class Attempt:
 
     def on_lost(self, node: Node, reason: str) -> None:
         if node in self._assigned:  # else it has done its part
-            self._end(InterruptedAttemptError(f"{node} {reason}"))
-
-    def _end(self, cause: Exception) -> None:
-        """The nodes hear of it at once: a client that has stopped reading must not keep memory that others await."""
-        self._events.put_nowait(cause)
-        self.close()
+            self.end(InterruptedAttemptError(f"{node} {reason}", [node]))
 
     def _offer(self, need: protocol.Need) -> None:
         needed = set(need.pieces)
@@ -184,7 +187,9 @@ class Attempt:
         self.cached_tokens = admitted.cached_tokens
         if self._decode:
             work = msgspec.structs.asdict(self._work)
-            decode = protocol.Decode(**work, ticket=admitted.ticket, position_delta=self._position_delta)
+            decode = protocol.Decode(
+                **work, ticket=admitted.ticket, position_delta=self._position_delta, source=self._prefill.address
+            )
             self._submit(self._decode, decode)
 
     def _send_features(self, placed: _Placed) -> None:
@@ -192,7 +197,7 @@ class Attempt:
         try:
             handle = self._share(placed.piece.features, encoder)
         except (ValueError, OSError) as error:
-            self._end(RequestError(f"cannot send features to {encoder}: {error}", status=500))
+            self.end(RequestError(f"cannot send features to {encoder}: {error}", status=500))
             return
         item = placed.item(feature_shm=handle) if handle else placed.item(feature=placed.piece.features)
         request_id = f"{self._id:x}-{placed.position}"
@@ -214,15 +219,6 @@ class Attempt:
             return None
         return self._segments[-1]
 
-    def _loads(self, role: Role) -> dict[str, int]:
-        return {id_: node.load for id_, node in self._team.nodes[role].items()}
-
-    def _choose(self, role: Role, node_id: str) -> Node:
-        node = self._team.nodes[role][node_id]
-        node.assigned += 1
-        self._assigned[node] += 1
-        return node
-
     def _unassign(self, node: Node) -> None:
         node.assigned -= self._assigned.pop(node, 0)
 
@@ -232,6 +228,21 @@ class Attempt:
         node.send(work, frames or ())
         if node.lost:  # since it was chosen
             self.on_lost(node, node.lost)
+
+
+def _place(team: Team, prompt: Prompt, has_decode: bool) -> tuple[Node, Node | None, list[Node]]:
+    """Prefill, decode and each piece's encoder. Pairs whose transfer has lately failed are the last resort."""
+
+    def loads(nodes: dict[str, Node]) -> dict[str, int]:
+        return {id_: node.load for id_, node in nodes.items()}
+
+    encoders, prefills, decoders = (team.nodes[role] for role in (Role.ENCODE, Role.PREFILL, Role.DECODE))
+    peers = [nodes for nodes, is_needed in ((encoders, prompt.pieces), (decoders, has_decode)) if is_needed]
+    connected = {id_: node for id_, node in prefills.items() if all(map(node.reachable, peers))}
+    prefill = prefills[place_prompt(_affinity(prompt), loads(connected or prefills))]
+    decode = decoders[place_decode(loads(prefill.reachable(decoders) or decoders))] if has_decode else None
+    ids = place_pieces([piece.key for _, piece in prompt.pieces], loads(prefill.reachable(encoders) or encoders))
+    return prefill, decode, [encoders[id_] for id_ in ids]
 
 
 def _inputs(items: list[wire.MultimodalDataItem], prompt: Prompt, output_tokens: int) -> wire.MultimodalInputs:

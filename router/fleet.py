@@ -10,7 +10,9 @@ from dataclasses import dataclass
 
 from common.models.identity import ModelId
 from common.node.address import Address
+from common.node.link import REFUSED
 from common.node.protocol import HostedModel, Role
+from common.node.trust import ANYBODY, Trust
 from router.errors import RequestError
 from router.node import Node
 
@@ -42,7 +44,9 @@ class Team:
 
 
 class Fleet:
-    def __init__(self, names: list[Address], node_wait_s: float) -> None:
+    def __init__(self, names: list[Address], node_wait_s: float, trust: Trust = ANYBODY) -> None:
+        self._trust = trust
+        self._refusing: set[Address] = set()
         self._resolved: dict[Address, set[Address]] = {name: set() for name in names}
         self._node_wait_s = node_wait_s
         self._nodes: dict[Address, Node] = {}
@@ -76,6 +80,10 @@ class Fleet:
             for node in hushed:
                 node.hush(-1)
 
+    def end_attempts(self, cause: Exception) -> None:
+        for attempt in {attempt for node in self._nodes.values() for attempt in node.attempts.values()}:
+            attempt.end(cause)
+
     async def discover(self) -> None:
         """Follow the addresses of every name, for ever."""
         await asyncio.gather(*map(self._follow, self._resolved))
@@ -100,7 +108,7 @@ class Fleet:
         return self.team(model, needs_encoder)
 
     def _serving(self, model: ModelId) -> list[tuple[Node, HostedModel]]:
-        return [(node, hosted) for node in self.nodes if (hosted := node.hosted(model))]
+        return [(node, hosted) for node in self.nodes if not node.is_draining and (hosted := node.hosted(model))]
 
     def _form_teams(self, model: ModelId) -> list[Team]:
         serving = self._serving(model)
@@ -128,10 +136,13 @@ class Fleet:
         if not missing:
             return f"the nodes differ in dtype, weights, engine or KV format: {_kinds(serving)}"
         others = [
-            f"; {node} serves {node.status.models[0].id}" if node.status.models else f"; {node} is {node.status.state}"
+            f"; {node} serves {node.status.models[0].id}"
+            if node.status.state == "ready"
+            else f"; {node} is {node.status.state}"
             for node in self.nodes
             if node.status.role in missing
         ]
+        others += [f"; {address} {REFUSED}" for address in sorted(self._refusing)]
         return f"no {' or '.join(missing)} node is ready for {model}{''.join(others)}"
 
     async def _follow(self, name: Address) -> None:
@@ -158,18 +169,23 @@ class Fleet:
             if node.lost or not (is_wanted or node.attempts):
                 self._nodes.pop(address).close()
                 self.note_change()
-        for address in wanted.keys() - self._nodes.keys():
-            self._nodes[address] = Node(address, wanted[address], self._on_status, self._on_lost)
+        self._refusing &= wanted.keys()
+        for address in sorted(wanted.keys() - self._nodes.keys()):
+            self._nodes[address] = Node(address, wanted[address], self._on_status, self._on_lost, self._trust)
 
     def _on_status(self, node: Node) -> None:
         log.debug("%s is %s", node, node.status.state)
+        self._refusing.discard(node.address)
         if node.status.guests:
             self._reconcile()
         self.note_change()
 
     def _on_lost(self, node: Node, reason: str) -> None:
         if node.has_answered:
-            log.warning("%s %s", node, reason)
+            log.log(logging.INFO if node.is_draining else logging.WARNING, "%s %s", node, reason)
+        elif reason == REFUSED and node.address not in self._refusing:
+            self._refusing.add(node.address)
+            log.warning("%s %s", node.address, reason)
         self.note_change()
         asyncio.get_running_loop().call_later(_RECONNECT_DELAY_S, self._reconcile)
 

@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-from collections import Counter
 from collections.abc import AsyncGenerator
 from dataclasses import dataclass, field
 from itertools import count
@@ -11,15 +10,12 @@ from common.engine.sampling_params import SamplingParams
 from common.scheduling.claim import Priority
 from router.attempt import Attempt, Drawn, InterruptedAttemptError, PreemptedError
 from router.deadlines import Booking
-from router.errors import RequestError
 from router.fleet import Fleet
 from router.request import Prompt
+from router.retries import Retries
 from router.settings import ServingSettings
 
 log = logging.getLogger(__name__)
-
-_MAX_INTERRUPTIONS = 3  # so that a request that crashes nodes cannot take the fleet down
-_RETRY_DELAY_S = 0.05  # a peer may report a dead node just before we notice it ourselves
 
 
 @dataclass
@@ -44,10 +40,11 @@ class Generator:
         Preemption and failover are one operation: submit the prompt and the output so far again.
         """
         prompt, output, settings = answer.prompt, answer.token_ids, self._settings
-        interruptions, suspicions = 0, Counter[str]()
+        retries = Retries()
         for number in count():
             team = await self._fleet.wait_for_team(prompt.model, needs_encoder=bool(prompt.pieces))
-            team, claim = team.least_suspect(suspicions), booking.claim
+            retries.check(team)
+            team, claim, before = team.least_suspect(retries.suspicions), booking.claim, len(output)
             attempt = Attempt(
                 team, prompt, output, sampling, arrival_ns, claim, settings.transport, is_resumed=number > 0
             )
@@ -64,12 +61,8 @@ class Generator:
             except PreemptedError:
                 continue
             except InterruptedAttemptError as error:
-                interruptions += 1
-                suspicions.update(attempt.suspects)
-                if interruptions > _MAX_INTERRUPTIONS:
-                    message = f"the request failed {interruptions} times; last: {error}"
-                    raise RequestError(message, status=503, code="interrupted") from error
+                await asyncio.sleep(retries.delay_s)
+                retries.count(str(error), error.suspects, len(output) - before)
                 log.warning("resuming a request: %s", error)
             finally:
                 attempt.close()
-            await asyncio.sleep(_RETRY_DELAY_S * interruptions)

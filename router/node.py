@@ -1,7 +1,9 @@
 """One session with one node, and the attempts that use it."""
 
+import time
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
+from weakref import WeakKeyDictionary
 
 import msgspec
 
@@ -9,8 +11,11 @@ from common.engine.sampling_params import Logprobs
 from common.models.identity import ModelId
 from common.node.address import Address
 from common.node.link import Link
-from common.node.protocol import AttemptMessage, HostedModel, Hush, Message, Models, Status, Tokens
+from common.node.protocol import DRAINING, AttemptMessage, HostedModel, Hush, Message, Models, Status, Tokens
+from common.node.trust import Trust
 from common.wire import Frame
+
+_CUT_REMEMBERED_S = 30
 
 
 class Subscriber(Protocol):
@@ -19,6 +24,8 @@ class Subscriber(Protocol):
     def on_token(self, index: int, token: int, logprobs: Logprobs | None) -> None: ...
 
     def on_lost(self, node: "Node", reason: str) -> None: ...
+
+    def end(self, cause: Exception) -> None: ...
 
 
 class Node:
@@ -32,6 +39,7 @@ class Node:
         host: Address | None,
         on_status: Callable[["Node"], None],
         on_lost: Callable[["Node", str], None],
+        trust: Trust,
     ) -> None:
         self.address = address
         self.host = host
@@ -41,11 +49,12 @@ class Node:
         self.attempts: dict[int, Subscriber] = {}
         self.assigned = 0
         """Requests or pieces that this router has here. A status would report them too late for a burst."""
+        self._cut_until_s = WeakKeyDictionary[Node, float]()
         self._hushes = 0
         self._told: Models | None = None
         self._on_status = on_status
         self._on_lost = on_lost
-        self._link = Link(address, self._receive, self._lose, watch=True)
+        self._link = Link(address, self._receive, self._lose, trust=trust, watch=True)
 
     @property
     def load(self) -> int:
@@ -55,6 +64,19 @@ class Node:
     def seat(self) -> tuple[str, str | None]:
         """Nodes with the same one compete for a device."""
         return self.status.memory_domain or self.address.host, self.status.device
+
+    @property
+    def is_draining(self) -> bool:
+        return self.status.state == DRAINING
+
+    def note_cut(self, peer: "Node") -> None:
+        """A transfer between the two has failed. Without this, each new request would have to find that out."""
+        self._cut_until_s[peer] = time.monotonic() + _CUT_REMEMBERED_S
+
+    def reachable(self, peers: dict[str, "Node"]) -> dict[str, "Node"]:
+        if not self._cut_until_s:
+            return peers
+        return {id_: peer for id_, peer in peers.items() if self._cut_until_s.get(peer, 0) <= time.monotonic()}
 
     def hush(self, change: int) -> None:
         was_on, self._hushes = bool(self._hushes), self._hushes + change
@@ -114,4 +136,4 @@ class Node:
 
 
 def _holdings(status: Status) -> object:
-    return status.models, status.roster, status.guests
+    return status.state, status.models, status.roster, status.guests

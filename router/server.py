@@ -3,14 +3,20 @@
 import asyncio
 import gc
 import logging
+import math
+import signal
+import socket
+from types import FrameType
 
 import torch
 import uvicorn
 
-from common.node.address import Address
+from common.node.address import Address, is_loopback
+from common.node.trust import Trust
 from common.transfer import segments
 from router.api.app import create_app
 from router.clients.keys import Keyring
+from router.drain import Drain
 from router.fleet import Fleet
 from router.service import Service
 from router.settings import RouterSettings
@@ -20,15 +26,41 @@ log = logging.getLogger(__name__)
 _GRACE_S = 1
 _MAX_FRAME_BYTES = 16 << 20  # the native API carries only text
 _KEEP_ALIVE_S = 75  # longer than clients and proxies keep an idle connection, so that they close it first
+_DAY_S = 86_400
+
+
+class _Server(uvicorn.Server):
+    """uvicorn's own shutdown would close every WebSocket at once. It follows the drain, or a second signal."""
+
+    def __init__(self, config: uvicorn.Config, drain: Drain) -> None:
+        super().__init__(config)
+        self._drain = drain
+        self._loop = asyncio.get_running_loop()
+
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        if sig == signal.SIGTERM and not self._drain.has_begun:
+            asyncio.run_coroutine_threadsafe(self._leave(), self._loop)
+        else:
+            super().handle_exit(sig, frame)
+
+    async def _leave(self) -> None:
+        await self._drain.run()
+        self.should_exit = True
 
 
 async def serve(settings: RouterSettings) -> None:
     address = Address(settings.host, settings.port)
     listener = address.listen()
+    if hasattr(socket, "TCP_USER_TIMEOUT"):  # or a client that never reads again would keep its place for ever
+        listener.setsockopt(
+            socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, math.ceil(1000 * min(settings.stall_timeout_s, _DAY_S))
+        )
     torch.set_num_threads(1)  # media workers are the router's parallelism
     segments.sweep()
     keyring = Keyring(settings)
-    fleet = Fleet([Address.parse(node) for node in settings.node], settings.node_wait_s)
+    if not keyring.has_keys and not is_loopback(settings.host):
+        log.warning("there is no --api-key, so anyone who reaches %s may use, load and unload models", address)
+    fleet = Fleet([Address.parse(node) for node in settings.node], settings.node_wait_s, Trust(settings.cluster_secret))
     service = Service(fleet, settings)
     await service.loader.start()
     config = uvicorn.Config(
@@ -46,6 +78,6 @@ async def serve(settings: RouterSettings) -> None:
     log.info("listening on http://%s", address)
     async with asyncio.TaskGroup() as tasks:
         chores = [tasks.create_task(chore) for chore in (fleet.discover(), service.catalog.keep_in_step())]
-        await uvicorn.Server(config).serve([listener])
+        await _Server(config, service.drain).serve([listener])
         for chore in chores:
             chore.cancel()

@@ -15,6 +15,7 @@ from router.chat_model import ChatModel
 from router.choices import Choice, Choices
 from router.clients.limits import Permit
 from router.deadlines import Booking
+from router.drain import Drain
 from router.errors import RequestError, too_long
 from router.fleet import Fleet, Team
 from router.generation import Answer, Generator
@@ -30,6 +31,7 @@ class Service:
     def __init__(self, fleet: Fleet, settings: ServingSettings) -> None:
         self.catalog = Catalog(fleet, settings)
         self.loader = Loader(self.catalog, fleet, settings)
+        self.drain = Drain(fleet, settings.drain_timeout_s)
         self._fleet = fleet
         self._settings = settings
         self._generator = Generator(fleet, settings)
@@ -37,6 +39,7 @@ class Service:
 
     def check_ready(self) -> None:
         """One model that can be served is enough: a probe must not take the router away from the others."""
+        self.drain.check()
         obstacle = RequestError("no model is loaded", status=503, code="no_nodes")
         for entry in self.catalog.serving():
             try:

@@ -7,7 +7,7 @@ from pydantic import ByteSize, Field, field_validator
 from pydantic_settings import NoDecode
 
 from common.node.address import Address
-from common.node.settings import Settings
+from common.node.settings import Listing, Networks, Settings
 
 
 class ServingSettings(Settings):
@@ -30,6 +30,8 @@ class ServingSettings(Settings):
     max_pixels: int = Field(210_000_000, ge=1, description="Pixels in one image or frame.")
     max_video_frames: int = Field(1024, ge=1, description="Frames sampled from one video.")
     max_duration_s: float = Field(3 * 3600, gt=0, description="Length of one video or sound.")
+    media_hosts: Listing = Field("", description="The only hosts that media URLs may name. * stands for any text.")
+    media_networks: Networks = Field("", description="Private or local networks that media URLs may lead to.")
     media_timeout_s: float = Field(20, gt=0, description="Time that a download may stall.")
     decoder_timeout_s: float = Field(60, gt=0, le=86_400, description="Time that a decoder may make no progress.")
     media_cache_size: ByteSize = Field(
@@ -39,7 +41,9 @@ class ServingSettings(Settings):
         ByteSize(4 << 30), gt=0, description="Size of the cut media of all requests in progress. Default: 4GiB."
     )
     node_wait_s: float = Field(30, ge=0, description="Time that a request waits for a missing role.")
-    stall_timeout_s: float = Field(600, gt=0, description="Time that a request may go without a token.")
+    stall_timeout_s: float = Field(
+        600, gt=0, description="Time that a request may go without a token, or a client without reading."
+    )
     load_timeout_s: float = Field(3600, gt=0, description="Time that loading a model may take, with its download.")
 
 

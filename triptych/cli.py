@@ -73,11 +73,11 @@ def decode(settings: DecodeSettings) -> None:
 def _run_node(role: Role, settings: NodeSettings) -> None:
     set_up_process(role)
     if _starts_empty(role, settings):
-        run_to_exit(lambda: BaseNode(role, settings).serve())
+        run_to_exit(lambda: BaseNode(role, settings).run())
     on_vllm = settings.engine is EngineName.VLLM and role is not Role.ENCODE
     module = import_module(f"{role}_node.{'vllm_server' if on_vllm else 'server'}")
     server = getattr(module, f"{'Vllm' if on_vllm else ''}{role.title()}Server")
-    run_to_exit(lambda: server(settings).serve())
+    run_to_exit(lambda: server(settings).run())
 
 
 def _starts_empty(role: Role, settings: NodeSettings) -> bool:

@@ -36,7 +36,7 @@ class _Process:
         self.name = child.name
         self._command = [sys.executable, "-P", "-m", "triptych", *child.arguments]
         keys = {"api_key": settings.api_key, "admin_key": settings.admin_key} if child.name == "router" else {}
-        self._environment = with_settings(dict(os.environ), keys)
+        self._environment = with_settings(dict(os.environ), keys | {"cluster_secret": settings.cluster_secret})
         self._environment |= {LAUNCHER_VARIABLE: child.name, "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
         self._restart_delay_s = 0.0
         self._restart_at_s: float | None = None
@@ -88,7 +88,7 @@ def _is_alive_in(group: int, process: psutil.Process) -> bool:
 def launch(settings: UpSettings) -> None:
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         if number is not signal.SIGHUP or signal.getsignal(number) is not signal.SIG_IGN:  # as under nohup
-            signal.signal(number, signal.default_int_handler)
+            signal.signal(number, _interrupt)
     processes: list[_Process] = []
     try:
         # Before the download, and so that another server's /ready is not taken for ours.
@@ -106,10 +106,17 @@ def launch(settings: UpSettings) -> None:
             time.sleep(_POLL_S)
             for process in processes:
                 process.keep_alive()
-    except KeyboardInterrupt:
-        pass
+    except KeyboardInterrupt as interrupt:
+        if processes and interrupt.args == (signal.SIGTERM,):
+            with suppress(KeyboardInterrupt, subprocess.TimeoutExpired):  # a second signal cuts the drain short
+                processes[0].popen.terminate()
+                processes[0].popen.wait(settings.drain_timeout_s + _STOP_GRACE_S)
     finally:
         _stop(processes)
+
+
+def _interrupt(number: int, _: object) -> None:
+    raise KeyboardInterrupt(number)
 
 
 def _wait_until_ready(settings: UpSettings, key: str | None, processes: list[_Process]) -> tuple[str, list[str]]:
@@ -154,7 +161,7 @@ def _stop(processes: list[_Process]) -> None:
         signal.signal(number, signal.SIG_IGN)  # a second Ctrl-C must not cut the clean-up short
     deadline_s = time.monotonic() + _STOP_GRACE_S
     for process in processes:  # the router first, so that it does not report the nodes as lost
-        process.popen.terminate()
+        process.popen.send_signal(signal.SIGINT if process.name == "router" else signal.SIGKILL)
         with suppress(subprocess.TimeoutExpired):
             process.popen.wait(max(0, deadline_s - time.monotonic()))
         process.popen.kill()

@@ -84,8 +84,9 @@ def _parameter(name: str, field: FieldInfo) -> inspect.Parameter:
     kind: Any = field.annotation
     if get_origin(kind) is not list:
         kind = (get_args(kind) or (kind,))[0]
+    kind = get_args(kind)[0] if get_origin(kind) is Annotated else kind
     default = field.default.value if isinstance(field.default, Enum) else field.default
-    shown = False if field.is_required() or default is None or kind is ByteSize else str(default)
+    shown = False if field.is_required() or default in (None, "") or kind is bool or kind is ByteSize else str(default)
     option = typer.Option(
         flag(name), help=field.description, show_default=shown, metavar="SIZE" if kind is ByteSize else None
     )

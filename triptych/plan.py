@@ -48,7 +48,7 @@ def plan_cluster(settings: UpSettings, checkpoint: Checkpoint | None) -> list[Ch
         Role.DECODE: settings.decode,
     }
     # The model is pinned so that a restarted node cannot pick up another. The keys stay out of `ps`.
-    shared = dict(settings) | {"api_key": None, "admin_key": None, "kv_port": None}
+    shared = dict(settings) | dict.fromkeys(("api_key", "admin_key", "cluster_secret", "kv_port", "allow_insecure"))
     shared |= {"revision": checkpoint.id.revision} if checkpoint else {"model": ""}
     gpus = usable_gpus(settings.device, settings.tensor_parallel_size)
     seated = seats(gpus, counts, settings.tensor_parallel_size, settings.gpu_memory_share) if gpus else None

@@ -4,9 +4,12 @@ import asyncio
 import logging
 import os
 import secrets
+import signal
+from contextlib import suppress
 
+from common.errors import StartupError
 from common.node import protocol
-from common.node.address import Address
+from common.node.address import Address, is_loopback
 from common.node.host import Host
 from common.node.listener import Listener
 from common.node.protocol import Message, Role
@@ -16,6 +19,7 @@ from common.transfer.arena import memory_domain
 log = logging.getLogger(__name__)
 
 _STATUS_DELAY_S = 0.04
+_DRAIN_POLL_S, _IDLE_CHECKS = 0.05, 3
 
 
 class BaseNode:
@@ -26,8 +30,41 @@ class BaseNode:
         self._watchers: set[bytes] = set()
         self._published: protocol.Status | None = None
         self._status_due = False
+        self._is_draining = False
+        if not (settings.cluster_secret or settings.allow_insecure or is_loopback(settings.host)):
+            raise StartupError(
+                f"anyone who reaches {settings.host} could use this node and read its prompts. Give all routers and "
+                "nodes the same TRIPTYCH_CLUSTER_SECRET, or pass --allow-insecure"
+            )
         self._host = Host(role, settings, self._publish_soon)
-        self._listener = Listener(Address(settings.host, settings.port), self._receive, self._peer_lost)
+        self._listener = Listener(Address(settings.host, settings.port), self._receive, self._peer_lost, settings.trust)
+
+    async def run(self) -> None:
+        """Serve until SIGTERM, and then drain."""
+        is_told = asyncio.Event()
+
+        async def leave() -> None:
+            await is_told.wait()
+            await self.drain()
+
+        asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, is_told.set)
+        tasks = [asyncio.create_task(each) for each in (self.serve(), leave())]
+        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        done.pop().result()
+
+    async def drain(self) -> None:
+        """Routers place no more work here. What is left when this returns, they resume elsewhere."""
+        log.info("draining")
+        self._is_draining = True
+        self._host.dismiss_guests()
+        self._publish()
+        await asyncio.sleep(_DRAIN_POLL_S)  # or routers could take the end for a crash
+        with suppress(TimeoutError):
+            async with asyncio.timeout(self._settings.handover_after_s):
+                idle_checks = 0
+                while idle_checks < _IDLE_CHECKS:  # work may still be on its way here, and tokens on their way out
+                    await asyncio.sleep(_DRAIN_POLL_S)
+                    idle_checks = idle_checks + 1 if self._is_idle() else 0
 
     async def serve(self) -> None:
         self._host.begin(None)
@@ -45,18 +82,25 @@ class BaseNode:
         self._watchers.discard(peer)
         self._host.peer_lost(peer)
 
+    def _is_idle(self) -> bool:
+        load = self._status().load
+        return not (load.running or load.waiting or load.rooms or self._host.guests.by_model)
+
     def _status(self) -> protocol.Status:
         return protocol.Status(
             id=self._id,
             role=self._role,
             pid=os.getpid(),
-            state="empty",
+            state=self._state("empty"),
             engine=None if self._role is Role.ENCODE else self._settings.engine,
             transport=self._settings.transport,
             memory_domain=memory_domain(),
             roster=self._host.roster.shared,
             guests=self._host.guests.statuses(),
         )
+
+    def _state(self, usual: str) -> str:
+        return protocol.DRAINING if self._is_draining else usual
 
     def _publish_soon(self) -> None:
         if not self._status_due:

@@ -68,6 +68,11 @@ class Guests:
             elif model not in draining:
                 os.kill(guest.pid, signal.SIGKILL)
 
+    def terminate(self) -> None:
+        for guest in self.by_model.values():
+            if guest.pid:
+                os.kill(guest.pid, signal.SIGTERM)
+
     def _start(self, guest: Guest) -> None:
         entry, name = guest.entry, self._environment.get(LAUNCHER_VARIABLE, self._role)
         with Address(self._settings.host, 0).listen() as probe:

@@ -39,6 +39,7 @@ class Host:
         self._settings = settings
         self._on_change = on_change
         self._own: ModelId | None = None
+        self._is_leaving = False
         self._held: dict[bytes, list[ModelId]] = {}
         self._gone_since_s: dict[ModelId, float] = {}
 
@@ -54,9 +55,15 @@ class Host:
     def peer_lost(self, peer: bytes) -> None:
         self._held.pop(peer, None)
 
+    def dismiss_guests(self) -> None:
+        self._is_leaving = True
+        self.guests.terminate()
+
     def _tend(self) -> None:
         asyncio.get_running_loop().call_later(_TEND_PERIOD_S, self._tend)
-        if not self.roster.entries:
+        if self._is_leaving:
+            self.guests.tend({}, draining=list(self.guests.by_model))
+        if self._is_leaving or not self.roster.entries:
             return
         wanted = {
             entry.model: entry

@@ -9,10 +9,14 @@ import zmq
 from common.node.address import Address
 from common.node.channel import Channel, new_socket
 from common.node.protocol import HEARTBEAT_S, Hello, Message, Ping, Reset, read_message
+from common.node.trust import Trust
 from common.wire import Frame, WireError
 
 # Beats are counted rather than timed, so that a stall of our own does not condemn the node.
 _MAX_SILENT_BEATS = 8
+
+CLOSED = "closed the connection"
+REFUSED = "hung up without an answer: is it a node, with the same --cluster-secret?"
 
 
 class Link:
@@ -24,6 +28,7 @@ class Link:
         on_message: Callable[[Message, list[memoryview]], None],
         on_lost: Callable[[str], None],
         *,
+        trust: Trust,
         watch: bool = False,
     ) -> None:
         endpoint = f"tcp://{Address.parse(str(address))}"
@@ -31,14 +36,15 @@ class Link:
         self._on_lost = on_lost
         self._loop = asyncio.get_running_loop()
         self._silent_beats = 0
-        self._closed = False
+        self._closed = self._has_heard = False
         socket = new_socket(zmq.DEALER, address.host)
+        trust.introduce(socket)
         monitor = socket.get_monitor_socket(zmq.EVENT_DISCONNECTED)
         monitor.linger = 0
         socket.connect(endpoint)
         self._socket = socket
         self._channel = Channel(socket, self._receive)
-        self._monitor = Channel(monitor, lambda _: self._lose("closed the connection"))
+        self._monitor = Channel(monitor, self._on_closed)
         self._timer = self._loop.call_later(HEARTBEAT_S, self._beat)
         self.send(Hello(watch))
 
@@ -54,8 +60,11 @@ class Link:
             self._monitor.close()
             self._channel.close()
 
+    def _on_closed(self, _: list[memoryview]) -> None:
+        self._lose(CLOSED if self._has_heard else REFUSED)
+
     def _receive(self, frames: list[memoryview]) -> None:
-        self._silent_beats = 0
+        self._silent_beats, self._has_heard = 0, True
         try:
             message = read_message(frames[0])
         except WireError as error:

@@ -12,6 +12,7 @@ from common.errors import StartupError
 from common.node.address import Address
 from common.node.channel import Channel, new_socket
 from common.node.protocol import HEARTBEAT_S, Hello, Message, Ping, Reset, read_message
+from common.node.trust import ANYBODY, Trust
 from common.wire import Frame, WireError
 
 log = logging.getLogger(__name__)
@@ -26,6 +27,7 @@ class Listener:
         address: Address,
         on_message: Callable[[bytes, Message, list[memoryview]], None],
         on_lost: Callable[[bytes], None],
+        trust: Trust = ANYBODY,
     ) -> None:
         self._on_message = on_message
         self._on_lost = on_lost
@@ -33,6 +35,7 @@ class Listener:
         self._silent_beats: dict[bytes, int] = {}
         router = new_socket(zmq.ROUTER, address.host)
         router.router_mandatory = True  # or a full queue would drop messages silently
+        trust.guard(router)
         try:
             host = address.host if ":" in address.host else socket.gethostbyname(address.host)
             router.bind(f"tcp://{Address(host, address.port)}")

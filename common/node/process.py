@@ -24,6 +24,7 @@ log = logging.getLogger(__name__)
 
 
 def set_up_process(name: str) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
     if LAUNCHER_VARIABLE in os.environ:
         name = os.environ[LAUNCHER_VARIABLE]
         threading.Thread(target=_end_with_stdin, daemon=True).start()
@@ -49,7 +50,6 @@ def run_to_exit(main: Callable[[], Awaitable[None]]) -> NoReturn:
         sys.stderr.flush()
         os._exit(status)
 
-    signal.signal(signal.SIGINT, signal.SIG_DFL)
     loop = uvloop.new_event_loop()
     loop.run_until_complete(guarded())
     raise AssertionError("unreachable")
@@ -75,4 +75,4 @@ def _end_with_stdin() -> None:
     with suppress(ConnectionError):
         while os.read(0, 1):
             pass
-    os.kill(os.getpid(), signal.SIGTERM)
+    os.kill(os.getpid(), signal.SIGINT)  # SIGTERM would drain

@@ -10,6 +10,7 @@ import msgspec
 
 from common.engine.sampling_params import Logprobs, SamplingParams
 from common.models.identity import ModelId
+from common.node.address import Address
 from common.node.roster import Entry
 from common.scheduling.claim import ANYONE, Claim
 from common.scheduling.pace import Pace
@@ -17,6 +18,7 @@ from common.transfer.messages import Ack, Ask, Confirm, Fail, Part, Ticket, Tran
 from common.wire import WireError
 
 HEARTBEAT_S = 0.5
+DRAINING = "draining"
 
 
 class Role(StrEnum):
@@ -206,6 +208,13 @@ class Decode(Generation):
     ticket: bytes
     position_delta: Annotated[int, msgspec.Meta(ge=-(2**31), lt=2**31)]
     """How far the rotary position of a generated token lies from its index. M-RoPE makes them differ."""
+    source: Address
+    """The prefill node, as the router knows it."""
+
+    def check_room(self, room: Ticket) -> None:
+        """The ticket comes from a node, which must not send another to any address that it likes."""
+        if (room.bootstrap_host, room.bootstrap_port) != self.source:
+            raise ValueError("the KV ticket names an address that is not its prefill node's")
 
 
 class Start(AttemptMessage):
@@ -237,6 +246,8 @@ class FailureKind(StrEnum):
 class Failed(AttemptMessage):
     kind: FailureKind
     reason: str
+    room: int | None = None
+    """From prefill: the room of the embedding that did not arrive."""
 
 
 class Cancel(AttemptMessage):

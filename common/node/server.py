@@ -21,7 +21,7 @@ import msgspec
 
 from common.engine.blocks import BlockPool
 from common.engine.compute import Compute, prepare_compute_thread
-from common.errors import TooLargeError
+from common.errors import TooLargeError, without_values
 from common.models.checkpoint import Checkpoint, fetch_as, fetch_checkpoint
 from common.models.identity import ModelId
 from common.models.weights import Weights
@@ -132,7 +132,7 @@ class NodeServer(BaseNode, ABC):
         if guest and compute.device.type == "cpu":  # a GPU refuses what it cannot hold
             check_fit(settings, checkpoint)
         self.transports = self.open_transports(compute)
-        self.inbox = Inbox(self.transports)
+        self.inbox = Inbox(self.transports, settings.trust)
         max_tokens = await self.start(checkpoint, weights, compute)
         self.meter.rest()
         self._model = HostedModel(checkpoint.id, f"{compute.dtype_name} {weights.digest}", max_tokens, self.kv_format)
@@ -190,8 +190,8 @@ class NodeServer(BaseNode, ABC):
         self.counters["preemptions"] += 1
         self.reply(protocol.Preempted(attempt))
 
-    def fail(self, attempt: int, kind: FailureKind, reason: str) -> None:
-        self.reply(protocol.Failed(attempt, kind, reason))
+    def fail(self, attempt: int, kind: FailureKind, reason: str, room: int | None = None) -> None:
+        self.reply(protocol.Failed(attempt, kind, reason, room))
         self._end(attempt, reason)
 
     def pull(self, ticket: Ticket, into: Pages, pages: list[int], owner: BlockPool, on_closed: OnClosed) -> None:
@@ -237,7 +237,7 @@ class NodeServer(BaseNode, ABC):
         except OverloadedError:
             self.fail(message.attempt, FailureKind.OVERLOADED, "its queue is full")
         except Exception as error:
-            log.exception("could not handle %s", type(message).__name__)
+            log.error("could not handle %s: %s", type(message).__name__, without_values(error))
             self.fail(message.attempt, FailureKind.INTERNAL, repr(error))
 
     def _peer_lost(self, peer: bytes) -> None:
@@ -257,11 +257,11 @@ class NodeServer(BaseNode, ABC):
     def _status(self) -> protocol.Status:
         status, compute = super()._status(), self._compute
         if not self._model or not compute:
-            return msgspec.structs.replace(status, state="loading")
+            return msgspec.structs.replace(status, state=self._state("loading"))
         rooms = len(self.inbox) + (len(self._outbox.rooms) if self._outbox else 0)
         return msgspec.structs.replace(
             status,
-            state="ready",
+            state=self._state("ready"),
             device=str(compute.device),
             kernels=compute.kernels_name,
             fallbacks=compute.fallbacks + self.transports.fallbacks,

@@ -1,15 +1,38 @@
 """Settings that several commands have. Each field is a flag, a TRIPTYCH_* variable and a TOML key."""
 
 from enum import StrEnum
+from ipaddress import ip_network
 from pathlib import Path
 from typing import Annotated
 
-from pydantic import ByteSize, Field, ValidationInfo, field_validator
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    ByteSize,
+    Field,
+    StringConstraints,
+    ValidationInfo,
+    field_validator,
+)
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
+from common.node.trust import Trust
 from common.transfer.messages import Transport
 
 Port = Annotated[int, Field(ge=1, le=65_535, description="Port to listen on.")]
+
+
+def listed(text: str) -> list[str]:
+    return text.replace(",", " ").split()
+
+
+def _networks(text: str) -> str:
+    return ",".join(str(ip_network(each, strict=False)) for each in listed(text))
+
+
+Listing = Annotated[str, BeforeValidator(lambda value: ",".join(map(str, value)) if isinstance(value, list) else value)]
+"""Separated by commas, or a list in the TOML file."""
+Networks = Annotated[Listing, AfterValidator(_networks)]
 
 
 class Dtype(StrEnum):
@@ -47,6 +70,12 @@ class Settings(BaseSettings):
     host: str = Field("127.0.0.1", description="Address to listen on.")
     port: Port = 8000
     transport: Transport = Field(Transport.AUTO, description="How tensors move. auto: shm, else nixl, else tcp.")
+    cluster_secret: Annotated[str, StringConstraints(strip_whitespace=True, min_length=16)] | None = Field(
+        None, description="Authenticates and encrypts all messages between routers and nodes."
+    )
+    drain_timeout_s: float = Field(
+        600, ge=0, description="Time that requests get to finish when their model or their router goes."
+    )
 
 
 class NodeSettings(Settings):
@@ -58,7 +87,13 @@ class NodeSettings(Settings):
     threads: int | None = Field(None, ge=1, description="Compute threads of a node. Default: its cores.")
     nice: int = Field(0, ge=0, le=19, description="How readily computing yields the cores to other processes.")
     max_waiting: int = Field(4096, ge=1, description="Queue length of a node, in requests or pieces.")
-    drain_timeout_s: float = Field(600, ge=0, description="Time that requests get to finish when their model goes.")
+    handover_after_s: float = Field(10, ge=0, description="Time that a node finishes its work in, after SIGTERM.")
+    allow_insecure: bool = Field(False, description="Listen beyond loopback without a --cluster-secret.")
+    peer_networks: Networks = Field("", description="The only networks in which this node dials others.")
+
+    @property
+    def trust(self) -> Trust:
+        return Trust(self.cluster_secret, tuple(listed(self.peer_networks)))
 
 
 class EmbeddingSettings(NodeSettings):

@@ -9,6 +9,7 @@ from functools import partial
 from common.node.address import Address
 from common.node.link import Link
 from common.node.protocol import Message
+from common.node.trust import ANYBODY, Trust
 from common.transfer.consumer import Consumer
 from common.transfer.device import Copy
 from common.transfer.messages import Ask, Part, RoomMessage, Ticket
@@ -48,7 +49,8 @@ class _Pull:
 
 
 class Inbox:
-    def __init__(self, transports: Transports) -> None:
+    def __init__(self, transports: Transports, trust: Trust = ANYBODY) -> None:
+        self._trust = trust
         self._transports = transports
         self._loop = asyncio.get_running_loop()
         self._sources: dict[Address, _Source] = {}
@@ -65,7 +67,8 @@ class Inbox:
         if room in self._pulls:
             raise ValueError(f"room {room} is in use")
         if address not in self._sources:
-            link = Link(address, partial(self._receive, address), partial(self._lose, address))
+            self._trust.check_peer(address.host)
+            link = Link(address, partial(self._receive, address), partial(self._lose, address), trust=self._trust)
             self._sources[address] = _Source(link, Consumer(link.send, self._close_later), Reader(self._transports))
         source = self._sources[address]
         self._pulls[room] = _Pull(room, source, destination)

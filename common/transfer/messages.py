@@ -1,9 +1,13 @@
 """What a producer and a consumer say to each other about a room."""
 
+import re
 import secrets
 from enum import StrEnum
 
 import msgspec
+
+_TORCH_COUNTERS = re.compile(rb"/torch_\d+_\d+_\d+")
+_COUNTERS_IN_A_FILE = 10_000
 
 
 class Transport(StrEnum):
@@ -44,6 +48,11 @@ class CudaHandle(msgspec.Struct, frozen=True, tag=True):
     counter_offset: int
     event: bytes
     needs_event: bool
+
+    def __post_init__(self) -> None:
+        """torch would map any shared memory of this name, and write at this offset."""
+        if not _TORCH_COUNTERS.fullmatch(self.counter_file) or not 0 <= self.counter_offset < _COUNTERS_IN_A_FILE:
+            raise ValueError("the handle does not name one of torch's counters")
 
 
 class NixlHandle(msgspec.Struct, frozen=True, tag=True):

@@ -6,6 +6,7 @@ The consumer unlinks a segment when it reads it, and the producer again when its
 import os
 import re
 import secrets
+import stat
 import time
 from collections.abc import Collection
 from contextlib import suppress
@@ -15,7 +16,7 @@ from common.wire import ShmTensorHandle, Tensor
 
 _FOLDER = Path("/dev/shm")
 _NAME = re.compile(r"triptych-(\d+)-[0-9a-f]{16}")
-_ABANDONED_AFTER_S = 60
+ABANDONED_AFTER_S = 60
 
 
 def publish(tensor: Tensor) -> ShmTensorHandle:
@@ -36,7 +37,11 @@ def take(handle: ShmTensorHandle) -> Tensor:
     if not _NAME.fullmatch(name):
         raise ValueError("the handle does not name a Triptych segment")
     try:
-        return Tensor(handle.dtype, handle.shape, (_FOLDER / name).read_bytes())
+        with os.fdopen(os.open(_FOLDER / name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK), "rb") as file:
+            status = os.fstat(file.fileno())  # any user can put a link or a pipe there
+            if not stat.S_ISREG(status.st_mode) or status.st_uid != os.getuid() or status.st_nlink > 1:
+                raise ValueError("the handle does not name a Triptych segment")
+            return Tensor(handle.dtype, handle.shape, file.read())
     finally:
         (_FOLDER / name).unlink(missing_ok=True)
 
@@ -53,5 +58,5 @@ def sweep(dead_pids: Collection[int] = ()) -> None:
     for path in _FOLDER.glob("triptych-*"):
         with suppress(OSError):  # taken meanwhile, or another user's
             name = _NAME.fullmatch(path.name)
-            if name and (int(name[1]) in dead_pids or path.stat().st_mtime < time.time() - _ABANDONED_AFTER_S):
+            if name and (int(name[1]) in dead_pids or path.stat().st_mtime < time.time() - ABANDONED_AFTER_S):
                 path.unlink()

@@ -1,13 +1,12 @@
 """What a process can transfer with, and which transport a pair of peers uses."""
 
-import ipaddress
 import logging
-import socket
 from importlib.util import find_spec
 
 import torch
 
 from common.errors import StartupError
+from common.node.address import is_loopback
 from common.transfer.arena import memory_domain
 from common.transfer.cuda_ipc import visible_gpus
 from common.transfer.messages import NixlHandle, Reach, Transport
@@ -27,10 +26,6 @@ def choose_transport(ours: Transport, theirs: Transport, can_share: bool, have_n
     if Transport.NIXL in named and not have_nixl:
         raise ValueError("--transport nixl is set, but one peer has not started NIXL")
     return named.pop() if named else Transport.SHM if can_share else Transport.NIXL if have_nixl else Transport.TCP
-
-
-def is_loopback(host: str) -> bool:
-    return all(ipaddress.ip_address(entry[4][0]).is_loopback for entry in socket.getaddrinfo(host, None))
 
 
 class Transports:

@@ -14,10 +14,10 @@ from common.engine.compute import Compute
 from common.engine.memory import host_pool_bytes
 from common.errors import StartupError
 from common.models.checkpoint import Checkpoint
+from common.node.address import is_loopback
 from common.node.resources import usable_cores
 from common.node.settings import KvSettings, LoadFormat
 from common.transfer.nixl_agent import prepare_ucx
-from common.transfer.transports import is_loopback
 
 _TESTED = "0.32."
 _PACKAGE = "common.vllm_engine"

@@ -2,6 +2,7 @@
 
 import msgspec
 
+from common.node.trust import Trust
 from common.transfer.messages import Ticket, Transport
 
 
@@ -11,6 +12,7 @@ class RankSetup(msgspec.Struct):
     width: int
     transport: Transport
     host: str
+    trust: Trust
 
 
 class _Message(msgspec.Struct, array_like=True, tag=True):

@@ -6,16 +6,18 @@ import os
 import time
 from abc import abstractmethod
 from collections.abc import Callable
+from contextlib import suppress
 from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any
 
+import psutil
 import torch
 
 from common.engine.compute import Compute
 from common.errors import StartupError
 from common.models.checkpoint import Checkpoint
 from common.node.address import Address
-from common.node.protocol import Role
+from common.node.protocol import HEARTBEAT_S, Role
 from common.node.server import NodeServer
 from common.node.settings import KvSettings
 from common.scheduling.holdings import Holdings
@@ -32,6 +34,7 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 _POLL_S = 0.001
+_MAX_STOPPED_CHECKS = 7
 
 
 class VllmServer(NodeServer):
@@ -79,6 +82,7 @@ class VllmServer(NodeServer):
             if type(error) is Exception:  # as it reports a rank, which has logged its own cause
                 raise StartupError("a rank of vLLM could not start; its error is above") from error
             raise
+        self._watch = asyncio.create_task(_watch_ranks(psutil.Process().children()))
         if shortfall := rdma_shortfall():
             self.transports.note_fallback(shortfall)
         self.kv_format, self.kv_tokens = self.engine.kv_format, self.engine.kv_tokens
@@ -116,6 +120,19 @@ class VllmServer(NodeServer):
         if report.must_poll and not report.tokens_computed and not self._commands:
             await asyncio.sleep(_POLL_S)
         return bool(report.tokens_computed or report.must_poll or report.preempted or has_freed)
+
+
+async def _watch_ranks(children: list[psutil.Process]) -> None:
+    """With a frozen rank, the node would go on answering heartbeats and compute nothing."""
+    ranks = [child for child in children if "VLLM::" in child.name()]
+    stopped_checks = 0
+    while stopped_checks < _MAX_STOPPED_CHECKS:
+        await asyncio.sleep(HEARTBEAT_S)
+        with suppress(psutil.Error):  # vLLM notices a dead one
+            stopped_checks = stopped_checks + 1 if any(rank.status() == psutil.STATUS_STOPPED for rank in ranks) else 0
+    log.error("a rank of vLLM is frozen")
+    for rank in ranks:
+        rank.kill()
 
 
 def _exit_with_rank() -> None:

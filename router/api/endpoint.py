@@ -39,7 +39,8 @@ class Endpoint(ABC, Generic[Body]):
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request = Request(scope, receive)
         try:
-            with ExitStack() as held:
+            self.service.drain.check()
+            with self.service.drain.holding(), ExitStack() as held:
                 with self.admission.place(request.state.caller.claim(None)):
                     body = await self.read(request, held)
                 work = asyncio.create_task(self.answer(body, request, send))

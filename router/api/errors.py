@@ -7,10 +7,14 @@ from starlette.exceptions import HTTPException
 from starlette.responses import JSONResponse
 
 from common.api.native import Failure, error_kind
+from common.errors import without_values
 from router.api.replies import ErrorBody
 from router.errors import RequestError
 
 log = logging.getLogger(__name__)
+
+# OpenAI's clients would try again: with the whole deadline, and be late, or with a request that crashes nodes.
+_FINAL = ("deadline_unmeetable", "crashes_nodes")
 
 
 def as_request_error(error: Exception) -> RequestError:
@@ -25,7 +29,7 @@ def as_request_error(error: Exception) -> RequestError:
         param = "".join(f"[{s}]" if isinstance(s, int) else f".{s}" for s in steps).lstrip(".")[:200]
         cause = "this parameter is not supported" if problem["type"] == "extra_forbidden" else problem["msg"][:400]
         return RequestError(f"{param}: {cause}" if param else cause, param=param or None)
-    log.error("a request failed", exc_info=error)
+    log.error("a request failed: %s", without_values(error))
     return RequestError(f"internal error in the router: {type(error).__name__}", status=500)
 
 
@@ -41,8 +45,10 @@ def error_response(cause: Exception) -> JSONResponse:
         headers["WWW-Authenticate"] = "Bearer"
     if error.status in (429, 503):
         headers["Retry-After"] = str(error.retry_after_s)
-    if error.code == "deadline_unmeetable":  # or OpenAI's clients would try again with the whole time, and be late
+    if error.code in _FINAL:
         headers["X-Should-Retry"] = "false"
+    if error.code == "draining":
+        headers["Connection"] = "close"  # so that the next try reaches another router
     return JSONResponse(error_body(error), error.status, headers)
 
 

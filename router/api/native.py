@@ -74,6 +74,8 @@ class NativeConnection:
             is_cancel = isinstance(fields["kind"], dict) and "Cancel" in fields["kind"]
             if len(self._open) >= _MAX_OPEN * (2 if is_cancel else 1):
                 raise RequestError(f"this connection has {_MAX_OPEN} open requests", status=503)
+            if not is_cancel:
+                self._service.drain.check()
         except RequestError as error:
             return await self._send(id_, _last(Usage(), error=as_failure(error)))
         request = self._open[id_] = _Open(id_)
@@ -81,11 +83,12 @@ class NativeConnection:
         request.told = asyncio.create_task(self._tell_end(request))
 
     async def _tell_end(self, request: _Open) -> None:
-        try:
-            event = await request.work
-        except asyncio.CancelledError:
-            event = _last(request.usage, error=Failure(kind="Cancelled", message="the request was cancelled"))
-        await self._send(request.id, event)
+        with self._service.drain.holding():
+            try:
+                event = await request.work
+            except asyncio.CancelledError:
+                event = _last(request.usage, error=Failure(kind="Cancelled", message="the request was cancelled"))
+            await self._send(request.id, event)
         del self._open[request.id]
 
     async def _last_event(self, request: _Open, kind: Any, size_bytes: int) -> object:

@@ -3,6 +3,7 @@
 from functools import cached_property
 
 from router.decoding.pool import DecoderPool
+from router.intake.destinations import Destinations
 from router.intake.download import Downloader
 from router.intake.store import ItemStore
 from router.settings import ServingSettings
@@ -11,7 +12,9 @@ from router.settings import ServingSettings
 class MediaCommons:
     def __init__(self, settings: ServingSettings) -> None:
         self._settings = settings
-        self.downloader = Downloader(settings.media_timeout_s)
+        self.downloader = Downloader(
+            settings.media_timeout_s, Destinations(settings.media_hosts, settings.media_networks)
+        )
         self.store = ItemStore(settings.media_cache_size, settings.media_buffer_size)
 
     @cached_property

@@ -3,12 +3,15 @@
 import asyncio
 import base64
 import binascii
-from contextlib import aclosing
+import socket
+from contextlib import aclosing, suppress
 from http.cookiejar import DefaultCookiePolicy
+from typing import Any
 from urllib.parse import unquote_to_bytes
 
 import httpx
 
+from router.intake.destinations import Destinations
 from router.intake.files import MediaFile
 
 _MAX_REDIRECTS = 5
@@ -18,7 +21,8 @@ _CHUNK_CHARACTERS = 256 << 10  # about a millisecond of the event loop
 
 
 class Downloader:
-    def __init__(self, timeout_s: float) -> None:
+    def __init__(self, timeout_s: float, destinations: Destinations) -> None:
+        self._destinations = destinations
         self._timeout_s = timeout_s
         # Compression is refused, because a small body could inflate past the limit in one chunk.
         headers = {"User-Agent": "triptych", "Accept-Encoding": "identity"}
@@ -43,11 +47,33 @@ class Downloader:
     async def _download(self, url: str, into: MediaFile, limit: asyncio.Timeout) -> None:
         request = self._http.build_request("GET", url)
         for _ in range(_MAX_REDIRECTS + 1):  # httpx would read each redirect's body, however long
+            await self._guard(request)
             async with aclosing(await self._http.send(request, stream=True)) as response:
                 if response.next_request is None:
                     return await self._read_body(response, into, limit)
                 request = response.next_request
         raise ValueError(f"the URL redirects more than {_MAX_REDIRECTS} times")
+
+    async def _guard(self, request: httpx.Request) -> None:
+        """Checks the name's addresses before any is dialled, and the one connected to: the answer may have changed."""
+        host, dialled = request.url.raw_host.decode(), ""
+        self._destinations.check_host(host)
+        with suppress(OSError, UnicodeError):  # the operator's proxy may know it
+            for entry in await asyncio.get_running_loop().getaddrinfo(host, None, type=socket.SOCK_STREAM):
+                self._destinations.check_address(str(entry[4][0]))
+
+        async def trace(event: str, info: dict[str, Any]) -> None:
+            nonlocal dialled
+            if event == "connection.connect_tcp.started":
+                dialled = info["host"]
+            elif event == "connection.connect_tcp.complete" and dialled == host:  # else it is that proxy
+                try:
+                    self._destinations.check_address(info["return_value"].get_extra_info("server_addr")[0])
+                except ValueError:
+                    await info["return_value"].aclose()
+                    raise
+
+        request.extensions = {**request.extensions, "trace": trace}
 
     async def _read_body(self, response: httpx.Response, into: MediaFile, limit: asyncio.Timeout) -> None:
         if not response.is_success:

@@ -32,8 +32,10 @@ def prefilled(node, link, attempt, tokens):
     return link.exchange(work, *NO_MEDIA).ticket, link.receive().tokens[0][2]
 
 
-def start_decoding(link, tokens, ticket, first):
-    link.send(protocol.Decode(1, link.model, tokens, len(tokens), GREEDY, 0, ticket, 0))
+def start_decoding(link, prefill, tokens, ticket, first):
+    link.send(
+        protocol.Decode(1, link.model, tokens, len(tokens), GREEDY, 0, ticket, 0, Address.parse(prefill["address"]))
+    )
     link.send(protocol.Start(1, first))
 
 
@@ -44,7 +46,7 @@ def test_a_pull_after_prefill_gave_the_blocks_up_fails(cluster, reference):
         ticket, first = prefilled(prefill, producer, 1, tokens)
         producer.send(protocol.Cancel(1))
         cluster.settle()
-        start_decoding(consumer, tokens, ticket, first)
+        start_decoding(consumer, prefill, tokens, ticket, first)
         assert consumer.receive().kind is protocol.FailureKind.TRANSFER
     reference.check(cluster.chat(messages), messages, 16)
 
@@ -56,7 +58,7 @@ def test_kv_that_vllm_has_read_is_neither_used_nor_cached_without_a_confirmation
     with session(prefill) as producer, session(cluster.node("decode")) as consumer:
         ticket, first = prefilled(prefill, producer, 1, tokens[::-1])  # as if the blocks had a new owner
         handoff = msgspec.structs.replace(msgspec.msgpack.decode(ticket, type=Handoff), room=unconfirmed)
-        start_decoding(consumer, tokens, msgspec.msgpack.encode(handoff), first)
+        start_decoding(consumer, prefill, tokens, msgspec.msgpack.encode(handoff), first)
         eventually(lambda: cluster.node("decode")["running"])
         reference.check(cluster.chat(messages), messages, 16)
         producer.send(Fail(unconfirmed.bootstrap_room, "the blocks were reused"))

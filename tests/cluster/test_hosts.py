@@ -18,6 +18,7 @@ ROLES = ("encode", "prefill", "decode")
 )
 def test_roles_on_separate_hosts_answer_as_the_reference(tiny_vlm, reference, engine_name, setting, expected):
     flags = ["--dtype", "float32", "--device", "cpu", "--threads", 1, "--transport", setting, "--host", "0.0.0.0"]
+    guard = ["--allow-insecure"] if setting == "tcp" else ["--cluster-secret", "known to the whole cluster"]
     with (
         network("router", *ROLES) as hosts,
         Cluster(tiny_vlm, engine=engine_name, hosts=hosts) as cluster,
@@ -25,8 +26,8 @@ def test_roles_on_separate_hosts_answer_as_the_reference(tiny_vlm, reference, en
     ):
         for role in ROLES:
             pool = [] if role == "encode" else ["--kv-cache-size", "16MiB"]
-            cluster.start(role, "--port", 9100, *flags, *pool)
-        cluster.start_router([f"{hosts[role].address}:9100" for role in ROLES])
+            cluster.start(role, "--port", 9100, *flags, *pool, *guard)
+        cluster.start_router([f"{hosts[role].address}:9100" for role in ROLES], *([] if setting == "tcp" else guard))
         before = hosts["decode"].received_bytes()
         batch = [user("Only text."), user(picture(1), "What is this?"), user(picture(2), "and", picture(3, (90, 400)))]
         answers = cluster.chat_at_once(batch * 2, 16)

@@ -98,11 +98,11 @@ class Cluster:
         self._log.close()
         self.http.close()
 
-    def start(self, command, *flags, forked=True):
+    def start(self, command, *flags, forked=True, host=None):
         """`forked=False` starts a new interpreter, which takes seconds longer."""
         engine = self.engine if command in ("prefill", "decode") else "torch"
         arguments = [command, *self._model_flags, *map(str, flags), *(self.engine_flags if engine == "vllm" else [])]
-        host = self._hosts and self._hosts[command]
+        host = host or (self._hosts and self._hosts[command])
         if forked:
             self.processes.append(ForkedCommand(_server_for(engine), arguments, self._log.name, host))
         else:

@@ -16,11 +16,14 @@ class Host:
         command = ["unshare", "--net", "--mount", "--ipc", "sh", "-ec", script]
         holder = stack.enter_context(subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE))
         holder.stdout.readline()
-        self.pid, self.address = holder.pid, address
+        self.pid, self.address, self.switch = holder.pid, address, None
         self.prefix = ["nsenter", f"--target={holder.pid}", "--net", "--mount", "--ipc"]
 
     def ip(self, *commands):
         subprocess.run([*self.prefix, "ip", "-batch", "-"], input="\n".join(commands), text=True, check=True)
+
+    def segments(self):
+        return list(Path(f"/proc/{self.pid}/root/dev/shm").glob("triptych*"))
 
     def received_bytes(self):
         (line,) = (line for line in Path(f"/proc/{self.pid}/net/dev").read_text().splitlines() if "eth0:" in line)
@@ -52,5 +55,6 @@ def network(*names):
         hosts = {name: Host(stack, f"192.0.2.{index}") for index, name in enumerate(names, start=1)}
         for name, host in hosts.items():
             switch.ip(f"link add {name} type veth peer name eth0 netns {host.pid}", f"link set {name} master hub up")
+            host.switch = switch
             host.ip(f"address add {host.address}/24 dev eth0", "link set eth0 up")
         yield hosts

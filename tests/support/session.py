@@ -33,6 +33,14 @@ class Session:
             self.send(reply)
         return reply
 
+    def poll(self, patience_s):
+        """The next message but for heartbeats, or None."""
+        while self._socket.poll(1000 * patience_s):
+            if not isinstance(reply := protocol.read_message(self._socket.recv()), protocol.Ping):
+                return reply
+            self.send(reply)
+        return None
+
     def exchange(self, *frames):
         self.send(*frames)
         return self.receive()

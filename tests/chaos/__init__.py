@@ -1,0 +1,1 @@
+"""Real processes on three simulated hosts, under load and faults. Every answer is compared."""

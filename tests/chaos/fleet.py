@@ -1,0 +1,119 @@
+"""The processes of a run. Those on `steady`, and the first router, live through it, so that a leak would show."""
+
+import asyncio
+import os
+import signal
+import time
+from contextlib import suppress
+from dataclasses import dataclass
+
+import httpx
+import psutil
+
+from support import tiny
+from support.cluster import HELD
+
+HOSTS = ("front", "steady", "shaky")
+ROLES = ("encode", "prefill", "decode")
+_PORTS = {"router": 8000, "encode": 9101, "prefill": 9102, "decode": 9103}
+_PATIENCE_S = 300
+
+
+@dataclass
+class Member:
+    role: str
+    host_name: str
+    host: object
+    process: object = None
+    takes_requests: bool = False
+
+    @property
+    def address(self):
+        return f"{self.host.address}:{_PORTS[self.role]}"
+
+    def signal(self, number):
+        os.kill(self.process.pid, number)
+
+    def __str__(self):
+        return f"{self.role} on {self.host_name}"
+
+
+async def until(condition, what):
+    deadline_s = time.monotonic() + _PATIENCE_S
+    while not await condition():
+        assert time.monotonic() < deadline_s, f"waited in vain for {what}"
+        await asyncio.sleep(0.1)
+
+
+class Fleet:
+    def __init__(self, cluster, hosts, transport):
+        self.cluster, self.hosts, self._transport = cluster, hosts, transport
+        self.nodes = [Member(role, name, hosts[name]) for name in ("steady", "shaky") for role in ROLES]
+        self.routers = [Member("router", name, hosts[name]) for name in ("front", "shaky")]
+        self._http = httpx.AsyncClient(timeout=2, trust_env=False)
+
+    async def start(self, *members):
+        for member in members:
+            flags = ["--host", "0.0.0.0", "--port", _PORTS[member.role], "--cluster-secret", "known to the whole run"]
+            if member.role == "router":
+                flags += [f"--node={node.address}" for node in self.nodes]
+            else:
+                flags += ["--dtype", "float32", "--device", "cpu", "--threads", 1, "--transport", self._transport]
+                flags += ["--handover-after-s", 0.5]
+                flags += [] if member.role == "encode" else ["--kv-cache-size", 160 * tiny.KV_BLOCK_BYTES]
+                flags += [] if member.role == "decode" else ["--embedding-cache-size", "1MiB"]
+            self.cluster.start(member.role, *flags, host=member.host)
+            member.process = self.cluster.processes[-1]
+        await self.complete()
+
+    async def stop(self, number, *members):
+        async def have_ended():
+            return all(member.process.poll() is not None for member in members)
+
+        for member in members:
+            member.takes_requests = False
+            member.signal(number)
+        await until(have_ended, "a process to end")
+        statuses = {member.process.poll() for member in members}
+        assert number != signal.SIGTERM or statuses == {0}, f"a drain ended with status {statuses}"
+
+    async def complete(self):
+        async def sees_all():
+            for member in (*self.nodes, *self.routers):
+                assert member.process.poll() is None, f"{member} ended by itself"
+            return [[node["state"] for node in view] for view in await self._views()] == [["ready"] * 6] * 2
+
+        await until(sees_all, "both routers to see every node")
+        for router in self.routers:
+            router.takes_requests = True
+
+    async def settle(self):
+        async def is_whole():
+            nodes = [node for view in await self._views() for node in view]
+            return len(nodes) == 12 and not any(node[name] for node in nodes for name in HELD)
+
+        async def is_swept():
+            return not any(host.segments() for host in self.hosts.values())
+
+        await until(is_whole, "every pool to be whole")
+        await until(is_swept, "/dev/shm to be empty")
+
+    def footprint(self):
+        """Of each process that lives through the run: MiB of memory but for files, descriptors, and mapped pools."""
+        measured = {}
+        for member in (self.routers[0], *self.nodes[:3]):
+            process = psutil.Process(member.process.pid)
+            family = [process, *process.children(recursive=True)]
+            regions = [region for each in family for region in each.memory_maps(grouped=False)]
+            pools = len({region.path for region in regions if "memfd:triptych" in region.path})
+            anonymous = sum(region.anonymous for region in regions) / 2**20
+            measured[member.role] = round(anonymous), sum(each.num_fds() for each in family), pools
+        return measured
+
+    async def transports(self):
+        return sorted({name for view in await self._views() for node in view for name in node["transports"]})
+
+    async def _views(self):
+        with suppress(httpx.TransportError):
+            return [(await self._http.get(f"http://{each.address}/v1/fleet")).json()["nodes"] for each in self.routers]
+        return []

@@ -1,0 +1,140 @@
+"""Damaged messages to real nodes, while an honest client uses them. `FUZZ_ROUNDS` and `FUZZ_SEED` widen the search."""
+
+import os
+import random
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+
+import msgpack
+import msgspec
+import pytest
+
+from common import wire
+from common.engine.sampling_params import SamplingParams
+from common.models.identity import piece_key
+from common.node import protocol
+from common.node.address import Address
+from common.transfer.messages import Ack, Ask, Fail, Part, Ticket, new_room
+from support import tiny
+from support.media import picture, user
+from support.mutation import mutated
+from support.session import session
+
+ROLES = ("encode", "prefill", "decode")
+SAMPLING = SamplingParams(4, 0.5, 0.9, 5, 1, True, 0.1, 0.1, 1.1, {7: 1.0}, frozenset([3]), (7, 8, 9), (8,), None, 2)
+TARGETS = ["offer", "features", "prefill", "inputs", "decode", "ticket", "start", "room"]
+
+
+class Rogue:
+    """Plays a router's part in one request, with one of its messages changed."""
+
+    def __init__(self, cluster, stack):
+        self.nodes = {role: cluster.node(role) for role in ROLES}
+        self.links = {role: stack.enter_context(session(node)) for role, node in self.nodes.items()}
+        self.failures, self._attempt = [], 0
+
+    def play(self, rng, target, change):
+        self._attempt += 1
+        self._target, self._change, self._attempts = target, change, {self._attempt}
+        attempt, model = self._attempt, self.links["prefill"].model
+        piece, kv = (Ticket(*Address.parse(self.nodes[role]["address"]), new_room()) for role in ROLES[:2])
+        self._ports = {piece.bootstrap_port, kv.bootstrap_port}
+        tile = wire.Tensor("uint8", [3, tiny.TILE, tiny.TILE], rng.randbytes(3 * tiny.TILE**2))
+        key, tokens = piece_key(model, wire.Modality.IMAGE, tile), [rng.randrange(9, 999) for _ in range(40)]
+        handshake, image = msgspec.structs.asdict(piece), wire.Modality.IMAGE
+        features = wire.EncodeRequest(request_id="r", items=[wire.MultimodalDataItem(image, feature=tile)], **handshake)
+        place = wire.MultimodalDataItem(image, offsets=[(1, tiny.ROWS)], encode_handshake=handshake)
+        positions = (
+            wire.Tensor("int64", [3, 40], rng.randbytes(960)) if target == "inputs" and rng.random() < 0.2 else None
+        )
+        inputs = wire.MultimodalInputs([place], mrope_positions=positions)
+        common = attempt, model, tokens, len(tokens), SAMPLING, 0
+        self._send("encode", offer=protocol.Offer(attempt, model, key, tiny.ROWS, piece.bootstrap_room))
+        self._send("encode", head=protocol.Features(attempt), features=features)
+        self._send("prefill", prefill=protocol.Prefill(*common, [key], kv), inputs=inputs)
+        room = kv.bootstrap_room
+        if target == "room":
+            self._send("prefill", room=rng.choice([Ask(room), Ack(room), Fail(room, ""), Part(room, [0], True)]))
+        replies = {type(reply): reply for reply in self._gather("prefill")}
+        if protocol.Admitted in replies:
+            ticket = replies[protocol.Admitted].ticket
+            self._ports.add(msgpack.unpackb(ticket).get("connector", {}).get("remote_port") if ticket != b"\xc0" else 0)
+            ticket = change(ticket, self._ports) if target == "ticket" else ticket
+            self._send(
+                "decode", decode=protocol.Decode(*common, ticket, 0, Address(kv.bootstrap_host, kv.bootstrap_port))
+            )
+            self._send("decode", start=protocol.Start(attempt, 7))
+            self._gather("decode")
+        for role, link in self.links.items():
+            for each in self._attempts:
+                link.send(protocol.Cancel(each))
+            self._gather(role, patience_s=0)
+
+    def _send(self, role, **messages):
+        frames = []
+        for name, message in messages.items():
+            first, *rest = wire.encode(message)
+            frames += [self._change(first, self._ports) if name == self._target else first, *rest]
+        try:
+            self._attempts.add(getattr(protocol.read_message(frames[0]), "attempt", self._attempt))
+        except wire.WireError:
+            return  # it would only end the session
+        self.links[role].send(*frames)
+
+    def _gather(self, role, patience_s=0.15):
+        replies = []
+        while reply := self.links[role].poll(patience_s):
+            assert not isinstance(reply, protocol.Reset), reply
+            replies.append(reply)
+            self.failures += [reply] if isinstance(reply, protocol.Failed) else []
+            patience_s *= not isinstance(reply, protocol.Failed | protocol.Tokens)
+        return replies
+
+
+def under_attack(cluster, reference, plays):
+    """Returns the failures that the rogue was told of."""
+    ids, logged, messages = [node["id"] for node in cluster.nodes()], len(cluster.log()), user(picture(60), "Honest")
+    with ExitStack() as stack, ThreadPoolExecutor(1) as pool:
+        rogue, answers = Rogue(cluster, stack), []
+        for play in plays:
+            if not answers or answers[-1].done():
+                answers.append(pool.submit(cluster.chat, messages, 16))
+            rogue.play(*play)
+    assert [node["id"] for node in cluster.nodes()] == ids
+    assert len({tuple(answer.result()["choices"][0]["token_ids"]) for answer in answers}) == 1
+    reference.check(answers[0].result(), messages, 16)
+    assert not [line for line in ("Traceback", "could not handle") if line in cluster.log()[logged:]], cluster.log()[
+        logged:
+    ]
+    return rogue.failures
+
+
+def test_a_damaged_message_fails_only_its_own_request(cluster, reference):
+    rng = random.Random(int(os.environ.get("FUZZ_SEED", 0)))
+    plays = [(rng, target, lambda frame, kept: mutated(frame, rng, kept)) for target in TARGETS]
+    failures = under_attack(cluster, reference, plays * int(os.environ.get("FUZZ_ROUNDS", 12)))
+    assert len({failure.reason for failure in failures}) > 5
+
+
+def setting(*path):
+    *steps, last, value = path
+
+    def change(frame, _):
+        root = holder = msgpack.unpackb(frame, strict_map_key=False)
+        for step in steps:
+            holder = holder[step]
+        holder[last] = value
+        return msgpack.packb(root)
+
+    return change
+
+
+@pytest.mark.parametrize(
+    ("target", "change", "cause"),
+    [
+        ("inputs", setting(0, 0, 9, "bootstrap_host", "localhost"), "address"),
+    ],
+)
+def test_findings(cluster, reference, target, change, cause):
+    failures = under_attack(cluster, reference, [(random.Random(cause), target, change)])
+    assert any(cause in failure.reason for failure in failures), failures

@@ -1,0 +1,114 @@
+"""One seed's fleet, traffic and faults, and what must hold after them."""
+
+import asyncio
+import random
+from collections import Counter
+
+from common.scheduling.claim import Claim, Priority
+from router.errors import RequestError
+from router.request import Prompt
+from simulation import model
+from simulation.world import World
+
+_TRAFFIC_S, _PATIENCE_S, _QUIET_S = 2, 600, 12
+_FAULTS = ["kill", "kill", "drain", "freeze", "isolate", "cut", "reset", "kill router"]
+
+
+class Schedule:
+    def __init__(self, seed):
+        self._rng = rng = random.Random(seed)
+        lag_s, busy_s = rng.choice([0.001, 0.02, 0.2]), rng.choice([0.05, 0.5, 7])
+        self.tally, self._busy_s = Counter(schedules=1), busy_s
+        self.world = World(
+            seed,
+            counts=[rng.randint(1, 2) for _ in range(3)],
+            routers=rng.randint(1, 2),
+            delay_s=lambda rng: lag_s * rng.random() ** 4,
+            step_s=lambda rng: rng.random() * (busy_s if rng.random() < 0.02 else 0.03),
+            kv_cache_size=rng.choice([12, 14, 40]),
+            embedding_cache_size=64 * rng.choice([9, 30]),
+            chunk_tokens=rng.choice([7, 32, 200]),
+            max_batch=rng.choice([2, 8]),
+            encode_batch=rng.randint(1, 3),
+            handover_after_s=rng.choice([0, 0.3, 10]),
+        )
+        self._faulty, self._closings = set(), 0
+
+    def run(self):
+        self.world.run(self._play())
+        return self.tally
+
+    async def _play(self):
+        rng, world = self._rng, self.world
+        faults = rng.choices(_FAULTS, k=rng.choice([0, 1, 2, 3, 5]))
+        parts = [self._request(random.Random(rng.random())) for _ in range(rng.randint(3, 12))]
+        parts += [self._fault(kind, random.Random(rng.random())) for kind in faults]
+        async with asyncio.timeout(_PATIENCE_S):
+            await asyncio.gather(*parts)
+        await asyncio.sleep(self._busy_s + (_QUIET_S if faults else 1))
+        world.check_whole()
+        assert faults or not world.log, "a node that was only busy was given up"
+        self.tally["messages"] += world.network.messages
+        self.tally["resumptions"] += sum("resuming" in line for line in world.log)
+        self.tally["preemptions"] += sum(world.processes[name].server.counters["preemptions"] for name in world.nodes)
+        await world.spawn(world.routers[0], self._compare(self._prompt(rng), 4))  # the caches are sound too
+
+    def _prompt(self, rng):
+        """From few enough parts that prompts share prefixes and pieces."""
+        tokens, pieces = [rng.randrange(2)] * rng.choice([1, 16, 21]), []
+        for _ in range(rng.choice([0, 1, 3])):
+            pieces.append((len(tokens), model.piece(rng.randrange(3), rng.choice([5, 16, 33]))))
+            tokens += [0] * pieces[-1][1].rows
+        return Prompt(model.MODEL, tokens + rng.choices(range(model.POISON), k=rng.randint(0, 5)), pieces)
+
+    async def _compare(self, prompt, max_tokens, **options):
+        output, expected = [], model.answer(prompt, max_tokens)
+        try:
+            await self.world.ask(prompt, max_tokens, output, **options)
+        finally:
+            if output != expected[: len(output)]:
+                self.world.errors.append(f"a wrong answer: {output}, not {expected}")
+
+    async def _request(self, rng):
+        await asyncio.sleep(_TRAFFIC_S * rng.random() ** 3)
+        router = self.world.processes[rng.choice(self.world.routers)]
+        options = {"claim": Claim(rng.choice("ab"), 1, rng.choice(list(Priority))), "pause_s": rng.choice([0, 0, 0.1])}
+        task = self.world.spawn(router.name, self._compare(self._prompt(rng), rng.choice([1, 2, 9, 60]), **options))
+        if rng.random() < 0.25:
+            self.world.loop.call_later(rng.random() ** 3, task.cancel)
+        while not (task.done() or router.is_dead):
+            await asyncio.wait([task], timeout=1)
+        error = task.exception() if task.done() and not task.cancelled() else None
+        is_blamed = isinstance(error, RequestError) and error.code == "crashes_nodes"
+        if error and not (is_blamed and self._closings > 1):
+            raise error
+        self.tally["blamed" if error else "answered" if task.done() and not task.cancelled() else "cancelled"] += 1
+
+    async def _fault(self, kind, rng):
+        world = self.world
+        await asyncio.sleep(_TRAFFIC_S * rng.random() ** 2 * rng.choice([1, 1, 4]))
+        everyone, duration_s = world.nodes + world.routers, rng.choice([0.05, 1, 5, 12]) * rng.uniform(0.7, 1)
+        name = rng.choice({"kill router": world.routers, "kill": world.nodes, "drain": world.nodes}.get(kind, everyone))
+        if name in self._faulty:
+            return
+        self._faulty.add(name)
+        self.tally["faults"] += 1
+        self._closings += {"kill": 1, "drain": 1, "reset": 2}.get(kind, 0)  # which may all look like deaths
+        others = [rng.choice(everyone)] if kind == "cut" else everyone
+        world.note(f"{kind} {name}{f' from {others[0]}' * (kind == 'cut')} for {duration_s:.2f} s")
+        if kind == "freeze":
+            world.processes[name].freeze()
+            await asyncio.sleep(duration_s)
+            world.processes[name].thaw()
+        elif kind in ("isolate", "cut"):
+            with world.cut(name, others):
+                await asyncio.sleep(duration_s)
+        elif kind == "reset":
+            for _, connection in sorted(world.network.connections.items()):
+                if rng.random() < 0.3:
+                    connection.reset()
+        else:
+            await world.drain(name) if kind == "drain" else world.kill(name)
+            await asyncio.sleep(duration_s)
+            world.start(name)
+        self._faulty.remove(name)

@@ -1,0 +1,164 @@
+"""A fleet in the simulation, and the faults that can befall it."""
+
+import asyncio
+import logging
+from collections import Counter
+from contextlib import ExitStack, aclosing, contextmanager
+from functools import partial
+from types import SimpleNamespace
+from unittest.mock import patch
+
+from common.engine.sampling_params import SamplingParams
+from common.node.address import Address
+from common.scheduling.claim import ANYONE
+from common.transfer.messages import Transport
+from decode_node.server import DecodeServer
+from encode_node.server import EncodeServer
+from prefill_node.server import PrefillServer
+from router.deadlines import Booking
+from router.fleet import Fleet
+from router.generation import Answer, Generator
+from simulation import model
+from simulation.loop import Loop, Process, current_process
+from simulation.network import Network, Socket
+from triptych.settings import UpSettings
+
+SERVERS = {"encode": EncodeServer, "prefill": PrefillServer, "decode": DecodeServer}
+_SETTINGS = UpSettings.model_construct(transport=Transport.TCP, kv_cache_size=20, embedding_cache_size=12 * 64)
+
+
+class World(logging.Handler):
+    """In `settings`, `kv_cache_size` counts blocks."""
+
+    def __init__(self, seed, counts, routers=1, delay_s=lambda _: 0.001, step_s=lambda _: 0.01, **settings):
+        super().__init__()
+        self.loop, self.network = Loop(step_s), Network(seed, delay_s)
+        self.log, self.errors = [], []
+        self.processes = {}
+        self.settings = _SETTINGS.model_copy(update=settings)
+        self.nodes = [
+            f"{role}-{number}" for role, count in zip(SERVERS, counts, strict=True) for number in range(count)
+        ]
+        self.routers = [f"router-{number}" for number in range(routers)]
+        self._seed, self._all, self._chores = seed, [], []
+
+    def run(self, scenario):
+        async def main():
+            for name in self.nodes + self.routers:
+                self.start(name)
+            await asyncio.sleep(0.5)
+            try:
+                return await scenario
+            finally:
+                await self._wind_up()
+
+        self.loop.set_exception_handler(lambda _, context: self.errors.append(context))
+        with self._wired_in():
+            try:
+                result = self.loop.run_until_complete(main())
+            finally:
+                self.loop.close()
+                assert not self.errors, self.errors[0]
+        return result
+
+    def start(self, name):
+        self.processes[name] = process = Process(name, f"{self._seed} {len(self._all)}")
+        self._all.append(process)
+        process.context.run(self._boot, process)
+
+    def kill(self, name):
+        process = self.processes[name]
+        process.freeze()
+        process.is_dead = True
+        for socket in process.sockets:
+            socket.close()
+
+    async def drain(self, name):
+        await self.spawn(name, self.processes[name].server.drain())
+        self.kill(name)
+
+    @contextmanager
+    def cut(self, name, others):
+        pairs = Counter(frozenset((name, other)) for other in others)
+        self.network.cuts += pairs
+        yield
+        self.network.cuts -= pairs
+
+    def spawn(self, name, coroutine):
+        return self.loop.create_task(coroutine, context=self.processes[name].context.copy())
+
+    async def ask(self, prompt, max_tokens, output, claim=ANYONE, pause_s=0):
+        """Run this in a router."""
+        sampling, booking = SamplingParams(max_tokens), Booking(claim, None, 0, 0, 0)
+        tokens = current_process().generator.tokens(Answer(prompt), sampling, int(self.loop.time() * 1e9), booking)
+        async with aclosing(tokens):
+            while len(output) < max_tokens:
+                output.append((await anext(tokens))[0])
+                await asyncio.sleep(pause_s)
+        return output
+
+    def check_whole(self):
+        for name in self.nodes:
+            server = self.processes[name].server
+            load = server._status().load
+            held = load.running, load.waiting, load.rooms, load.kv_blocks_used, load.embedding_pages_used
+            assert not any(held) and not server._owners and not server._hushers, f"{name} still holds {load}"
+        for name in self.routers:
+            nodes = self.processes[name].fleet.nodes
+            assert len(nodes) == len(self.nodes), f"{name} has given up a node"
+            assert not any(node.assigned or node.attempts for node in nodes), f"{name} still counts work"
+
+    def note(self, text):
+        self.log.append(f"{self.loop.time():8.3f} {getattr(current_process(), 'name', '*')}: {text}")
+
+    def emit(self, record):
+        self.note(record.getMessage())
+        if record.levelno >= logging.ERROR:
+            self.errors.append(self.format(record))
+
+    def _boot(self, process):
+        if process.name in self.routers:
+            addresses = [Address("127.0.0.1", 1 + index) for index in range(len(self.nodes))]
+            process.fleet = Fleet(addresses, self.settings.node_wait_s)
+            process.generator, work = Generator(process.fleet, self.settings), process.fleet.discover()
+        else:
+            settings = self.settings.model_copy(update={"port": 1 + self.nodes.index(process.name)})
+            process.server = SERVERS[process.name.partition("-")[0]](settings)
+            work = process.server.serve()
+        self._chores.append(self.spawn(process.name, work))
+
+    async def _wind_up(self):
+        errors = self.errors + [task.exception() for task in self._chores if task.done()]
+        log, tasks = list(self.log), asyncio.all_tasks() - {asyncio.current_task()}
+        for task in tasks:
+            task.cancel()
+        for process in self._all:
+            process.thaw()
+        await asyncio.gather(*tasks, return_exceptions=True)
+        self.errors, self.log = errors, log
+
+    @contextmanager
+    def _wired_in(self):
+        sockets = {"new_socket": lambda *_: Socket(self.network), "Channel": Socket.opened}
+        replacements = {
+            **{f"common.node.{side}.{name}": new for side in ("link", "listener") for name, new in sockets.items()},
+            **{
+                f"{role}_node.server.Engine": partial(model.Engine, lambda: self.kill(current_process().name))
+                for role in ("prefill", "decode")
+            },
+            "common.node.server.fetch_checkpoint": lambda *_, **__: model.CHECKPOINT,
+            "common.node.server.Weights": lambda *_: SimpleNamespace(digest=""),
+            "common.node.server.Compute.choose": lambda *_: model.COMPUTE,
+            "common.node.host.Host._tend": lambda _: None,
+            "common.transfer.pages.memory_domain": lambda: None,
+            "common.transfer.segments.sweep": lambda: None,
+            "gc.freeze": lambda: None,
+            "time.monotonic": self.loop.time,
+            "secrets.randbits": lambda bits: current_process().rng.getrandbits(bits),
+            "secrets.token_hex": lambda size: current_process().rng.randbytes(size).hex(),
+            "logging.root.handlers": [self],
+        }
+        with ExitStack() as stack:
+            for target, new in replacements.items():
+                stack.enter_context(patch(target, new))
+            yield
