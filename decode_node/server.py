@@ -51,12 +51,13 @@ class DecodeServer(NodeServer):
     async def start(self, checkpoint: Checkpoint, weights: Weights, compute: Compute) -> int:
         load = partial(Engine, checkpoint, weights, compute, self.settings, max_batch=self.settings.max_batch)
         self._engine = await self.on_compute_thread(load)
-        steps = [(1, 1), (min(_CALIBRATED_BATCH, self.max_batch), 1)]
-        await self.on_compute_thread(partial(self._engine.calibrate, self.meter, steps))
         self._scheduler = DecodeScheduler(BlockPool(self._engine.blocks), self.settings.max_batch)
         self.kv_tokens = self._engine.blocks * BLOCK_TOKENS
         self.transports.register(self._engine.kv)
         return self._engine.max_tokens
+
+    def calibrate(self) -> None:
+        self._engine.calibrate(self.meter, [(1, 1), (min(_CALIBRATED_BATCH, self.max_batch), 1)])
 
     def handle(self, message: AttemptMessage, frames: list[memoryview]) -> None:
         request = self._requests.get(message.attempt)

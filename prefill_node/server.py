@@ -52,12 +52,15 @@ class PrefillServer(NodeServer):
         self._embeddings = await self.on_compute_thread(partial(EmbeddingPool, pages, width, dtype, compute.device))
         load = partial(Engine, checkpoint, weights, compute, settings, chunk_tokens=chunk_tokens)
         self._engine = engine = await self.on_compute_thread(load)
-        await self.on_compute_thread(partial(engine.calibrate, self.meter, [(1, BLOCK_TOKENS), (1, chunk_tokens)]))
         self._salt = msgspec.msgpack.encode((checkpoint.id, compute.dtype_name, weights.digest))
         self._scheduler = PrefillScheduler(BlockPool(engine.blocks), BlockPool(pages), chunk_tokens)
         self._rooms = KvRooms(self, engine.kv)
         self.transports.register(self._embeddings)
         return engine.max_tokens
+
+    def calibrate(self) -> None:
+        chunk_tokens = self.settings.chunk_tokens_on(self._engine.compute.device.type)
+        self._engine.calibrate(self.meter, [(1, BLOCK_TOKENS), (1, chunk_tokens)])
 
     def handle(self, message: AttemptMessage, frames: list[memoryview]) -> None:
         if not isinstance(message, Prefill) or message.attempt in self._requests:

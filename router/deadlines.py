@@ -38,7 +38,7 @@ def objection(situation: Situation, ahead: list[Booking], new: list[Booking], no
     encode_s = situation.encode_s(rows)
     start_s = situation.prefill_s(sum(booking.prompt_tokens for booking in new)) + (encode_s if rows else 0)
     if (needed_s := _MARGIN * (start_s + ends_s[longest])) > (left_s := max(0, (new[0].due_s or 0) - now_s)):
-        return f"it would take about {needed_s:.3g} s, and its deadline leaves {left_s:.3g} s"
+        return f"it would take {needed_s:.3g} s or more, and its deadline leaves {left_s:.3g} s"
     undisturbed_s = situation.decode_s(remaining)
     queued_s = situation.prefill_s(0) + (situation.encode_s(0) if rows else 0)
     for booking in ahead:

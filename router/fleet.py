@@ -135,13 +135,8 @@ class Fleet:
         missing = [role for role in roles if not any(node.status.role is role for node, _ in serving)]
         if not missing:
             return f"the nodes differ in dtype, weights, engine or KV format: {_kinds(serving)}"
-        others = [
-            f"; {node} serves {node.status.models[0].id}"
-            if node.status.state == "ready"
-            else f"; {node} is {node.status.state}"
-            for node in self.nodes
-            if node.status.role in missing
-        ]
+        hosts = [host for host in self.hosts if host.status.role in missing]
+        others = [f"; {host} {_excuse(host, model)}" for host in hosts]
         others += [f"; {address} {REFUSED}" for address in sorted(self._refusing)]
         return f"no {' or '.join(missing)} node is ready for {model}{''.join(others)}"
 
@@ -194,6 +189,14 @@ class Fleet:
         self._seats.clear()
         self.changed.set()
         self.changed = asyncio.Event()
+
+
+def _excuse(host: Node, model: ModelId) -> str:
+    status = host.status
+    for guest in status.guests:
+        if guest.model == model and not host.is_draining:
+            return f"cannot run it: {guest.error}" if guest.error else "is starting it"
+    return f"serves {status.models[0].id}" if status.state == "ready" else f"is {status.state}"
 
 
 def _kind(node: Node, hosted: HostedModel) -> str:

@@ -52,7 +52,7 @@ class Service:
     def describe_fleet(self) -> dict[str, Any]:
         return {
             "models": self.catalog.describe(),
-            "registry": self.loader.describe(),
+            **self.loader.describe(),
             "nodes": sorted((node.describe() for node in self._fleet.nodes), key=lambda node: node["address"]),
         }
 

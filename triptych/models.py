@@ -15,6 +15,7 @@ T = TypeVar("T")
 
 app = typer.Typer(help="List, load and unload the models of a running cluster.", no_args_is_help=True)
 
+_UNWRAPPED = 10_000  # so that names can be copied
 _URL = "http://127.0.0.1:8000"
 _Url = Annotated[str, typer.Option(envvar="TRIPTYCH_URL", help="A router.")]
 _Key = Annotated[
@@ -34,10 +35,12 @@ def list_models(url: _Url = _URL, api_key: _Key = None) -> None:
         rows[model.name, model.revision] = f"{state}: {model.error}" if model.error else state
     table = Table(box=None, pad_edge=False)
     for title in ("NAME", "REVISION", "STATE"):
-        table.add_column(title, overflow="fold")
+        table.add_column(title)
     for key, state in rows.items():
         table.add_row(*key, state)
-    Console(markup=False, emoji=False, highlight=False).print(table)
+    Console(markup=False, emoji=False, highlight=False, width=_UNWRAPPED).print(table)
+    if fleet.registry_error:
+        fail(fleet.registry_error)
 
 
 @app.command()
@@ -59,7 +62,9 @@ def unload(model: _Model, url: _Url = _URL, api_key: _Key = None) -> None:
 
 
 def _split(model: str) -> tuple[str, str | None]:
-    name, _, revision = model.partition("@")
+    name, at, revision = model.partition("@")
+    if at and not revision:
+        fail(f"{model} lacks a revision after the @")
     return name, revision or None
 
 

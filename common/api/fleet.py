@@ -52,4 +52,5 @@ class NodeDescription(BaseModel):
 class FleetDescription(BaseModel):
     models: list[ModelDescription]
     registry: list[RegistryEntry]
+    registry_error: str | None = None
     nodes: list[NodeDescription]

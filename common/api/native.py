@@ -32,6 +32,8 @@ def error_kind(status: int, code: str | None) -> ErrorKind:
     """Of the error that HTTP reports in this way."""
     if code == "deadline_unmeetable":
         return "DeadlineUnmeetable"
+    if code == "cancelled":
+        return "Cancelled"
     return _KINDS.get(status, "InvalidRequest" if status < 500 else "Internal")
 
 

@@ -82,22 +82,23 @@ class Engine:
         return [token if token >= 0 else None for token in chosen]
 
     def calibrate(self, meter: PaceMeter, steps: list[tuple[int, int]]) -> None:
-        """Time steps of so many sequences with so many tokens each, while the pool is still empty."""
+        """Time steps of so many sequences with so many tokens each. They write only to the padding block."""
         for count, tokens in (steps[0], *steps):  # the very first is slow
-            spans, started_s = self._dummies(count, tokens), time.monotonic()
+            spans, started_s = self._dummies(count, tokens, self.blocks), time.monotonic()
             self.step(spans)
             meter.record(sum(span.end - span.start for span in spans), time.monotonic() - started_s)
 
     def _rehearse(self, chunk_tokens: int, max_batch: int) -> None:
         """A step as large as any, on a pool of one block."""
         count = max_batch or _PROMPTS_IN_A_STEP
-        spans = self._dummies(count, max(1, math.ceil(chunk_tokens / count)))
+        spans = self._dummies(count, max(1, math.ceil(chunk_tokens / count)), 0)
         choose_tokens(self._model(spans, KvPool(1, self.shape, self.compute, shared=False).tensor), spans)
 
-    def _dummies(self, count: int, tokens: int) -> list[Span]:
+    def _dummies(self, count: int, tokens: int, block: int) -> list[Span]:
         start = self.shape.text_start if isinstance(self.shape, WhisperShape) else 0
         end = min(self.shape.context, start + tokens)
-        return [Span([0] * end, start, end, [0] * blocks_for(end), Sampler(SamplingParams(1, top_p=0.9), 1))] * count
+        sampler = Sampler(SamplingParams(1, top_p=0.9), 1)
+        return [Span([0] * end, start, end, [block] * blocks_for(end), sampler)] * count
 
 
 def choose_tokens(logits: torch.Tensor, spans: list[Span]) -> torch.Tensor:

@@ -1,6 +1,7 @@
 """Finds a model's files, in a folder or on the hub, and checks that we can run it."""
 
 import json
+import textwrap
 from dataclasses import dataclass, replace
 from functools import cached_property
 from importlib import import_module
@@ -88,6 +89,8 @@ def fetch_checkpoint(settings: Settings, *, weights: bool) -> Checkpoint:
     if Path(name).is_dir():
         folder = Path(name)
         return Checkpoint(ModelId(name, _folder_revision(folder)), folder, _model_type(settings, folder))
+    if name.startswith(("/", ".", "~")):
+        raise StartupError(f"{name} is not a folder")
     folder = _download(name, settings.revision, _SMALL_FILES)
     checkpoint = Checkpoint(ModelId(name, folder.name), folder, _model_type(settings, folder))
     if weights and isinstance(settings, NodeSettings) and settings.load_format is not LoadFormat.DUMMY:
@@ -99,7 +102,7 @@ def _download(name: str, revision: str | None, patterns: list[str]) -> Path:
     try:
         return Path(snapshot_download(name, revision=revision, allow_patterns=patterns, ignore_patterns="*/*"))
     except Exception as error:  # the hub client's errors have no common base
-        cause = " ".join(str(error).split())[:400]
+        cause = textwrap.shorten(str(error), 400)
         raise StartupError(f"{name} is not a folder, and could not be downloaded: {cause}") from error
 
 

@@ -56,7 +56,8 @@ class Guests:
                 guest = self.by_model[model] = Guest(entry)
             guest.entry = entry
         for model, guest in list(self.by_model.items()):
-            self._reap(guest)
+            if self._reap(guest) and model in wanted:
+                log.warning("%s: %s", model, guest.error)
             if model in wanted:
                 is_due = time.monotonic() > guest.changed_at_s + guest.restart_delay_s
                 has_failed_to_load = guest.error and guest.entry.state is State.LOADING
@@ -96,10 +97,10 @@ class Guests:
                 ours.setblocking(False)
                 guest.lifeline, guest.error = ours.detach(), None
 
-    def _reap(self, guest: Guest) -> None:
+    def _reap(self, guest: Guest) -> bool:
         pid, status = os.waitpid(guest.pid, os.WNOHANG) if guest.pid else (0, 0)
         if not pid:
-            return
+            return False
         guest.error = f"its process ended with status {os.waitstatus_to_exitcode(status)}"
         with suppress(OSError):
             guest.error = os.read(guest.lifeline, _MAX_ERROR_BYTES).decode(errors="replace") or guest.error
@@ -108,3 +109,4 @@ class Guests:
         was_stable = time.monotonic() - guest.changed_at_s > _STABLE_AFTER_S
         guest.restart_delay_s = 0 if was_stable else min(_MAX_RESTART_DELAY_S, 2 * guest.restart_delay_s + 0.5)
         guest.pid, guest.changed_at_s = None, time.monotonic()
+        return True

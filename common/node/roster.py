@@ -53,6 +53,11 @@ class Roster:
         """The latest entry for this name and revision. It may be for other files."""
         return self.entries.get((model.name, model.public_revision))
 
+    def unabridged(self, name: str, revision: str | None) -> str | None:
+        """Logs and progress show only the beginning of a commit."""
+        named = (entry.key[1] for entry in self.entries.values() if str(entry.model) == f"{name}@{revision}")
+        return next(named, revision)
+
     def merge(self, entries: Iterable[Entry]) -> bool:
         """Whether anything changed."""
         has_changed = False

@@ -8,6 +8,7 @@ import asyncio
 import gc
 import logging
 import os
+import secrets
 import time
 from abc import ABC, abstractmethod
 from collections import Counter
@@ -47,6 +48,7 @@ T = TypeVar("T")
 OnClosed = Callable[[str | None], None]
 
 _RESTED_AFTER_S = 1
+_RECALIBRATED_AFTER_S = 1, 4, 16  # and up to twice that, so that the nodes of a host take turns
 
 
 class OverloadedError(Exception):
@@ -70,6 +72,7 @@ class NodeServer(BaseNode, ABC):
         self._owners: dict[int, bytes] = {}
         self._hushers: set[bytes] = set()
         self._background_due_s = 0.0
+        self._must_calibrate = False
         self._changed = asyncio.Event()
         self._thread = ThreadPoolExecutor(1, "compute", prepare_compute_thread, (settings.threads, settings.nice))
 
@@ -96,14 +99,22 @@ class NodeServer(BaseNode, ABC):
     def backlog(self) -> list[int]:
         """See `Outlook`."""
 
+    def calibrate(self) -> None:
+        """Time some steps for `meter`, on the compute thread. Requests may be admitted meanwhile."""
+
     async def serve(self) -> None:
         guest = msgspec.json.decode(os.environ.get(GUEST_VARIABLE, "null"), type=ModelId | None)
         async with giving_way() if guest else nullcontext():
             await self._load(guest)
         gc.freeze()  # or a full collection walks all of torch and transformers between two tokens
         log.info("ready on %s: %s", Address(self._settings.host, self._settings.port), self._compute)
+        loop = asyncio.get_running_loop()
+        for delay_s in _RECALIBRATED_AFTER_S:
+            loop.call_later(delay_s * (1 + secrets.randbits(8) / 256), self._ask_for_calibration)
         while True:
             self._changed.clear()
+            if self._must_calibrate:
+                await self._calibrate_again()
             self._publish_soon()
             was_hushed = self.least_priority is not Priority.BACKGROUND
             if not await self.step():
@@ -134,8 +145,20 @@ class NodeServer(BaseNode, ABC):
         self.transports = self.open_transports(compute)
         self.inbox = Inbox(self.transports, settings.trust)
         max_tokens = await self.start(checkpoint, weights, compute)
+        await self.on_compute_thread(self.calibrate)
         self.meter.rest()
         self._model = HostedModel(checkpoint.id, f"{compute.dtype_name} {weights.digest}", max_tokens, self.kv_format)
+
+    def _ask_for_calibration(self) -> None:
+        """The first ran while the host's other nodes were loading, and could have every deadline refused."""
+        self._must_calibrate = True
+        self._changed.set()
+
+    async def _calibrate_again(self) -> None:
+        self._must_calibrate = False
+        if not self._owners and not self.counters["steps"]:
+            await self.on_compute_thread(self.calibrate)
+            self.meter.rest()
 
     async def _idle(self, was_hushed: bool) -> None:
         def rest() -> None:

@@ -8,6 +8,7 @@ Pace = list[tuple[float, float]]
 
 _SMOOTHING = 0.1
 _BEST_DRIFT = 1.02  # so that one lucky step is forgotten
+_MOST_DRIFT = 1.5  # so that a long busy spell is too
 
 
 @dataclass
@@ -15,6 +16,7 @@ class _Bucket:
     size: float
     recent_s: float  # per unit of size, like `best_s`
     best_s: float
+    record_s: float
 
 
 class PaceMeter:
@@ -23,10 +25,11 @@ class PaceMeter:
 
     def record(self, size: int, elapsed_s: float) -> None:
         unit_s = elapsed_s / size
-        bucket = self._buckets.setdefault(size.bit_length(), _Bucket(size, unit_s, unit_s))
+        bucket = self._buckets.setdefault(size.bit_length(), _Bucket(size, unit_s, unit_s, unit_s))
         bucket.size += _SMOOTHING * (size - bucket.size)
         bucket.recent_s += _SMOOTHING * (unit_s - bucket.recent_s)
-        bucket.best_s = min(unit_s, _BEST_DRIFT * bucket.best_s)
+        bucket.record_s = min(unit_s, bucket.record_s)
+        bucket.best_s = min(unit_s, _BEST_DRIFT * bucket.best_s, _MOST_DRIFT * bucket.record_s)
 
     def rest(self) -> None:
         """Forget a busy spell. Else its slow steps could have all work refused, and never be measured again."""

@@ -1,6 +1,7 @@
 """vLLM's engine core, stepped by a node. Every method belongs to the compute thread."""
 
 import json
+import secrets
 import time
 from collections.abc import Callable
 from socket import socket
@@ -55,11 +56,13 @@ class VllmEngine:
         cache = config.cache_config
         self.kv_format = f"block-size={cache.block_size} kv-cache-dtype={cache.cache_dtype} config={digest}"
 
-    def warm_up(self, model: ModelId, meter: PaceMeter) -> None:
+    def calibrate(self, model: ModelId, meter: PaceMeter) -> None:
         """vLLM compiles some operations at their first use, and for a single token again. Later runs give the pace."""
         chunk_tokens = 2 if self._is_decode else min(self._scheduler.max_num_scheduled_tokens, self.max_tokens - 2)
         for number, length in enumerate((2, 2, chunk_tokens)):
-            work = Generation(number, model, [number] * length, length, SamplingParams(2), 0)
+            work = Generation(
+                number, model, [secrets.randbelow(self.vocabulary)] * length, length, SamplingParams(2), 0
+            )
             self.add(Job(work, work.token_ids, 2, [], None, None))
             while self._scheduler.has_unfinished_requests():
                 started_s = time.monotonic()

@@ -21,6 +21,7 @@ from common.node.protocol import HEARTBEAT_S, Role
 from common.node.server import NodeServer
 from common.node.settings import KvSettings
 from common.scheduling.holdings import Holdings
+from common.scheduling.pace import PaceMeter
 from common.transfer.messages import Transport
 from common.transfer.nixl_agent import rdma_shortfall
 from common.transfer.transports import Transports
@@ -71,9 +72,10 @@ class VllmServer(NodeServer):
             with TemporaryDirectory(prefix="triptych-") as sockets:  # the ranks need the names only to connect
                 os.environ["VLLM_RPC_BASE_PATH"] = sockets
                 engine = VllmEngine(config, ranks, self._side_channel, _exit_with_rank)
-                engine.warm_up(checkpoint.id, self.meter)
+                engine.calibrate(checkpoint.id, PaceMeter())  # it compiles meanwhile
             return engine
 
+        self._model_id = checkpoint.id
         try:
             self.engine = await self.on_compute_thread(load)
         except (ValueError, RuntimeError) as error:  # as vLLM refuses a configuration, or lacks a kernel or memory
@@ -87,6 +89,9 @@ class VllmServer(NodeServer):
             self.transports.note_fallback(shortfall)
         self.kv_format, self.kv_tokens = self.engine.kv_format, self.engine.kv_tokens
         return self.engine.max_tokens
+
+    def calibrate(self) -> None:
+        self.engine.calibrate(self._model_id, self.meter)
 
     def command(self, call: Callable[[], None], then: Callable[[], None] | None = None) -> None:
         """Run `call` on the compute thread before the next step, and `then` here after that step."""

@@ -2,10 +2,10 @@
 
 import secrets
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Annotated, Literal
 
 from blake3 import blake3
-from pydantic import Field
+from pydantic import BeforeValidator, Field
 
 from common.errors import StartupError
 from common.models.registry import Table, read_tables
@@ -19,7 +19,9 @@ class Key(Table):
     key: str = Field(min_length=1)
     weight: float = Field(default=1, ge=1e-3, le=1e6)
     admin: bool = False
-    max_priority: Literal["background", "normal", "interactive"] = "interactive"
+    max_priority: Annotated[
+        Literal["background", "normal", "interactive"], BeforeValidator(lambda name: str(name).lower())
+    ] = "interactive"
     requests_per_minute: int | None = Field(default=None, ge=1)
     tokens_per_minute: int | None = Field(default=None, ge=1)
 

@@ -103,7 +103,7 @@ async def _read_data_url(url: str, into: MediaFile) -> None:
         try:
             data = base64.b64decode(text[:whole] + b"=" * (-whole % 4), altchars=b"-_", validate=True)
         except binascii.Error as error:
-            raise ValueError(f"the data URL is not valid base64: {error}") from error
+            raise ValueError(f"the data is not valid base64: {error}") from error
         into.write(data)
         start, rest = end, text[whole:]
         await asyncio.sleep(0)

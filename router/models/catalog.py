@@ -56,6 +56,7 @@ class Catalog:
         current = self.current()
         if revision is None and name not in current and "@" in name:
             name, _, revision = name.rpartition("@")
+        revision = revision and self.roster.unabridged(name, revision)
         entry = current.get(name) if revision is None else self.roster.entries.get((name, revision))
         if entry and entry.state is State.SERVING:
             return entry

@@ -50,15 +50,17 @@ class Loader:
             await self._catalog.open(entry)
         self._catalog.roster.merge(entries)
 
-    def describe(self) -> list[dict[str, Any]]:
-        with suppress(StartupError):  # it is being edited, and a load would say what is wrong
+    def describe(self) -> dict[str, Any]:
+        try:
             models = read_registry(self._settings.registry).items()
-            return [{"name": name, "revisions": list(m.revisions), "default": m.default_label} for name, m in models]
-        return []
+        except StartupError as error:
+            return {"registry": [], "registry_error": str(error)}
+        listed = [{"name": name, "revisions": list(m.revisions), "default": m.default_label} for name, m in models]
+        return {"registry": listed, "registry_error": None}
 
     async def load(self, name: str, label: str | None) -> Course:
         """Closing this before its end takes the load back, unless another client of this router awaits it too."""
-        label, revision = self._look_up(name, label)
+        label, revision = self._look_up(name, self._catalog.roster.unabridged(name, label))
         entry = self._catalog.roster.entries.get((name, label))
         if entry and entry.state is not State.GONE and revision and not _is_as_listed(entry, revision):
             message = f"{name}@{label} was loaded as the registry had it before; unload it, or name a new revision"
@@ -79,6 +81,8 @@ class Loader:
         if latest.state is State.GONE:
             await self._until_gone(latest)
             raise _failure(f"could not load {latest.model}: {latest.error or 'it was unloaded meanwhile'}")
+        await self._check_serves(latest)
+        latest = self._catalog.find(name, label)
         if self._catalog.current()[name] is not latest:
             self._record(latest, State.SERVING)  # which makes it the current one
         total = self._catalog.survey(latest).total
@@ -86,7 +90,7 @@ class Loader:
 
     async def unload(self, name: str, label: str | None) -> Course:
         """This also stops a load, and clears the report of a failed one."""
-        entry = self._catalog.roster.entries.get((name, label or ""))
+        entry = self._catalog.roster.entries.get((name, self._catalog.roster.unabridged(name, label) or ""))
         entry = entry if entry and (entry.state is State.LOADING or entry.error) else self._catalog.find(name, label)
         entry = self._record(replace(entry, error=None), State.GONE)
         yield None
@@ -103,11 +107,20 @@ class Loader:
             if begun and self._catalog.roster.entries[key] == begun:
                 self._catalog.record(replace(begun, state=State.GONE))
 
+    async def _check_serves(self, entry: Entry) -> None:
+        """A revision whose processes have died since its load must not become the current one."""
+        try:
+            await self._fleet.wait_for_team(entry.model, needs_encoder=False)
+        except RequestError as error:
+            raise _failure(f"{entry.model} is loaded, but cannot answer: {error}") from error
+
     def _look_up(self, name: str, label: str | None) -> tuple[str, Revision | None]:
-        """No revision stands for the router's own `--model`."""
+        """No revision stands for the router's own `--model`, or for one that is serving and needs no registry."""
         try:
             registry = read_registry(self._settings.registry)
         except StartupError as error:
+            if label and (name, label) in [entry.key for entry in self._catalog.serving()]:
+                return label, None
             raise _failure(str(error)) from error
         if name in registry and (known := label or registry[name].default_label) in registry[name].revisions:
             return known, registry[name].revisions[known]
@@ -155,7 +168,7 @@ class Loader:
         """Nodes bound this wait with their --drain-timeout-s."""
         while is_anywhere(self._fleet, entry.model):
             if self._catalog.roster.entries[entry.key].state is not State.GONE:
-                raise _failure(f"{entry.model} was loaded again meanwhile")
+                raise RequestError(f"{entry.model} was loaded again meanwhile", status=409, code="cancelled")
             await self._fleet.changed.wait()
 
 

@@ -2,7 +2,7 @@
 
 import os
 import signal
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -15,7 +15,7 @@ from common.node import protocol
 from common.transfer.messages import new_room
 from support import tiny
 from support.cluster import eventually, frozen
-from support.media import picture, user
+from support.media import data_url, image_part, picture, saved, user
 from support.session import session
 
 LONG = {"max_tokens": 1700, "ignore_eos": True}
@@ -137,3 +137,14 @@ def test_a_request_outlives_a_frozen_encoder_and_a_dead_prefill_node(cluster, re
         reference.check(answer.result(), messages, 16)
     all_ready(cluster)
     assert not list(Path("/dev/shm").glob("triptych-*"))
+
+
+def test_a_burst_of_large_images_loses_no_request_and_no_node(cluster):
+    ids, logged = [node["id"] for node in cluster.nodes()], len(cluster.log())
+    burst = [user(image_part(data_url(saved(picture(seed, (5000, 4000)), "JPEG")))) for seed in range(100, 108)]
+    with ThreadPoolExecutor(1) as pool:
+        answers, probes = pool.submit(cluster.chat_at_once, burst, 2), 0
+        while not wait([answers], 0.05).done:
+            probes += cluster.http.get("/ready").raise_for_status().is_success
+    assert len(answers.result()) == 8 and probes > 1
+    assert [node["id"] for node in cluster.nodes()] == ids and "resuming" not in cluster.log()[logged:]

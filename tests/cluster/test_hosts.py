@@ -1,5 +1,7 @@
 """Each role on a host of its own, as pods are: no loopback and no /dev/shm in common."""
 
+import subprocess
+
 import pytest
 
 from support import tiny
@@ -35,6 +37,18 @@ def test_roles_on_separate_hosts_answer_as_the_reference(tiny_vlm, reference, en
             reference.check(completion, messages, 16)
         cluster.settle()
         assert [node["transports"] for node in cluster.nodes()] == [[expected]] * 3
+        assert ["without RDMA" in str(node["fallbacks"]) for node in cluster.nodes()] == [expected == "nixl"] * 3
         assert cluster.count("encode", "features_shm") == 0
         kv_bytes = len(answers[2]["prompt_token_ids"]) // 16 * tiny.KV_BLOCK_BYTES
         assert hosts["decode"].received_bytes() - before > kv_bytes
+
+
+def test_a_full_dev_shm_stops_nothing(tiny_vlm, reference):
+    with network("pod") as hosts, Cluster(tiny_vlm, hosts=dict.fromkeys(("router", *ROLES), hosts["pod"])) as cluster:
+        subprocess.run([*hosts["pod"].prefix, "mount", "-t", "tmpfs", "-o", "size=8k", "shm", "/dev/shm"], check=True)
+        with hosts["pod"].entered():
+            cluster.start_roles([(role, "--dtype", "float32", "--device", "cpu", "--threads", 1) for role in ROLES])
+            reference.check(cluster.chat(user(picture(4))), user(picture(4)), 16)
+            cluster.settle()
+            assert [node["transports"] for node in cluster.nodes()] == [["shm"]] * 3
+        assert "/dev/shm cannot take them" in cluster.log() and not hosts["pod"].segments()

@@ -1,4 +1,6 @@
 import base64
+import select
+import socket
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import quote
@@ -16,6 +18,7 @@ def site():
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
             redirects = {"/moved": "/photo", "/loop": "/loop", "/to-file": "file:///nowhere"}
+            redirects["/elsewhere"] = f"http://127.0.0.2:{server.other.getsockname()[1]}/"
             bodies = {"/photo": server.photo, "/page": b"<html></html>", "/huge": bytes(5 << 20), "/stall": b"x"}
             self.send_response(302 if self.path in redirects else 200 if self.path in bodies else 404)
             self.send_header("Location", redirects.get(self.path, ""))
@@ -27,7 +30,10 @@ def site():
         def log_message(self, *_):
             pass
 
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+    with (
+        ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server,
+        socket.create_server(("127.0.0.2", 0)) as server.other,
+    ):
         server.url, server.photo = f"http://127.0.0.1:{server.server_port}", b""
         threading.Thread(target=server.serve_forever).start()
         yield server
@@ -39,6 +45,14 @@ def test_a_url_is_read_again_each_time(cluster, site):
     for seed in (70, 71):
         site.photo = saved(picture(seed))
         assert cluster.tokens(user(image_part(f"{site.url}/moved"))) == cluster.tokens(user(picture(seed)))
+
+
+def test_a_private_address_is_not_dialled_even_after_a_redirect(cluster, site):
+    port = site.other.getsockname()[1]
+    hosts = ("127.0.0.2", "2130706434", "0x7f.2", "[::ffff:127.0.0.2]")
+    for url in (f"{site.url}/elsewhere", *(f"http://{host}:{port}/" for host in hosts)):
+        assert "--media-networks" in cluster.post(user(image_part(url))).json()["error"]["message"]
+    assert select.select([site.other], [], [], 0)[0] == []
 
 
 def test_a_wrong_type_and_wrapped_base64_are_read_as_the_clean_file(cluster):

@@ -117,6 +117,10 @@ def test_a_cluster_that_starts_from_its_registry_changes_revision_without_failin
         assert refused.returncode == 1 and "not in the registry" in refused.stderr
         path.write_text(path.read_text().replace('/v2"', '/v1"'))
         assert "name a new revision" in models(cluster, "load", "poet@v2").stderr
+        path.write_text(path.read_text() + "sorce = 1")
+        listed = models(cluster, "list")
+        assert listed.returncode == 1 and "sorce" in listed.stderr and "serving" in listed.stdout
+        call(cluster, "load_model", "poet", "v2")
         everyone = psutil.Process(cluster.processes[0].pid).children(recursive=True)
     eventually(lambda: all(map(is_gone, everyone)))
 
@@ -134,10 +138,16 @@ def test_a_load_that_fails_leaves_the_fleet_as_it_was(configure, tiny_vlm):
         for revision in ("huge", "broken"):
             call(cluster, "unload_model", "poet", revision)
         assert [model.state for model in call(cluster, "describe_fleet").models] == ["serving"]
+        short = f"{cluster.model}@{cluster.node('decode')['models'][0]['revision'][:12]}"
+        assert cluster.tokens(HELLO, model=short) == before
         with pytest.raises(TriptychError, match="no encode node"):
             call(cluster, "load_model", "eyes")
         assert [model.id for model in cluster.openai.models.list()] == [cluster.model]
         assert not [child for node in cluster.nodes() for child in psutil.Process(node["pid"]).children()]
+        os.kill(cluster.node("decode")["pid"], signal.SIGKILL)
+        eventually(lambda: not cluster.nodes("decode"))
+        with pytest.raises(TriptychError, match="cannot answer: no decode node"):
+            call(cluster, "load_model", cluster.model)
 
 
 def test_routers_and_restarted_nodes_agree_and_an_unload_drains(configure, tiny_vlm, reference, engine):

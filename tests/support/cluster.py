@@ -188,7 +188,7 @@ class Cluster:
         with socket.create_connection(("127.0.0.1", self.port)) as client:
             head = f"POST /v1/chat/completions HTTP/1.1\r\nHost: test\r\nContent-Length: {len(body)}\r\n\r\n"
             client.sendall(head.encode() + body)
-            yield
+            yield client
 
     def _wait(self, condition):
         def holds():

@@ -28,7 +28,7 @@ class Session:
 
     def receive(self):
         deadline_s = time.monotonic() + _PATIENCE_S
-        while isinstance(reply := protocol.read_message(self._socket.recv()), protocol.Ping):
+        while isinstance(reply := protocol.read_message(self._socket.recv_multipart()[0]), protocol.Ping):
             assert time.monotonic() < deadline_s, "the node sent only heartbeats"
             self.send(reply)
         return reply
@@ -36,7 +36,7 @@ class Session:
     def poll(self, patience_s):
         """The next message but for heartbeats, or None."""
         while self._socket.poll(1000 * patience_s):
-            if not isinstance(reply := protocol.read_message(self._socket.recv()), protocol.Ping):
+            if not isinstance(reply := protocol.read_message(self._socket.recv_multipart()[0]), protocol.Ping):
                 return reply
             self.send(reply)
         return None

@@ -47,11 +47,11 @@ def test_a_pace_is_interpolated_and_recovers_from_a_busy_spell():
     meter.record(1, 0.01)
     meter.record(9, 0.05)
     assert [seconds(meter.pace, size) for size in (5, 18)] == pytest.approx([0.03, 0.1])
-    for _ in range(10):
+    for _ in range(1000):
         meter.record(1, 0.1)
     assert seconds(meter.pace, 1) > 0.05
     meter.rest()
-    assert seconds(meter.pace, 1) < 0.015
+    assert seconds(meter.pace, 1) == pytest.approx(0.015)
 
 
 @pytest.mark.parametrize("seed", range(10))

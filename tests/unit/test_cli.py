@@ -53,3 +53,13 @@ def test_the_manual_lists_every_flag():
     manual = (Path(__file__).parents[2] / "docs/operating.md").read_text()
     flags = {flag(name) for name in UpSettings.model_fields | RouterSettings.model_fields}
     assert flags - set(re.findall(r"--[a-z-]+", manual)) == set()
+
+
+def test_a_node_listens_beyond_loopback_only_with_a_secret_or_when_told():
+    assert "--allow-insecure" in refusal("decode", "--host", "0.0.0.0", "--model", "")
+    with pytest.raises(StartupError, match=r"--cluster-secret: .* 16") as caught:
+        load_settings(UpSettings, {"cluster_secret": "hunter2"}, None)
+    assert "hunter2" not in str(caught.value)
+    flags = {"cluster_secret": "as an editor saves it\n", "media_networks": ["10.0.0.1/8", "::1"]}
+    settings = load_settings(UpSettings, flags, None)
+    assert (settings.cluster_secret, settings.media_networks) == ("as an editor saves it", "10.0.0.0/8,::1/128")

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from common.kernels.copy import host_copier
 from common.transfer import segments
 from common.transfer.arena import create_arena, map_arena
-from common.transfer.messages import ArenaHandle
+from common.transfer.messages import ArenaHandle, CudaHandle
 from common.wire import ShmTensorHandle, Tensor
 
 TENSOR = Tensor("uint8", [2, 2], b"abcd")
@@ -40,6 +40,21 @@ def test_handles_cannot_name_other_files(tmp_path):
     with other.open("rb") as file, pytest.raises(OSError, match="does not name"):
         map_arena(ArenaHandle(os.getpid(), file.fileno(), "token"))
     assert other.exists()
+
+
+@pytest.mark.parametrize("plant", [Path.symlink_to, lambda path, _: os.mkfifo(path)], ids=["link", "pipe"])
+def test_what_another_user_could_plant_under_a_segments_name_is_not_read(tmp_path, plant):
+    (other := tmp_path / "other").write_bytes(b"abcd")
+    plant(path := Path(f"/dev/shm/triptych-1-{os.urandom(8).hex()}"), other)
+    with pytest.raises((ValueError, OSError), match=r"does not name|symbolic links"):
+        segments.take(ShmTensorHandle(path.name, [4], "uint8"))
+
+
+@pytest.mark.parametrize(("name", "offset"), [(b"/postgres", 0), (b"/torch_1_2_3", 10**6)])
+def test_a_cuda_handle_names_only_a_counter_of_torch(name, offset):
+    CudaHandle("gpu", b"", 1, 0, b"/torch_1_2_3", 0, b"", False)
+    with pytest.raises(ValueError, match="does not name"):
+        CudaHandle("gpu", b"", 1, 0, name, offset, b"", False)
 
 
 def test_an_arena_is_shared_and_read_only():

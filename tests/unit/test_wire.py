@@ -1,4 +1,7 @@
 import json
+import os
+import random
+from contextlib import suppress
 from pathlib import Path
 
 import msgpack
@@ -9,6 +12,7 @@ from hypothesis import strategies as st
 
 from common import wire
 from common.wire import EncodeRequest, Modality, MultimodalDataItem, MultimodalInputs, Tensor, WireError
+from support.mutation import mutated
 
 CASES = json.loads(Path(__file__).with_name("wire_vectors.json").read_text())["cases"]
 
@@ -135,3 +139,12 @@ def test_a_damaged_message_is_refused_or_valid(request, data):
     except WireError:
         return
     assert wire.decode(wire.encode(decoded), EncodeRequest) == decoded
+
+
+@pytest.mark.parametrize("case", [case for case in CASES if case["type"] != "Tensor"], ids=lambda case: case["name"])
+def test_a_message_with_changed_fields_is_refused_or_valid(case):
+    rng, kind, (first, *rest) = random.Random(0), getattr(wire, case["type"]), map(bytes.fromhex, case["frames"])
+    for _ in range(int(os.environ.get("FUZZ_ROUNDS", 12)) * 20):
+        with suppress(WireError):
+            decoded = wire.decode([mutated(first, rng), *rest], kind)
+            assert wire.encode(wire.decode(wire.encode(decoded), kind)) == wire.encode(decoded)
