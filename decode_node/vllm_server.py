@@ -94,7 +94,7 @@ class VllmDecodeServer(VllmServer):
         except msgspec.DecodeError as error:
             raise ValueError(f"the KV ticket is not from a vllm engine: {error}") from error
         work.check_room(handoff.room)
-        handoff.connector["remote_host"] = work.source.host  # vLLM on prefill knows only the address that it listens on
+        handoff.check(len(work.token_ids), self.engine.block_sizes)
         self.inbox.pull(handoff.room, Destination(None, [], partial(self._room_closed, work.attempt)))
         self._requests[work.attempt] = _Request(work, handoff)
         self.holdings.take(work.claim)
@@ -107,7 +107,8 @@ class VllmDecodeServer(VllmServer):
         if not work.sampling.finish_reason(token, request.next_index):
             positions = np.tile(np.arange(len(token_ids)) + work.position_delta, (3, 1))  # only the last is used
             max_tokens = work.sampling.max_tokens - request.next_index
-            job = Job(work, token_ids, max_tokens, request.handoff.places, positions, request.handoff.connector)
+            connector = request.handoff.connector.as_parameters(work.source.host)
+            job = Job(work, token_ids, max_tokens, request.handoff.places, positions, connector)
             self.command(partial(self.engine.add, job))
 
     def _room_closed(self, attempt: int, failure: str | None) -> None:

@@ -18,7 +18,7 @@ from common.scheduling.claim import by_priority
 from common.scheduling.line import Line
 from common.transfer.embeddings import pool_pages
 from common.transfer.messages import Transport
-from common.vllm_engine.job import Handoff, Job, Place, Report
+from common.vllm_engine.job import Handoff, Job, Place, Remote, Report
 from common.vllm_engine.rank_messages import RankSetup
 from common.vllm_engine.server import VllmServer
 from prefill_node.inputs import Media, read_media
@@ -170,7 +170,7 @@ class VllmPrefillServer(VllmServer):
         self._free_pages(request)
         self.counters["tokens_cached"] += cached_tokens
         if work.kv and connector:
-            ticket = msgspec.msgpack.encode(Handoff(work.kv, request.places, connector))
+            ticket = msgspec.msgpack.encode(Handoff(work.kv, request.places, msgspec.convert(connector, Remote)))
             self._rooms.offer(work, [], last=True)
         self.reply(Admitted(work.attempt, cached_tokens, ticket))
         self.emit([(work.attempt, len(work.token_ids) - work.prompt_tokens, token, logprobs)])

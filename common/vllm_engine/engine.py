@@ -20,6 +20,7 @@ from vllm.multimodal.inputs import (
 from vllm.v1.engine import EngineCoreRequest, FinishReason
 from vllm.v1.engine.core import EngineCore
 from vllm.v1.executor import Executor
+from vllm.v1.kv_cache_interface import FullAttentionSpec
 
 from common.engine.sampling_params import Logprobs, SamplingParams
 from common.models.identity import ModelId
@@ -47,7 +48,10 @@ class VllmEngine:
         self._scheduler = self._core.scheduler
         self._pool = self._scheduler.kv_cache_manager.block_pool
         self._is_decode: bool = config.kv_transfer_config.is_kv_consumer
+        self._refused: list[int] = []
         self.blocks: int = self._pool.get_num_free_blocks()
+        specs = [group.kv_cache_spec for group in self._scheduler.kv_cache_config.kv_cache_groups]
+        self.block_sizes = [spec.block_size if type(spec) is FullAttentionSpec else None for spec in specs]
         self.vocabulary: int = config.model_config.get_vocab_size()
         self.kv_tokens: int = self.blocks * config.cache_config.block_size
         self.max_tokens: int = min(config.model_config.max_model_len, self.kv_tokens)
@@ -72,6 +76,9 @@ class VllmEngine:
 
     def add(self, job: Job) -> None:
         request_id = str(job.work.attempt)
+        if request_id in self._scheduler.requests:  # an ended attempt of this number still holds blocks
+            self._refused.append(job.work.attempt)
+            return
         request = EngineCoreRequest(
             request_id=request_id,
             prompt_token_ids=job.token_ids,
@@ -106,7 +113,8 @@ class VllmEngine:
         self._scheduler.pages.pop(request_id, None)
 
     def step(self, least: Priority) -> Report:
-        report = self._scheduler.report = Report()
+        report = self._scheduler.report = Report(failed=self._refused)
+        self._refused = []
         self._scheduler.order.least = least
         outputs, has_run = self._core.step_fn()
         self._core.post_step(has_run)

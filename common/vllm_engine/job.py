@@ -1,7 +1,7 @@
 """What a node and its vLLM engine tell each other. This module does not import vLLM."""
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Annotated, Any, Literal
 
 import msgspec
 import numpy as np
@@ -12,6 +12,8 @@ from common.node.protocol import Generation
 from common.scheduling.claim import Priority
 from common.transfer.messages import Ticket
 
+_Count = Annotated[int, msgspec.Meta(ge=0, lt=2**31)]
+
 
 class Place(msgspec.Struct, frozen=True, array_like=True):
     """A piece in a prompt. vLLM's prefix cache trusts `key`, so it covers the content and the positions."""
@@ -21,12 +23,41 @@ class Place(msgspec.Struct, frozen=True, array_like=True):
     stop: int
 
 
+class Remote(msgspec.Struct):
+    """Where the KV lies, in the words of vLLM's NixlConnector. That takes them on trust, and a wrong one ends it."""
+
+    remote_block_ids: list[Annotated[list[_Count], msgspec.Meta(min_length=1)]]
+    remote_engine_id: Annotated[str, msgspec.Meta(min_length=1)]
+    remote_request_id: Annotated[str, msgspec.Meta(pattern=r"^[0-9]+$")]
+    remote_port: Annotated[int, msgspec.Meta(ge=1, le=65_535)]
+    remote_num_tokens: _Count
+    tp_size: Annotated[int, msgspec.Meta(ge=1, le=1024)]
+    dcp_size: Annotated[int, msgspec.Meta(ge=1, le=1024)]
+    pp_size: Literal[1]
+    transfer_mode: Literal["pull"]
+
+    def as_parameters(self, host: str) -> dict[str, Any]:
+        return msgspec.structs.asdict(self) | {"remote_host": host, "do_remote_prefill": True}
+
+
 class Handoff(msgspec.Struct):
     """The ticket from prefill to decode. With bare token ids, decode's cache would take one image for another."""
 
     room: Ticket
     places: list[Place]
-    connector: dict[str, Any]
+    connector: Remote
+
+    def check(self, tokens: int, block_sizes: list[int | None]) -> None:
+        """`block_sizes` has one for each group of layers, or None where only a window of the KV is kept."""
+        edges = [0, *(edge for place in self.places for edge in (place.start, place.stop)), tokens]
+        if edges != sorted(edges) or any(place.start == place.stop for place in self.places):
+            raise ValueError("the KV ticket's media does not lie in order inside the prompt")
+        groups = self.connector.remote_block_ids
+        is_whole = (
+            not size or len(group) == -(-tokens // size) for group, size in zip(groups, block_sizes, strict=False)
+        )
+        if self.connector.remote_num_tokens != tokens or len(groups) != len(block_sizes) or not all(is_whole):
+            raise ValueError(f"the KV ticket is not for a prompt of {tokens} tokens")
 
 
 @dataclass

@@ -94,6 +94,10 @@ class HandoffScheduler(Scheduler):
         return bool(super()._handle_blocked_waiting_request(request))
 
     def _update_from_kv_xfer_finished(self, output: Any) -> None:
+        # A peer names what it has read, and vLLM asserts that this is a finished prompt.
+        output.finished_sending = {
+            id_ for id_ in output.finished_sending or () if id_ in self.requests and self.requests[id_].is_finished()
+        }
         super()._update_from_kv_xfer_finished(output)
         arrived = self.finished_recving_kv_req_ids & set(output.finished_recving or ())
         self.report.received += map(int, arrived - self.failed_recving_kv_req_ids)

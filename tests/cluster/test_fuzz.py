@@ -2,6 +2,7 @@
 
 import os
 import random
+from collections import deque
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
@@ -28,14 +29,15 @@ TARGETS = ["offer", "features", "prefill", "inputs", "decode", "ticket", "start"
 class Rogue:
     """Plays a router's part in one request, with one of its messages changed."""
 
-    def __init__(self, cluster, stack):
+    def __init__(self, cluster, stack, patience_s):
         self.nodes = {role: cluster.node(role) for role in ROLES}
         self.links = {role: stack.enter_context(session(node)) for role, node in self.nodes.items()}
-        self.failures, self._attempt = [], 0
+        self._changed = deque(maxlen=3)
+        self.failures, self._attempt, self._patience_s = [], new_room() // 2, patience_s
 
     def play(self, rng, target, change):
         self._attempt += 1
-        self._target, self._change, self._attempts = target, change, {self._attempt}
+        self._target, self._mutate, self._attempts = target, change, {self._attempt}
         attempt, model = self._attempt, self.links["prefill"].model
         piece, kv = (Ticket(*Address.parse(self.nodes[role]["address"]), new_room()) for role in ROLES[:2])
         self._ports = {piece.bootstrap_port, kv.bootstrap_port}
@@ -55,47 +57,53 @@ class Rogue:
         room = kv.bootstrap_room
         if target == "room":
             self._send("prefill", room=rng.choice([Ask(room), Ack(room), Fail(room, ""), Part(room, [0], True)]))
-        replies = {type(reply): reply for reply in self._gather("prefill")}
-        if protocol.Admitted in replies:
+        replies = {type(reply): reply for reply in self._gather("prefill", self._patience_s)}
+        if protocol.Admitted in replies and protocol.Failed not in replies:
             ticket = replies[protocol.Admitted].ticket
             self._ports.add(msgpack.unpackb(ticket).get("connector", {}).get("remote_port") if ticket != b"\xc0" else 0)
-            ticket = change(ticket, self._ports) if target == "ticket" else ticket
+            ticket = self._change(ticket) if target == "ticket" else ticket
             self._send(
                 "decode", decode=protocol.Decode(*common, ticket, 0, Address(kv.bootstrap_host, kv.bootstrap_port))
             )
             self._send("decode", start=protocol.Start(attempt, 7))
-            self._gather("decode")
+            self._gather("decode", self._patience_s)
         for role, link in self.links.items():
             for each in self._attempts:
                 link.send(protocol.Cancel(each))
             self._gather(role, patience_s=0)
 
+    def _change(self, frame):
+        frame = self._mutate(frame, self._ports)
+        self._changed.append(msgpack.unpackb(frame, strict_map_key=False))
+        return frame
+
     def _send(self, role, **messages):
         frames = []
         for name, message in messages.items():
             first, *rest = wire.encode(message)
-            frames += [self._change(first, self._ports) if name == self._target else first, *rest]
+            frames += [self._change(first) if name == self._target else first, *rest]
         try:
             self._attempts.add(getattr(protocol.read_message(frames[0]), "attempt", self._attempt))
         except wire.WireError:
             return  # it would only end the session
         self.links[role].send(*frames)
 
-    def _gather(self, role, patience_s=0.15):
+    def _gather(self, role, patience_s):
+        """A changed message may rightly get no answer."""
         replies = []
         while reply := self.links[role].poll(patience_s):
-            assert not isinstance(reply, protocol.Reset), reply
+            assert not isinstance(reply, protocol.Reset), f"{role} has ended, after {self._changed}"
             replies.append(reply)
             self.failures += [reply] if isinstance(reply, protocol.Failed) else []
             patience_s *= not isinstance(reply, protocol.Failed | protocol.Tokens)
         return replies
 
 
-def under_attack(cluster, reference, plays):
+def under_attack(cluster, reference, plays, patience_s=0.15):
     """Returns the failures that the rogue was told of."""
     ids, logged, messages = [node["id"] for node in cluster.nodes()], len(cluster.log()), user(picture(60), "Honest")
     with ExitStack() as stack, ThreadPoolExecutor(1) as pool:
-        rogue, answers = Rogue(cluster, stack), []
+        rogue, answers = Rogue(cluster, stack, patience_s), []
         for play in plays:
             if not answers or answers[-1].done():
                 answers.append(pool.submit(cluster.chat, messages, 16))
@@ -129,12 +137,27 @@ def setting(*path):
     return change
 
 
+def check_refusal(cluster, reference, target, change, cause):
+    failures = under_attack(cluster, reference, [(random.Random(cause), target, change)], patience_s=60)
+    assert any(cause in failure.reason for failure in failures), failures
+
+
+def test_a_message_cannot_send_a_node_to_a_name_or_to_another_node(cluster, reference):
+    check_refusal(cluster, reference, "inputs", setting(0, 0, 9, "bootstrap_host", "localhost"), "IPv6 address")
+    path = ["room"] * (cluster.engine == "vllm")
+    change = setting(*path, "bootstrap_port", Address.parse(cluster.node("encode")["address"]).port)
+    check_refusal(cluster, reference, "ticket", change, "not its prefill node's")
+
+
+@pytest.mark.parametrize("engine", [pytest.param("vllm", marks=pytest.mark.vllm)], indirect=True)
 @pytest.mark.parametrize(
-    ("target", "change", "cause"),
+    ("path", "cause"),
     [
-        ("inputs", setting(0, 0, 9, "bootstrap_host", "localhost"), "address"),
+        (("connector", "remote_block_ids", []), "not for a prompt"),
+        (("connector", "remote_block_ids", [[1] * 9]), "not for a prompt"),
+        (("connector", "tp_size", 0), "tp_size"),
+        (("places", 0, 2, 99), "inside the prompt"),
     ],
 )
-def test_findings(cluster, reference, target, change, cause):
-    failures = under_attack(cluster, reference, [(random.Random(cause), target, change)])
-    assert any(cause in failure.reason for failure in failures), failures
+def test_a_ticket_that_would_crash_vllm_is_refused(cluster, reference, path, cause):
+    check_refusal(cluster, reference, "ticket", setting(*path), cause)
