@@ -226,8 +226,8 @@ class Attempt:
         self._used.add(node)
         node.attempts[self._id] = self
         node.send(work, frames or ())
-        if node.lost:  # since it was chosen
-            self.on_lost(node, node.lost)
+        if node.lost and node in self._assigned:  # since it was chosen, so this request is not the cause
+            self.end(InterruptedAttemptError(f"{node} {node.lost}", []))
 
 
 def _place(team: Team, prompt: Prompt, has_decode: bool) -> tuple[Node, Node | None, list[Node]]:

@@ -10,7 +10,12 @@ from router.fleet import Fleet
 
 log = logging.getLogger(__name__)
 
-_LAST_WORDS_S = 1
+_LAST_WORDS_S = 0.3
+
+
+def cut_short() -> RequestError:
+    message = "the router has shut down before this request ended, at a signal or after its --drain-timeout-s"
+    return RequestError(message, status=503, code="draining")
 
 
 class Drain:
@@ -18,7 +23,7 @@ class Drain:
         self.has_begun = False
         self._fleet = fleet
         self._timeout_s = timeout_s
-        self._open = 0
+        self._open: set[asyncio.Future[None]] = set()
         self._is_idle = asyncio.Event()
         self._is_idle.set()
 
@@ -27,23 +32,26 @@ class Drain:
             raise RequestError("this router is shutting down", status=503, code="draining")
 
     @contextmanager
-    def holding(self) -> Iterator[None]:
-        """Around a request, until its last byte is written."""
-        self._open += 1
+    def holding(self) -> Iterator[asyncio.Future[None]]:
+        """Around a request, until its last byte is written. The future is done when it must give up."""
+        self._open.add(is_over := asyncio.get_running_loop().create_future())
         self._is_idle.clear()
         try:
-            yield
+            yield is_over
         finally:
-            self._open -= 1
+            self._open.remove(is_over)
             if not self._open:
                 self._is_idle.set()
 
-    async def run(self) -> None:
-        log.info("draining %d requests", self._open)
+    async def run(self, at_once: bool) -> None:
         self.has_begun = True
-        await self._wait(self._timeout_s)
-        message = "the router has shut down, and its --drain-timeout-s ran out before this request ended"
-        self._fleet.end_attempts(RequestError(message, status=503, code="draining"))
+        if not at_once:
+            log.info("draining %d requests", len(self._open))
+            await self._wait(self._timeout_s)
+        self._fleet.close(cut_short())  # which streams pass on as their last event
+        await self._wait(_LAST_WORDS_S)
+        for is_over in self._open:
+            is_over.cancel()
         await self._wait(_LAST_WORDS_S)
 
     async def _wait(self, timeout_s: float) -> None:

@@ -46,6 +46,7 @@ class Team:
 class Fleet:
     def __init__(self, names: list[Address], node_wait_s: float, trust: Trust = ANYBODY) -> None:
         self._trust = trust
+        self._closed: RequestError | None = None
         self._refusing: set[Address] = set()
         self._resolved: dict[Address, set[Address]] = {name: set() for name in names}
         self._node_wait_s = node_wait_s
@@ -80,7 +81,10 @@ class Fleet:
             for node in hushed:
                 node.hush(-1)
 
-    def end_attempts(self, cause: Exception) -> None:
+    def close(self, cause: RequestError) -> None:
+        """End every attempt, and every wait for nodes."""
+        self._closed = cause
+        self.note_change()
         for attempt in {attempt for node in self._nodes.values() for attempt in node.attempts.values()}:
             attempt.end(cause)
 
@@ -101,10 +105,12 @@ class Fleet:
     async def wait_for_team(self, model: ModelId, needs_encoder: bool) -> Team:
         with suppress(TimeoutError):
             async with asyncio.timeout(self._node_wait_s):
-                while True:
+                while not self._closed:
                     with suppress(RequestError):
                         return self.team(model, needs_encoder)
                     await self.changed.wait()
+        if self._closed:
+            raise self._closed
         return self.team(model, needs_encoder)
 
     def _serving(self, model: ModelId) -> list[tuple[Node, HostedModel]]:

@@ -3,7 +3,6 @@
 from collections import Counter
 from collections.abc import Sequence
 
-from common.node.link import CLOSED
 from common.node.protocol import Role
 from router.errors import RequestError
 from router.fleet import Team
@@ -35,7 +34,7 @@ class Retries:
         if any(node.lost and node.is_draining for node in suspects):
             return
         self.suspicions.update(node.status.id for node in suspects)
-        self._dead |= {node.status.id: node.status.role for node in suspects if node.lost == CLOSED}
+        self._dead |= {node.status.id: node.status.role for node in suspects if node.lost}
         self._in_a_row, self._in_all = self._in_a_row + 1, self._in_all + 1
         if self._in_a_row >= _MAX_IN_A_ROW or self._in_all >= _MAX_IN_ALL:
             message = f"the request failed {self._in_all} times; last: {reason}"
@@ -46,5 +45,7 @@ class Retries:
         deaths = Counter(role for id_, role in self._dead.items() if id_ not in team.nodes[role])  # else it is back
         for role, count in deaths.items():
             if count >= _MAX_DEATHS - (len(team.nodes[role]) == 1):
-                message = f"{count} {role} nodes in a row died while they ran this request, so it is not tried again"
+                message = (
+                    f"{count} {role} nodes in a row died or froze while they ran this request, so it is not tried again"
+                )
                 raise RequestError(message, status=503, code="crashes_nodes")

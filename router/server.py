@@ -30,7 +30,7 @@ _DAY_S = 86_400
 
 
 class _Server(uvicorn.Server):
-    """uvicorn's own shutdown would close every WebSocket at once. It follows the drain, or a second signal."""
+    """uvicorn's own shutdown would close every WebSocket at once. It follows the drain."""
 
     def __init__(self, config: uvicorn.Config, drain: Drain) -> None:
         super().__init__(config)
@@ -38,13 +38,10 @@ class _Server(uvicorn.Server):
         self._loop = asyncio.get_running_loop()
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
-        if sig == signal.SIGTERM and not self._drain.has_begun:
-            asyncio.run_coroutine_threadsafe(self._leave(), self._loop)
-        else:
-            super().handle_exit(sig, frame)
+        asyncio.run_coroutine_threadsafe(self._leave(sig), self._loop)
 
-    async def _leave(self) -> None:
-        await self._drain.run()
+    async def _leave(self, sig: int) -> None:
+        await self._drain.run(at_once=sig != signal.SIGTERM or self._drain.has_begun)
         self.should_exit = True
 
 

@@ -1,5 +1,6 @@
 """Settings of `triptych router`."""
 
+import re
 from pathlib import Path
 from typing import Annotated
 
@@ -7,7 +8,9 @@ from pydantic import ByteSize, Field, field_validator
 from pydantic_settings import NoDecode
 
 from common.node.address import Address
-from common.node.settings import Listing, Networks, Settings
+from common.node.settings import Listing, Networks, Settings, listed
+
+_HOST = re.compile(r"[\w*-]+(\.[\w*-]+)*\.?|([0-9a-fA-F]*:){2,}[0-9a-fA-F]*")
 
 
 class ServingSettings(Settings):
@@ -45,6 +48,14 @@ class ServingSettings(Settings):
         600, gt=0, description="Time that a request may go without a token, or a client without reading."
     )
     load_timeout_s: float = Field(3600, gt=0, description="Time that loading a model may take, with its download.")
+
+    @field_validator("media_hosts")
+    @classmethod
+    def _check_hosts(cls, value: str) -> str:
+        for host in listed(value):
+            if not _HOST.fullmatch(host):
+                raise ValueError(f"{host!r} is not a host such as example.com or *.example.com, without a port")
+        return ",".join(host.rstrip(".").encode("idna").decode().lower() for host in listed(value))
 
 
 class RouterSettings(ServingSettings):

@@ -108,11 +108,19 @@ def launch(settings: UpSettings) -> None:
                 process.keep_alive()
     except KeyboardInterrupt as interrupt:
         if processes and interrupt.args == (signal.SIGTERM,):
-            with suppress(KeyboardInterrupt, subprocess.TimeoutExpired):  # a second signal cuts the drain short
-                processes[0].popen.terminate()
-                processes[0].popen.wait(settings.drain_timeout_s + _STOP_GRACE_S)
+            with suppress(KeyboardInterrupt):  # a second signal cuts the drain short
+                _drain(processes, settings.drain_timeout_s + _STOP_GRACE_S)
     finally:
         _stop(processes)
+
+
+def _drain(processes: list[_Process], timeout_s: float) -> None:
+    (router, *nodes), deadline_s = processes, time.monotonic() + timeout_s
+    router.popen.terminate()
+    while router.popen.poll() is None and time.monotonic() < deadline_s:
+        time.sleep(_POLL_S)
+        for node in nodes:
+            node.keep_alive()
 
 
 def _interrupt(number: int, _: object) -> None:

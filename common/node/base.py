@@ -65,6 +65,7 @@ class BaseNode:
                 while idle_checks < _IDLE_CHECKS:  # work may still be on its way here, and tokens on their way out
                     await asyncio.sleep(_DRAIN_POLL_S)
                     idle_checks = idle_checks + 1 if self._is_idle() else 0
+        self._host.guests.send_signal(signal.SIGKILL)  # a frozen one would not notice that we have gone
 
     async def serve(self) -> None:
         self._host.begin(None)

@@ -69,10 +69,10 @@ class Guests:
             elif model not in draining:
                 os.kill(guest.pid, signal.SIGKILL)
 
-    def terminate(self) -> None:
+    def send_signal(self, number: int) -> None:
         for guest in self.by_model.values():
             if guest.pid:
-                os.kill(guest.pid, signal.SIGTERM)
+                os.kill(guest.pid, number)
 
     def _start(self, guest: Guest) -> None:
         entry, name = guest.entry, self._environment.get(LAUNCHER_VARIABLE, self._role)

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import os
+import signal
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -57,7 +58,7 @@ class Host:
 
     def dismiss_guests(self) -> None:
         self._is_leaving = True
-        self.guests.terminate()
+        self.guests.send_signal(signal.SIGTERM)
 
     def _tend(self) -> None:
         asyncio.get_running_loop().call_later(_TEND_PERIOD_S, self._tend)

@@ -15,7 +15,6 @@ from common.wire import Frame, WireError
 # Beats are counted rather than timed, so that a stall of our own does not condemn the node.
 _MAX_SILENT_BEATS = 8
 
-CLOSED = "closed the connection"
 REFUSED = "hung up without an answer: is it a node, with the same --cluster-secret?"
 
 
@@ -61,7 +60,7 @@ class Link:
             self._channel.close()
 
     def _on_closed(self, _: list[memoryview]) -> None:
-        self._lose(CLOSED if self._has_heard else REFUSED)
+        self._lose("closed the connection" if self._has_heard else REFUSED)
 
     def _receive(self, frames: list[memoryview]) -> None:
         self._silent_beats, self._has_heard = 0, True

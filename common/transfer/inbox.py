@@ -10,7 +10,7 @@ from common.node.address import Address
 from common.node.link import Link
 from common.node.protocol import Message
 from common.node.trust import ANYBODY, Trust
-from common.transfer.consumer import Consumer
+from common.transfer.consumer import Consumer, Send
 from common.transfer.device import Copy
 from common.transfer.messages import Ask, Part, RoomMessage, Ticket
 from common.transfer.pages import Pages
@@ -34,7 +34,6 @@ class Destination:
 
 @dataclass
 class _Source:
-    link: Link
     consumer: Consumer
     reader: Reader
 
@@ -67,9 +66,8 @@ class Inbox:
         if room in self._pulls:
             raise ValueError(f"room {room} is in use")
         if address not in self._sources:
-            self._trust.check_peer(address.host)
-            link = Link(address, partial(self._receive, address), partial(self._lose, address), trust=self._trust)
-            self._sources[address] = _Source(link, Consumer(link.send, self._close_later), Reader(self._transports))
+            send = self._dial(address)
+            self._sources[address] = _Source(Consumer(send, self._close_later), Reader(self._transports))
         source = self._sources[address]
         self._pulls[room] = _Pull(room, source, destination)
         copies = 0 if destination.pool else 1
@@ -83,6 +81,15 @@ class Inbox:
         if (pull := self._pulls.get(room)) and not pull.is_over:
             pull.source.consumer.leave(room, reason)
             self._end(pull)
+
+    def _dial(self, address: Address) -> Send:
+        """An address that may not be dialled fails like one that cannot be reached, so the router tries other nodes."""
+        try:
+            self._trust.check_peer(address.host)
+        except ValueError as error:
+            self._loop.call_soon(self._lose, address, f"was not dialled: {error}")
+            return lambda _: None
+        return Link(address, partial(self._receive, address), partial(self._lose, address), trust=self._trust).send
 
     def _receive(self, address: Address, message: Message, frames: list[memoryview]) -> None:
         if isinstance(message, RoomMessage):

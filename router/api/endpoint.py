@@ -2,16 +2,18 @@
 
 import asyncio
 from abc import ABC, abstractmethod
+from collections.abc import Awaitable
 from contextlib import ExitStack, suppress
 from typing import Any, ClassVar, Generic, TypeVar
 
 import msgspec
 from pydantic import BaseModel
 from starlette.requests import ClientDisconnect, Request
-from starlette.types import Receive, Scope, Send
+from starlette.types import Message, Receive, Scope, Send
 
 from router.api.admission import Admission
 from router.api.errors import error_response
+from router.drain import cut_short
 from router.errors import RequestError
 from router.service import Service
 
@@ -37,21 +39,29 @@ class Endpoint(ABC, Generic[Body]):
         """Is cancelled when the client leaves."""
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        request = Request(scope, receive)
+        request, has_replied = Request(scope, receive), False
+
+        def reply(message: Message) -> Awaitable[None]:
+            nonlocal has_replied
+            has_replied = True
+            return send(message)
+
         try:
             self.service.drain.check()
-            with self.service.drain.holding(), ExitStack() as held:
+            with self.service.drain.holding() as is_over, ExitStack() as held:
                 with self.admission.place(request.state.caller.claim(None)):
                     body = await self.read(request, held)
-                work = asyncio.create_task(self.answer(body, request, send))
+                work = asyncio.create_task(self.answer(body, request, reply))
                 disconnect = asyncio.create_task(_disconnected(receive))
                 try:
-                    await asyncio.wait([work, disconnect], return_when=asyncio.FIRST_COMPLETED)
+                    await asyncio.wait([work, disconnect, is_over], return_when=asyncio.FIRST_COMPLETED)
                 finally:
                     disconnect.cancel()
                     work.cancel()
                 with suppress(asyncio.CancelledError):
                     await work
+                if is_over.done() and not has_replied:
+                    raise cut_short()
         except ClientDisconnect:
             pass
         except Exception as error:

@@ -14,7 +14,7 @@ class Destinations:
     """The checks raise ValueError. They do not tell the client what a name resolves to."""
 
     def __init__(self, hosts: str, networks: str) -> None:
-        self._hosts = [host.rstrip(".").encode("idna").decode().lower() for host in listed(hosts)]
+        self._hosts = listed(hosts)
         self._networks = [ip_network(network) for network in listed(networks)]
 
     def check_host(self, host: str) -> None:

@@ -8,7 +8,7 @@ import psutil
 import pytest
 
 from support.cluster import Cluster, eventually, frozen
-from support.media import picture, user
+from support.media import image_part, picture, user
 from triptych.client import Client, Sampling, TriptychError
 
 HELLO = user("Hello")
@@ -47,11 +47,14 @@ def test_a_router_takes_no_new_work_and_finishes_what_it_has(cluster, router, re
     assert leaving.processes[0].wait(30) == 0
 
 
-def test_a_drain_that_runs_out_of_time_tells_its_streams(cluster, router):
-    leaving = router("--drain-timeout-s", 0.1)
-    with frozen(cluster.node("decode")), leaving.stream(HELLO) as chunks:
-        leaving.processes[0].terminate()
-        assert "--drain-timeout-s" in list(chunks)[-1]["error"]["message"]
+def test_a_drain_that_runs_out_of_time_tells_every_request(cluster, router):
+    leaving = router("--drain-timeout-s", 0.1, "--media-networks", "127.0.0.1")
+    with socket.create_server(("127.0.0.1", 0)) as site, ThreadPoolExecutor(1) as pool:
+        downloading = pool.submit(leaving.post, user(image_part(f"http://127.0.0.1:{site.getsockname()[1]}/")))
+        with site.accept()[0], frozen(cluster.node("decode")), leaving.stream(HELLO) as chunks:
+            leaving.processes[0].terminate()
+            assert list(chunks)[-1]["error"]["code"] == downloading.result().json()["error"]["code"] == "draining"
+    assert leaving.processes[0].wait(30) == 0 and "Traceback" not in leaving.log()
 
 
 def test_nodes_free_what_a_killed_router_owned(cluster, router):

@@ -93,7 +93,7 @@ class Schedule:
             return
         self._faulty.add(name)
         self.tally["faults"] += 1
-        self._closings += {"kill": 1, "drain": 1, "reset": 2}.get(kind, 0)  # which may all look like deaths
+        self._closings += 2 if kind == "reset" or name in world.routers else 1  # which may all look like deaths
         others = [rng.choice(everyone)] if kind == "cut" else everyone
         world.note(f"{kind} {name}{f' from {others[0]}' * (kind == 'cut')} for {duration_s:.2f} s")
         if kind == "freeze":

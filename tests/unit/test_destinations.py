@@ -8,6 +8,7 @@ import pytest
 from common.node.trust import Trust
 from router.intake.destinations import Destinations
 from router.intake.download import Downloader
+from router.settings import ServingSettings
 
 PRIVATE = """127.0.0.1 127.9.9.9 0.0.0.0 10.1.2.3 172.16.0.1 192.168.1.1 169.254.169.254 100.100.100.200 192.0.0.192
 168.63.129.16 198.18.0.1 224.0.0.1 255.255.255.255 :: ::1 fe80::1 fec0::1 fd00:ec2::254 ff02::1 ::ffff:10.0.0.1
@@ -36,12 +37,20 @@ def test_public_and_allowed_addresses_pass_and_no_others():
 
 
 def test_an_allow_list_of_hosts_matches_whole_names():
-    destinations = Destinations("Example.com, *.cdn.example, bücher.example", "")
+    destinations = Destinations(
+        ServingSettings(media_hosts="Example.com, *.cdn.example, bücher.example").media_hosts, ""
+    )
     for host in ("example.com", "EXAMPLE.com.", "a.b.cdn.example", "xn--bcher-kva.example"):
         destinations.check_host(host)
     for host in ("example.com.evil.example", "notexample.com", "cdn.example", "xcdn.example"):
         with pytest.raises(ValueError, match="--media-hosts"):
             destinations.check_host(host)
+
+
+@pytest.mark.parametrize("entry", [".example.com", "example.com:8080", "https://example.com"])
+def test_a_host_that_could_never_match_is_named(entry):
+    with pytest.raises(ValueError, match="is not a host"):
+        ServingSettings(media_hosts=f"::1,{entry}")
 
 
 def test_a_name_that_changes_its_address_after_the_check_gets_no_request(monkeypatch):

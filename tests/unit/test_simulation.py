@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+from common.node.trust import Trust
 from common.transfer.consumer import Consumer
 from common.transfer.producer import Producer
 from router.errors import RequestError
@@ -137,6 +138,14 @@ def test_a_failed_transfer_is_avoided_for_a_while_and_bans_nobody(peer):
         assert await serve_four(20) == (True, True)
 
     (world := World(0, [2, 1, 2], embedding_cache_size=64 * 40)).run(scenario())
+
+
+def test_a_node_that_may_not_dial_its_peer_fails_no_request():
+    async def scenario():
+        world.processes["decode-0"].server.inbox._trust = Trust(None, ("10.0.0.0/8",))
+        assert await ask(world) == model.answer(PHOTO, 60) and "--peer-networks" in world.log[0]
+
+    (world := World(0, [1, 1, 2])).run(scenario())
 
 
 @pytest.mark.parametrize("how", ["killed", "cut off"])
