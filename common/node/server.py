@@ -49,6 +49,7 @@ OnClosed = Callable[[str | None], None]
 
 _RESTED_AFTER_S = 1
 _RECALIBRATED_AFTER_S = 1, 4, 16  # and up to twice that, so that the nodes of a host take turns
+_LONGEST_RECALIBRATION_S = 4  # a request would have to wait for it
 
 
 class OverloadedError(Exception):
@@ -72,7 +73,7 @@ class NodeServer(BaseNode, ABC):
         self._owners: dict[int, bytes] = {}
         self._hushers: set[bytes] = set()
         self._background_due_s = 0.0
-        self._must_calibrate = False
+        self._must_calibrate, self._calibration_s = False, 0.0
         self._changed = asyncio.Event()
         self._thread = ThreadPoolExecutor(1, "compute", prepare_compute_thread, (settings.threads, settings.nice))
 
@@ -145,8 +146,7 @@ class NodeServer(BaseNode, ABC):
         self.transports = self.open_transports(compute)
         self.inbox = Inbox(self.transports, settings.trust)
         max_tokens = await self.start(checkpoint, weights, compute)
-        await self.on_compute_thread(self.calibrate)
-        self.meter.rest()
+        await self._calibrate()
         self._model = HostedModel(checkpoint.id, f"{compute.dtype_name} {weights.digest}", max_tokens, self.kv_format)
 
     def _ask_for_calibration(self) -> None:
@@ -156,9 +156,14 @@ class NodeServer(BaseNode, ABC):
 
     async def _calibrate_again(self) -> None:
         self._must_calibrate = False
-        if not self._owners and not self.counters["steps"]:
-            await self.on_compute_thread(self.calibrate)
-            self.meter.rest()
+        if not self._owners and not self.counters["steps"] and self._calibration_s < _LONGEST_RECALIBRATION_S:
+            await self._calibrate()
+
+    async def _calibrate(self) -> None:
+        started_s = time.monotonic()
+        await self.on_compute_thread(self.calibrate)
+        self._calibration_s = time.monotonic() - started_s
+        self.meter.rest()
 
     async def _idle(self, was_hushed: bool) -> None:
         def rest() -> None:

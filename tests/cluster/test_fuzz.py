@@ -111,9 +111,8 @@ def under_attack(cluster, reference, plays, patience_s=0.15):
     assert [node["id"] for node in cluster.nodes()] == ids
     assert len({tuple(answer.result()["choices"][0]["token_ids"]) for answer in answers}) == 1
     reference.check(answers[0].result(), messages, 16)
-    assert not [line for line in ("Traceback", "could not handle") if line in cluster.log()[logged:]], cluster.log()[
-        logged:
-    ]
+    log = cluster.log()[logged:]  # vLLM tells of each read that it fails with a traceback
+    assert "could not handle" not in log and log.count("Traceback") <= log.count("NIXL transfer failure"), log
     return rogue.failures
 
 

@@ -32,6 +32,9 @@ def test_generated_requests(cluster, document, path, mode):
             case.body["model"] = cluster.model  # or nearly all would end at the 404
             if "n" in case.body and case.body["n"] in range(3, 129):
                 case.body["n"] = 2
+            holder = case.body.setdefault("sampling", {}) if path == "/v1/execute" else case.body
+            if "audio" not in path and isinstance(holder, dict) and holder.get("max_tokens") is None:
+                holder["max_tokens"] = 8  # or each answer would fill the context
         case.call_and_validate(checks=CHECKS, timeout=200)
 
     send()

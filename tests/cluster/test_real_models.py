@@ -87,7 +87,9 @@ class TestTheDefaultModel:
 def test_smolvlm_equals_the_reference():
     reference, whole = Reference(tiny.SMOLVLM), {"do_image_splitting": False}
     with Cluster(tiny.SMOLVLM) as cluster:
-        cluster.up("--dtype", "float32", "--device", "cpu")
+        cluster.start_roles(
+            [(role, "--dtype", "float32", "--device", "cpu") for role in ("encode", "prefill", "decode")]
+        )
         for messages, kwargs in (
             (user("Name three rivers."), {}),
             (user(PHOTOS["astronaut"].crop((0, 0, 512, 240)), "Describe this."), FIVE_TILES),

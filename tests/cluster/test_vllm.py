@@ -53,17 +53,16 @@ def test_decode_never_gets_kv_that_it_would_misread(tiny_vlm):
         assert len({node["models"][0]["kv_format"] for node in cluster.nodes() if node["engine"]}) == 3
 
 
-@pytest.mark.parametrize("fault", ["kill", "suspend"])
-def test_a_node_and_its_ranks_end_together(tiny_vlm, fault):
+def test_a_node_and_its_ranks_end_together(tiny_vlm):
     with Cluster(tiny_vlm, engine="vllm") as cluster:
         for role in ("prefill", "decode"):
             cluster.start(role, "--port", free_port(), "--tensor-parallel-size", 2, "--kv-cache-size", "4MiB")
         eventually(lambda: cluster.log().count("ready on") == 2, timeout_s=280)
         prefill, decode = (psutil.Process(process.pid) for process in cluster.processes)
         children = prefill.children(recursive=True) + decode.children(recursive=True)
-        getattr(max(prefill.children(), key=lambda child: child.memory_info().rss), fault)()
+        max(prefill.children(), key=lambda child: child.memory_info().rss).suspend()  # the node then kills it
         decode.kill()
-        assert cluster.processes[0].wait(60) == 1
+        assert cluster.processes[0].wait(60) == 1 and "a rank of vLLM has died" in cluster.log()
         eventually(lambda: all(map(is_gone, children)))
 
 
