@@ -1,6 +1,7 @@
 """One seed's fleet, traffic and faults, and what must hold after them."""
 
 import asyncio
+import math
 import random
 from collections import Counter
 
@@ -45,8 +46,11 @@ class Schedule:
         parts += [self._fault(kind, random.Random(rng.random())) for kind in faults]
         async with asyncio.timeout(_PATIENCE_S):
             await asyncio.gather(*parts)
-        await asyncio.sleep(self._busy_s + (_QUIET_S if faults else 1))
-        world.check_whole()
+        for _ in range(math.ceil(self._busy_s) + (_QUIET_S if faults else 1)):
+            await asyncio.sleep(1)
+            if not world.leftovers():
+                break
+        assert not world.leftovers(), world.leftovers()
         assert faults or not world.log, "a node that was only busy was given up"
         self.tally["messages"] += world.network.messages
         self.tally["resumptions"] += sum("resuming" in line for line in world.log)

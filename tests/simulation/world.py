@@ -97,16 +97,20 @@ class World(logging.Handler):
                 await asyncio.sleep(pause_s)
         return output
 
-    def check_whole(self):
+    def leftovers(self):
+        """What keeps the fleet from being as it was at the start."""
+        found = []
         for name in self.nodes:
             server = self.processes[name].server
             load = server._status().load
             held = load.running, load.waiting, load.rooms, load.kv_blocks_used, load.embedding_pages_used
-            assert not any(held) and not server._owners and not server._hushers, f"{name} still holds {load}"
+            if any(held) or server._owners or server._hushers:
+                found.append(f"{name} still holds {load}")
         for name in self.routers:
-            nodes = self.processes[name].fleet.nodes
-            assert len(nodes) == len(self.nodes), f"{name} has given up a node"
-            assert not any(node.assigned or node.attempts for node in nodes), f"{name} still counts work"
+            nodes = [node for node in self.processes[name].fleet.nodes if node.status.state == "ready"]
+            if len(nodes) != len(self.nodes) or any(node.assigned or node.attempts for node in nodes):
+                found.append(f"{name} has given up a node, or still counts work")
+        return found
 
     def note(self, text):
         self.log.append(f"{self.loop.time():8.3f} {getattr(current_process(), 'name', '*')}: {text}")
