@@ -6,13 +6,16 @@ BIN := .venv/bin
 # The installs compile nothing, so Python must be allowed to cache the few modules that it imports.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run test test-vllm test-gpu simulate chaos lint bench-intake bench-handoff bench-gpu
+.PHONY: run test test-slow test-vllm test-gpu simulate chaos lint bench-intake bench-handoff bench-gpu
 
 run: .venv/.installed-bench
 	$(BIN)/triptych up $(ARGS)
 
 test: .venv/.installed-dev
 	$(BIN)/pytest -n $(WORKERS) $(ARGS)
+
+test-slow: .venv/.installed-dev
+	$(BIN)/pytest -n $(WORKERS) -m slow $(ARGS)
 
 test-vllm: .venv/.installed-dev .venv-vllm/.installed
 	$(BIN)/pytest -n $(WORKERS) -m vllm $(ARGS)

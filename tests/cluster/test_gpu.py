@@ -14,7 +14,7 @@ from support.reference import Reference
 
 @pytest.mark.parametrize(
     ("device", "transport"),
-    [pytest.param("cpu", "shm", marks=interprets)]
+    [pytest.param("cpu", "shm", marks=[interprets, pytest.mark.slow])]
     + [pytest.param("cuda", transport, marks=ON_GPU) for transport in ("shm", "tcp", "nixl")],
 )
 def test_answers_equal_the_reference(tmp_path, device, transport):

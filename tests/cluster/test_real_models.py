@@ -23,6 +23,8 @@ from triptych.bench.inputs import sample_photographs
 PHOTOS = {path.stem: Image.open(path).convert("RGB") for path in sample_photographs()}
 FIVE_TILES = {"size": {"longest_edge": 1024}}
 
+pytestmark = pytest.mark.slow
+
 
 class TestTheDefaultModel:
     @pytest.fixture(scope="class")
