@@ -100,6 +100,7 @@ class DecodeServer(NodeServer):
         emitted = []
         for sequence in self._scheduler.apply():
             request, (token, logprobs) = self._requests[sequence.attempt], drawn[sequence]
+            self.journal.step(sequence.attempt, started_s)
             if token is None:
                 self.fail(sequence.attempt, FailureKind.INTERNAL, "the model's logits are not finite")
             else:

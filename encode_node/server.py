@@ -15,7 +15,7 @@ from common.node.protocol import AttemptMessage, FailureKind, Features, Load, Mi
 from common.node.server import NodeServer, OverloadedError
 from common.transfer import segments
 from encode_node.runner import EncodeRunner, Job
-from encode_node.scheduler import EncodeScheduler
+from encode_node.scheduler import EncodeScheduler, Piece
 from encode_node.settings import EncodeSettings
 
 _GPU_BATCH = 16
@@ -39,7 +39,7 @@ class EncodeServer(NodeServer):
         batch = max(1, threads // _THREADS_PER_PIECE) if compute.device.type == "cpu" else _GPU_BATCH
         pages = self._runner.pool.count
         self._scheduler = EncodeScheduler[wire.Tensor](pages, self.settings.encode_batch or batch)
-        self._rooms = self.open_outbox(self._runner.pool, self._room_closed).rooms
+        self._rooms = self.open_outbox(self._runner.pool, self._room_closed, self._attempt_by_room).rooms
 
     def handle(self, message: AttemptMessage, frames: list[memoryview]) -> None:
         if isinstance(message, Offer):
@@ -64,6 +64,7 @@ class EncodeServer(NodeServer):
         if not any(errors):
             self.note_step(sum(job.rows for job in jobs), started_s, self._scheduler.line.priority(batch[0]))
         self.counters.update(steps=1, pieces_encoded=errors.count(None))
+        self._journal_step(batch, started_s)
         for piece, error in zip(batch, errors, strict=True):
             for room in self._scheduler.apply(piece, error is None):
                 if error is None:
@@ -90,6 +91,14 @@ class EncodeServer(NodeServer):
             asyncio.get_running_loop().call_later(segments.ABANDONED_AFTER_S + 1, segments.sweep)
         super()._peer_lost(peer)
 
+    def _journal_step(self, batch: list[Piece[wire.Tensor]], started_s: float) -> None:
+        rows: dict[int, list[int]] = {}
+        for piece in batch:
+            for attempt in {self._attempt_by_room[room] for room in piece.rooms}:
+                rows.setdefault(attempt, []).append(piece.rows)
+        for attempt, own in rows.items():
+            self.journal.step(attempt, started_s, pieces=len(own), rows=sum(own))
+
     def _take_offer(self, offer: Offer) -> None:
         if not offer.is_resumed and not self._scheduler.line.has_room(offer.claim, self.settings.max_waiting):
             raise OverloadedError
@@ -100,6 +109,7 @@ class EncodeServer(NodeServer):
         self._rooms.open(offer.room, offer.consumers)
         if piece.encoded:
             self.counters["cache_hits"] += 1
+            self.journal.found_cached(offer.attempt, pieces=1, rows=offer.rows)
             self._rooms.offer(offer.room, piece.pages, last=True)
 
     def _take_features(self, attempt: int, request: wire.EncodeRequest) -> None:

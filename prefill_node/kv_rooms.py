@@ -1,7 +1,5 @@
 """The rooms in which a prefill node offers KV, on either engine. An attempt ends here when its room closes."""
 
-from collections.abc import Callable
-
 from common.node.protocol import FailureKind, Prefill
 from common.node.server import NodeServer
 from common.transfer.pages import Pages
@@ -10,11 +8,10 @@ from common.transfer.pages import Pages
 class KvRooms:
     """Work without a KV ticket has no room, and these calls pass it over."""
 
-    def __init__(self, node: NodeServer, pool: Pages | None, on_handed_over: Callable[[], None] = lambda: None) -> None:
+    def __init__(self, node: NodeServer, pool: Pages | None) -> None:
         self._node = node
-        self._on_handed_over = on_handed_over
-        self._rooms = node.open_outbox(pool, self._closed).rooms
         self._attempt_by_room: dict[int, int] = {}
+        self._rooms = node.open_outbox(pool, self._closed, self._attempt_by_room).rooms
 
     def open(self, work: Prefill) -> None:
         if work.kv:
@@ -36,6 +33,5 @@ class KvRooms:
         if attempt is not None and failure:
             self._node.fail(attempt, FailureKind.TRANSFER, f"could not hand over the KV: {failure}")
         elif attempt is not None:
-            self._on_handed_over()
             self._node.drop(attempt, "the KV was handed over")
         self._node.changed()

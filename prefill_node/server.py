@@ -109,6 +109,7 @@ class PrefillServer(NodeServer):
         first_tokens = dict(zip((chunk.prompt for chunk in chunks if chunk.is_last), drawn, strict=True))
         for chunk in self._scheduler.apply(chunks):
             request = self._requests[chunk.prompt.attempt]
+            self.journal.step(chunk.prompt.attempt, started_s, tokens=chunk.end - chunk.start)
             if chunk.is_last:
                 self._finish(request, *first_tokens[chunk.prompt])
             else:
@@ -135,6 +136,8 @@ class PrefillServer(NodeServer):
             request = self._requests[prompt.attempt]
             needed = [index for index, piece in enumerate(prompt.pieces) if piece.pages]
             self.counters["tokens_cached"] += prompt.computed
+            if prompt.computed:
+                self.journal.found_cached(prompt.attempt, tokens=prompt.computed)
             if needed:
                 self.reply(Need(prompt.attempt, needed))
             self.reply(Admitted(prompt.attempt, prompt.computed, msgspec.msgpack.encode(request.work.kv)))

@@ -17,7 +17,7 @@ from common.node.server import OverloadedError
 from common.scheduling.claim import by_priority
 from common.scheduling.line import Line
 from common.transfer.embeddings import pool_pages
-from common.transfer.messages import Transport
+from common.transfer.outbox import Delivery
 from common.vllm_engine.job import Handoff, Job, Place, Remote, Report
 from common.vllm_engine.rank_messages import RankSetup
 from common.vllm_engine.server import VllmServer
@@ -54,7 +54,7 @@ class VllmPrefillServer(VllmServer):
             self._ranks = Ranks(settings.tensor_parallel_size, self.transports)
             endpoint, pages = self._ranks.endpoint, self._pages.total
             setup = RankSetup(endpoint, pages, width, settings.transport, settings.host, settings.trust)
-        self._rooms = KvRooms(self, None, partial(self.transports.note_used, Transport.NIXL))
+        self._rooms = KvRooms(self, None)
         chunk_tokens = settings.chunk_tokens_on(compute.device.type)
         max_tokens = await self.start_engine(checkpoint, compute, setup, max_num_batched_tokens=chunk_tokens)
         if setup:
@@ -101,6 +101,12 @@ class VllmPrefillServer(VllmServer):
         for attempt, connector in report.finished.items():
             if request := self._requests.get(attempt):
                 self._finish(request, *report.tokens[attempt][0], report.cached_tokens.get(attempt, 0), connector)
+
+    def delivered(self, attempt: int | None, delivery: Delivery) -> None:
+        self.transports.note_used(delivery.transport)
+        if attempt is not None:
+            delivery.size_bytes = self.engine.kv_bytes(len(self._requests[attempt].work.token_ids))
+        super().delivered(attempt, delivery)
 
     def load(self) -> Load:
         return Load(
@@ -169,6 +175,8 @@ class VllmPrefillServer(VllmServer):
         work, ticket = request.work, b""
         self._free_pages(request)
         self.counters["tokens_cached"] += cached_tokens
+        if cached_tokens:
+            self.journal.found_cached(work.attempt, tokens=cached_tokens)
         if work.kv and connector:
             ticket = msgspec.msgpack.encode(Handoff(work.kv, request.places, msgspec.convert(connector, Remote)))
             self._rooms.offer(work, [], last=True)

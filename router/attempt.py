@@ -25,6 +25,7 @@ from router.fleet import Team
 from router.node import Node
 from router.placement import place_decode, place_pieces, place_prompt
 from router.request import Piece, Prompt
+from router.telemetry.watch import Watch
 
 log = logging.getLogger(__name__)
 
@@ -73,7 +74,9 @@ class Attempt:
         claim: Claim,
         transport: Transport,
         is_resumed: bool,
+        watch: Watch,
     ) -> None:
+        self._watch = watch
         self.cached_tokens = 0
         self._id = secrets.randbits(63)
         self._transport = transport
@@ -84,6 +87,7 @@ class Attempt:
         self._used: set[Node] = set()
         self._segments: list[wire.ShmTensorHandle] = []
         self._terms: dict[str, Any] = {"claim": claim, "is_resumed": is_resumed}
+        self._terms |= {"request_id": watch.record.id, "is_traced": bool(watch.record.timeline)}
         token_ids, prompt_tokens = prompt.token_ids + output, len(prompt.token_ids)
         self._work = protocol.Generation(
             self._id, prompt.model, token_ids, prompt_tokens, sampling, arrival_ns, **self._terms
@@ -143,6 +147,8 @@ class Attempt:
                 self._on_admitted(message)
             case protocol.Miss(room=room) if room in self._by_room:
                 self._send_features(self._by_room[room])
+            case protocol.Timed():
+                self._watch.on_timed(node, message)
             case protocol.Preempted():
                 self.end(PreemptedError())
             case protocol.Failed(kind=FailureKind.TRANSFER):
@@ -161,6 +167,7 @@ class Attempt:
             return
         self._next_index += 1
         self._events.put_nowait((token, logprobs))
+        self._watch.on_token()
         if index == self._first_index:
             for placed in self._pieces:
                 self._unassign(placed.encoder)

@@ -60,7 +60,7 @@ class Fleet:
     def nodes(self) -> list[Node]:
         """Those that answer, each once even if it has several addresses."""
         answering = (node for node in self._nodes.values() if node.has_answered and not node.lost)
-        return list({node.status.id: node for node in answering}.values())
+        return list({node.status.id: node for node in sorted(answering, key=lambda node: node.is_wanted)}.values())
 
     @property
     def hosts(self) -> list[Node]:
@@ -114,7 +114,8 @@ class Fleet:
         return self.team(model, needs_encoder)
 
     def _serving(self, model: ModelId) -> list[tuple[Node, HostedModel]]:
-        return [(node, hosted) for node in self.nodes if not node.is_draining and (hosted := node.hosted(model))]
+        open_nodes = (node for node in self.nodes if node.is_wanted and not node.is_draining)
+        return [(node, hosted) for node in open_nodes if (hosted := node.hosted(model))]
 
     def _form_teams(self, model: ModelId) -> list[Team]:
         serving = self._serving(model)
@@ -169,6 +170,9 @@ class Fleet:
             is_wanted = address in wanted or (node.host in wanted and node.has_answered)
             if node.lost or not (is_wanted or node.attempts):
                 self._nodes.pop(address).close()
+                self.note_change()
+            elif node.is_wanted != is_wanted:  # or under load it would never be without attempts
+                node.is_wanted = is_wanted
                 self.note_change()
         self._refusing &= wanted.keys()
         for address in sorted(wanted.keys() - self._nodes.keys()):

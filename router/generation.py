@@ -14,6 +14,8 @@ from router.fleet import Fleet
 from router.request import Prompt
 from router.retries import Retries
 from router.settings import ServingSettings
+from router.telemetry import metrics
+from router.telemetry.watch import Watch
 
 log = logging.getLogger(__name__)
 
@@ -40,14 +42,13 @@ class Generator:
         Preemption and failover are one operation: submit the prompt and the output so far again.
         """
         prompt, output, settings = answer.prompt, answer.token_ids, self._settings
-        retries = Retries()
+        retries, watch = Retries(), Watch(booking.claim.priority)
         for number in count():
             team = await self._fleet.wait_for_team(prompt.model, needs_encoder=bool(prompt.pieces))
             retries.check(team)
             team, claim, before = team.least_suspect(retries.suspicions), booking.claim, len(output)
-            attempt = Attempt(
-                team, prompt, output, sampling, arrival_ns, claim, settings.transport, is_resumed=number > 0
-            )
+            watch.begin_attempt(number)
+            attempt = Attempt(team, prompt, output, sampling, arrival_ns, claim, settings.transport, number > 0, watch)
             try:
                 with self._fleet.hushing(attempt.front if claim.priority is Priority.INTERACTIVE else ()):
                     drawn = await attempt.next_token(settings.stall_timeout_s)
@@ -59,10 +60,13 @@ class Generator:
                     yield drawn
                     drawn = await attempt.next_token(settings.stall_timeout_s)
             except PreemptedError:
-                continue
+                watch.end_attempt(preempted="for memory")
             except InterruptedAttemptError as error:
+                watch.end_attempt(interrupted=str(error))
                 await asyncio.sleep(retries.delay_s)
                 retries.count(str(error), error.suspects, len(output) - before)
-                log.warning("resuming a request: %s", error)
+                metrics.failovers.labels(next((n.status.role for n in error.suspects if n.lost), "transfer")).inc()
+                log.warning("resuming a request: %s", error, extra=watch.record.about())
             finally:
+                watch.end_attempt()
                 attempt.close()

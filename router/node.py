@@ -45,6 +45,8 @@ class Node:
         self.host = host
         """For a guest, the node that runs it."""
         self.has_answered = False
+        self.is_wanted = True
+        """False once its address has left the names, while it finishes what it has."""
         self.lost: str | None = None
         self.attempts: dict[int, Subscriber] = {}
         self.assigned = 0

@@ -94,6 +94,10 @@ class ChatRequest:
     named_tool: str | None = None
     parallel_calls: bool = True
 
+    @property
+    def has_media(self) -> bool:
+        return any(isinstance(part, MediaRef) for message in self.messages for part in message.parts)
+
 
 @dataclass(frozen=True)
 class SpeechRequest:

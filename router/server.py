@@ -6,6 +6,7 @@ import logging
 import math
 import signal
 import socket
+from contextlib import suppress
 from types import FrameType
 
 import torch
@@ -13,6 +14,7 @@ import uvicorn
 
 from common.node.address import Address, is_loopback
 from common.node.trust import Trust
+from common.telemetry.port import serve_metrics
 from common.transfer import segments
 from router.api.app import create_app
 from router.clients.keys import Keyring
@@ -24,6 +26,7 @@ from router.settings import RouterSettings
 log = logging.getLogger(__name__)
 
 _GRACE_S = 1
+_FLUSH_S = 2
 _MAX_FRAME_BYTES = 16 << 20  # the native API carries only text
 _KEEP_ALIVE_S = 75  # longer than clients and proxies keep an idle connection, so that they close it first
 _DAY_S = 86_400
@@ -48,6 +51,7 @@ class _Server(uvicorn.Server):
 async def serve(settings: RouterSettings) -> None:
     address = Address(settings.host, settings.port)
     listener = address.listen()
+    metrics_listener = Address(settings.host, settings.metrics_port).listen() if settings.metrics_port else None
     if hasattr(socket, "TCP_USER_TIMEOUT"):  # or a client that never reads again would keep its place for ever
         listener.setsockopt(
             socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, math.ceil(1000 * min(settings.stall_timeout_s, _DAY_S))
@@ -75,6 +79,10 @@ async def serve(settings: RouterSettings) -> None:
     log.info("listening on http://%s", address)
     async with asyncio.TaskGroup() as tasks:
         chores = [tasks.create_task(chore) for chore in (fleet.discover(), service.catalog.keep_in_step())]
+        if metrics_listener:
+            chores.append(tasks.create_task(serve_metrics(metrics_listener, service.metrics, service.obstacle)))
         await _Server(config, service.drain).serve([listener])
         for chore in chores:
             chore.cancel()
+    with suppress(TimeoutError):
+        await asyncio.wait_for(asyncio.to_thread(service.traces.flush), _FLUSH_S)

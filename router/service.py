@@ -9,6 +9,7 @@ from blake3 import blake3
 from msgspec.structs import replace
 
 from common.engine.sampling_params import SamplingParams
+from common.node.trust import Trust
 from common.scheduling.claim import Priority
 from common.scheduling.holdings import Holdings
 from router.chat_model import ChatModel
@@ -24,6 +25,9 @@ from router.models.loader import Loader
 from router.request import ChatRequest, Prompt, SpeechRequest, Terms
 from router.settings import ServingSettings
 from router.speech_model import SpeechModel
+from router.telemetry.record import current_record
+from router.telemetry.scrape import scrape
+from router.telemetry.traces import Traces
 from router.transcription import Transcription
 
 
@@ -32,6 +36,7 @@ class Service:
         self.catalog = Catalog(fleet, settings)
         self.loader = Loader(self.catalog, fleet, settings)
         self.drain = Drain(fleet, settings.drain_timeout_s)
+        self.traces = Traces(settings.otlp_endpoint)
         self._fleet = fleet
         self._settings = settings
         self._generator = Generator(fleet, settings)
@@ -49,6 +54,16 @@ class Service:
                 obstacle = error
         raise obstacle
 
+    async def obstacle(self) -> str | None:
+        try:
+            self.check_ready()
+        except RequestError as error:
+            return str(error)
+        return None
+
+    async def metrics(self) -> bytes:
+        return await scrape(self._fleet, Trust(self._settings.cluster_secret), not await self.obstacle())
+
     def describe_fleet(self) -> dict[str, Any]:
         return {
             "models": self.catalog.describe(),
@@ -60,6 +75,8 @@ class Service:
     async def chat(self, request: ChatRequest) -> AsyncIterator[Choices]:
         """Admits the request or raises. No node hears of it until its steps are read."""
         entry, terms = self.catalog.find(request.model, request.revision), request.terms
+        record = current_record()
+        record.model = entry.model.name
         with self._admitted(terms) as permit, ExitStack() as held:
             async with self.catalog.using(entry) as model:
                 if not isinstance(model, ChatModel):
@@ -68,9 +85,11 @@ class Service:
                     )
                 team = await self._fleet.wait_for_team(model.id, needs_encoder=False)
                 model.ledger.check([Booking(terms.claim, terms.due_s, 0, 1, 1)], team)  # before any download
-                grammar = await model.grammar(request)
+                with record.taking_in(has_media=request.has_media):
+                    grammar = await model.grammar(request)
+                    prompts = await model.prompts(request, team.max_tokens, held)
                 each: list[Choice] = []
-                for prompt in await model.prompts(request, team.max_tokens, held):
+                for prompt in prompts:
                     sampling = _sampling(request, model, len(prompt.token_ids), team, grammar)
                     each += _choices(request, model, prompt, sampling, len(each))
                 prompt_tokens = sum(len(choice.answer.prompt.token_ids) for choice in each[:: request.n])
@@ -82,23 +101,28 @@ class Service:
                         yield choices
                     finally:
                         permit.used_tokens = choices.usage.input_tokens + choices.usage.output_tokens
+                        record.input_tokens = choices.usage.input_tokens
 
     async def transcribe(self, request: SpeechRequest) -> AsyncGenerator[tuple[str, float], None]:
         """Yields at least once, with new text and the sound's duration in seconds."""
-        entry = self.catalog.find(request.model)
+        entry, record = self.catalog.find(request.model), current_record()
+        record.model = entry.model.name
         with self._admitted(request.terms) as permit:
             async with self.catalog.using(entry) as model:
                 if not isinstance(model, SpeechModel):
                     raise RequestError(f"{request.model} is a chat model; use /v1/chat/completions", param="model")
                 team = await self._fleet.wait_for_team(model.id, needs_encoder=True)
                 transcription = Transcription(model, self._generator, request, team.max_tokens)
-                with closing(await model.read(request.file)) as sound:
+                with record.taking_in(has_media=True):
+                    sound = await model.read(request.file)
+                with closing(sound):
                     bookings = transcription.bookings(sound)
                     permit.raise_to(sum(booking.prompt_tokens + booking.output_tokens for booking in bookings))
                     with model.ledger.booked(bookings, team):
                         async with aclosing(transcription.texts(sound, bookings)) as texts:
                             async for text in texts:
                                 permit.used_tokens = transcription.used_tokens
+                                record.input_tokens = transcription.input_tokens
                                 yield text, sound.duration_s
 
     @contextmanager

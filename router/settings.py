@@ -48,6 +48,9 @@ class ServingSettings(Settings):
         600, gt=0, description="Time that a request may go without a token, or a client without reading."
     )
     load_timeout_s: float = Field(3600, gt=0, description="Time that loading a model may take, with its download.")
+    otlp_endpoint: str | None = Field(
+        None, pattern=r"^https?://\S+$", description="URL of an OpenTelemetry collector's HTTP port, for traces."
+    )
 
     @field_validator("media_hosts")
     @classmethod

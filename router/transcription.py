@@ -27,7 +27,7 @@ _Texts = asyncio.Queue[str | None]
 
 class Transcription:
     def __init__(self, model: SpeechModel, generator: Generator, request: SpeechRequest, max_tokens: int) -> None:
-        self.used_tokens = 0
+        self.used_tokens = self.input_tokens = 0
         self._model = model
         self._generator = generator
         self._request = request
@@ -86,6 +86,7 @@ class Transcription:
             (language,) = [token async for token in self._tokens(piece, arrival_ns, booking, *prompts.detection())]
         work = prompts.transcription(language, request.task, request.hint, request.temperature, self._seed)
         self.used_tokens += len(work[0])
+        self.input_tokens += len(work[0])
         detokenizer = Detokenizer(prompts.text)
         async with aclosing(self._tokens(piece, arrival_ns, booking, *work)) as tokens:
             async for token in tokens:

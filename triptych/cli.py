@@ -15,10 +15,12 @@ from decode_node.settings import DecodeSettings
 from encode_node.settings import EncodeSettings
 from prefill_node.settings import PrefillSettings
 from router.settings import RouterSettings
-from triptych import models
 from triptych.bench.command import bench
 from triptych.options import with_settings
 from triptych.settings import UpSettings
+from triptych.terminal import models
+from triptych.terminal.chat import chat
+from triptych.terminal.status import status
 
 _PASSES_ON = {"allow_extra_args": True, "ignore_unknown_options": True}  # to vLLM
 
@@ -43,7 +45,7 @@ def up(settings: UpSettings) -> None:
 @with_settings(RouterSettings)
 def router(settings: RouterSettings) -> None:
     """Run a router: the HTTP API in front of the nodes."""
-    set_up_process("router")
+    set_up_process("router", settings)
     from router.server import serve
 
     run_to_exit(lambda: serve(settings))
@@ -71,7 +73,7 @@ def decode(settings: DecodeSettings) -> None:
 
 
 def _run_node(role: Role, settings: NodeSettings) -> None:
-    set_up_process(role)
+    set_up_process(role, settings)
     if _starts_empty(role, settings):
         run_to_exit(lambda: BaseNode(role, settings).run())
     on_vllm = settings.engine is EngineName.VLLM and role is not Role.ENCODE
@@ -87,5 +89,7 @@ def _starts_empty(role: Role, settings: NodeSettings) -> bool:
     return may_be_needed and not fetch_checkpoint(settings, weights=False).has_tower
 
 
+app.command()(status)
+app.command()(chat)
 app.command()(bench)
 app.add_typer(models.app, name="models")

@@ -16,7 +16,7 @@ from common.api.fleet import FleetDescription
 from common.errors import StartupError
 from common.models.checkpoint import fetch_checkpoint
 from common.models.registry import serves_own_model
-from common.node.address import Address
+from common.node.address import Address, own_host
 from common.node.process import LAUNCHER_VARIABLE, with_settings
 from common.transfer import segments
 from router.clients.keys import read_keys
@@ -102,6 +102,7 @@ def launch(settings: UpSettings) -> None:
             processes.append(_Process(child, settings))
         url, models = _wait_until_ready(settings, key, processes)
         console.print(f"Triptych is serving {', '.join(models)} at {url}/v1. Press Ctrl-C to stop.", style="bold")
+        console.print(f"The fleet and a playground are at {url}/")
         while True:
             time.sleep(_POLL_S)
             for process in processes:
@@ -128,8 +129,7 @@ def _interrupt(number: int, _: object) -> None:
 
 
 def _wait_until_ready(settings: UpSettings, key: str | None, processes: list[_Process]) -> tuple[str, list[str]]:
-    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(settings.host, settings.host)
-    url = f"http://{Address(host, settings.port)}"
+    url = f"http://{Address(own_host(settings.host), settings.port)}"
     headers = {b"Authorization": f"Bearer {key}".encode()} if key else {}
     columns = (
         SpinnerColumn(),

@@ -62,6 +62,7 @@ def plan_cluster(settings: UpSettings, checkpoint: Checkpoint | None) -> list[Ch
         for index in range(counts[role]):
             threads = settings.threads or max(1, usable_cores() // counts[role])
             own = {"host": _LOOPBACK, "port": ports.pop(), "threads": threads, "nice": min(19, settings.nice + nice)}
+            own["metrics_port"] = None  # the router passes the nodes' metrics on
             if seated:
                 own |= {"device": f"cuda:{seated[role][index].gpu}", "gpu_memory_share": seated[role][index].share}
             children.append(Child(f"{role}-{index + 1}", [role, *_flags(kind, shared | own)]))

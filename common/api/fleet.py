@@ -9,6 +9,7 @@ class ModelDescription(BaseModel):
     state: str
     current: bool
     error: str | None
+    transcribes: bool = False
 
 
 class RegistryEntry(BaseModel):

@@ -36,3 +36,8 @@ def is_loopback(host: str) -> bool:
         return all(ip_address(entry[4][0]).is_loopback for entry in socket.getaddrinfo(host, None))
     except OSError as error:
         raise StartupError(f"cannot listen on {host}: {error.strerror}") from error
+
+
+def own_host(listening_on: str) -> str:
+    """Where a process on the same machine connects."""
+    return {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(listening_on, listening_on)

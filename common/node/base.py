@@ -8,12 +8,18 @@ import signal
 from contextlib import suppress
 
 from common.errors import StartupError
+from common.models.identity import ModelId
 from common.node import protocol
-from common.node.address import Address, is_loopback
+from common.node.address import Address, is_loopback, own_host
 from common.node.host import Host
+from common.node.inspection import inspect
 from common.node.listener import Listener
+from common.node.metrics import NodeMetrics
 from common.node.protocol import Message, Role
+from common.node.roster import State
 from common.node.settings import NodeSettings
+from common.telemetry.families import exposition
+from common.telemetry.port import serve_metrics
 from common.transfer.arena import memory_domain
 
 log = logging.getLogger(__name__)
@@ -31,6 +37,7 @@ class BaseNode:
         self._published: protocol.Status | None = None
         self._status_due = False
         self._is_draining = False
+        self.metrics = NodeMetrics()
         if not (settings.cluster_secret or settings.allow_insecure or is_loopback(settings.host)):
             raise StartupError(
                 f"anyone who reaches {settings.host} could use this node and read its prompts. Give all routers and "
@@ -48,7 +55,11 @@ class BaseNode:
             await self.drain()
 
         asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, is_told.set)
-        tasks = [asyncio.create_task(each) for each in (self.serve(), leave())]
+        tasks = []
+        if port := self._settings.metrics_port:
+            listener = Address(self._settings.host, port).listen()
+            tasks.append(asyncio.create_task(serve_metrics(listener, self._exposition, self._obstacle)))
+        tasks += [asyncio.create_task(each) for each in (self.serve(), leave())]
         done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
         done.pop().result()
 
@@ -78,6 +89,36 @@ class BaseNode:
             self._listener.send(peer, self._status())
         elif isinstance(message, protocol.Models):
             self._host.receive(peer, message)
+        elif isinstance(message, protocol.Inspect):
+            self._listener.send(peer, self._inspection())
+
+    def _inspection(self) -> protocol.Inspection:
+        status, labels = self._status(), {"role": self._role.value}
+        for hosted in status.models:
+            labels |= {"model": hosted.id.name, "revision": hosted.id.public_revision}
+        return protocol.Inspection(status.state, labels, self.metrics.families(status))
+
+    async def _serving_guests(self) -> dict[ModelId, protocol.Inspection]:
+        host = own_host(self._settings.host)
+        running = {model: Address(host, guest.port) for model, guest in self._host.guests.by_model.items() if guest.pid}
+        found = zip(running, await inspect(running.values(), self._settings.trust), strict=True)
+        return {model: inspection for model, inspection in found if inspection and "model" in inspection.labels}
+
+    async def _exposition(self) -> bytes:
+        guests = await self._serving_guests()
+        return exposition((each.labels, each.families) for each in (self._inspection(), *guests.values()))
+
+    async def _obstacle(self) -> str | None:
+        """A node is ready once it can take another's place: with every model that the fleet serves."""
+        guests, status = await self._serving_guests(), self._status()
+        if status.state not in ("ready", "empty"):
+            return status.state
+        if not status.models and not self._host.has_heard:
+            return "no router has said which models to load"
+        loaded = {*guests, *(hosted.id for hosted in status.models)}
+        wanted = self._host.wanted.items()
+        missing = [str(model) for model, entry in wanted if entry.state is State.SERVING and model not in loaded]
+        return f"lacks {', '.join(missing)}" if missing else None
 
     def _peer_lost(self, peer: bytes) -> None:
         self._watchers.discard(peer)
@@ -98,6 +139,7 @@ class BaseNode:
             memory_domain=memory_domain(),
             roster=self._host.roster.shared,
             guests=self._host.guests.statuses(),
+            has_metrics_port=bool(self._settings.metrics_port),
         )
 
     def _state(self, usual: str) -> str:

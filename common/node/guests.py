@@ -79,7 +79,7 @@ class Guests:
         with Address(self._settings.host, 0).listen() as probe:
             guest.port = probe.getsockname()[1]
         own = {"model": entry.source, "revision": entry.model.revision, "port": guest.port}
-        values = dict(self._settings) | own | {"kv_port": None, "registry": None} | entry.settings
+        values = dict(self._settings) | own | dict.fromkeys(("kv_port", "metrics_port", "registry")) | entry.settings
         environment = with_settings(self._environment, values) | {
             LAUNCHER_VARIABLE: f"{name} {entry.model}",
             GUEST_VARIABLE: msgspec.json.encode(entry.model).decode(),

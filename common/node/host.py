@@ -41,8 +41,18 @@ class Host:
         self._on_change = on_change
         self._own: ModelId | None = None
         self._is_leaving = False
+        self.has_heard = False
+        """Whether a router has said which models the fleet should have."""
         self._held: dict[bytes, list[ModelId]] = {}
         self._gone_since_s: dict[ModelId, float] = {}
+
+    @property
+    def wanted(self) -> dict[ModelId, Entry]:
+        return {
+            entry.model: entry
+            for entry in self.roster.entries.values()
+            if entry.state is not State.GONE and (entry.has_tower or self._role is not Role.ENCODE)
+        }
 
     def begin(self, own: ModelId | None) -> None:
         """Call this once it is known which model, if any, this very process serves."""
@@ -51,6 +61,7 @@ class Host:
 
     def receive(self, peer: bytes, message: Models) -> None:
         self.roster.merge(message.roster)
+        self.has_heard = True
         self._held[peer] = message.held
 
     def peer_lost(self, peer: bytes) -> None:
@@ -66,11 +77,7 @@ class Host:
             self.guests.tend({}, draining=list(self.guests.by_model))
         if self._is_leaving or not self.roster.entries:
             return
-        wanted = {
-            entry.model: entry
-            for entry in self.roster.entries.values()
-            if entry.state is not State.GONE and (entry.has_tower or self._role is not Role.ENCODE)
-        }
+        wanted = self.wanted
         own = [self._own] if self._own and self.roster.get(self._own) else []
         now_s, since_s = time.monotonic(), self._gone_since_s
         gone = [model for model in (*own, *self.guests.by_model) if model not in wanted]

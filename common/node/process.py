@@ -12,6 +12,8 @@ from typing import Any, NoReturn
 import uvloop
 
 from common.errors import StartupError
+from common.node.settings import Settings
+from common.telemetry.logs import log_handler
 
 LAUNCHER_VARIABLE = "_TRIPTYCH_LAUNCHED_AS"
 """Set by `triptych up` to a child's name. Such a child ends when the launcher closes its stdin or dies."""
@@ -19,18 +21,22 @@ GUEST_VARIABLE = "_TRIPTYCH_GUEST"
 """Set by a node, for the process that it starts for a further model, to that model's id."""
 HANDOVER_VARIABLE = "_TRIPTYCH_HANDOVER"
 """Set by a node that starts over without its own model."""
+LOG_VARIABLE = "_TRIPTYCH_LOG"
+"""Set by every process to its log's format and its name, for vLLM's ranks."""
 
 log = logging.getLogger(__name__)
 
 
-def set_up_process(name: str) -> None:
+def set_up_process(name: str, settings: Settings) -> None:
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     if LAUNCHER_VARIABLE in os.environ:
         name = os.environ[LAUNCHER_VARIABLE]
         threading.Thread(target=_end_with_stdin, daemon=True).start()
-    logging.basicConfig(level=logging.WARNING, format=f"%(asctime)s {name}: %(message)s", datefmt="%H:%M:%S")
+    os.environ[LOG_VARIABLE] = f"{settings.log_format} {name}"
+    logging.basicConfig(level=logging.WARNING, handlers=[log_handler(name, settings.log_format)])
+    logging.captureWarnings(True)
     for package in ("common", "router", "triptych"):
-        logging.getLogger(package).setLevel(logging.INFO)
+        logging.getLogger(package).setLevel(settings.log_level.upper())
 
 
 def run_to_exit(main: Callable[[], Awaitable[None]]) -> NoReturn:

@@ -14,11 +14,13 @@ from common.node.address import Address
 from common.node.roster import Entry
 from common.scheduling.claim import ANYONE, Claim
 from common.scheduling.pace import Pace
+from common.telemetry.families import Family
 from common.transfer.messages import Ack, Ask, Confirm, Fail, Part, Ticket, Transport
 from common.wire import WireError
 
 HEARTBEAT_S = 0.5
 DRAINING = "draining"
+REQUEST_ID = r"[A-Za-z0-9_.:-]{1,160}"
 
 
 class Role(StrEnum):
@@ -110,6 +112,17 @@ class Status(_Message):
     load: Load = msgspec.field(default_factory=Load)
     counters: dict[str, int] = {}
     outlook: Outlook = msgspec.field(default_factory=Outlook)
+    has_metrics_port: bool = False
+
+
+class Inspect(_Message):
+    """To a node, which answers with an `Inspection`."""
+
+
+class Inspection(_Message):
+    state: str
+    labels: dict[str, str]
+    families: list[Family]
 
 
 class Models(_Message):
@@ -134,6 +147,9 @@ class _Claimed(AttemptMessage, kw_only=True):
     claim: Claim = ANYONE
     is_resumed: bool = False
     """An earlier attempt had its place, so this one is neither refused by a full queue nor charged again."""
+    request_id: Annotated[str, msgspec.Meta(pattern=rf"^({REQUEST_ID})?\Z")] = ""
+    is_traced: bool = False
+    """Whether to send `Timed`."""
 
 
 class Work(_Claimed):
@@ -231,6 +247,16 @@ class Tokens(_Message):
     tokens: list[Emitted]
 
 
+class Timed(AttemptMessage):
+    """From any node: a span of the request's trace. The times are on the node's monotonic clock."""
+
+    name: str
+    start_s: float
+    end_s: float
+    sent_s: float
+    facts: dict[str, int | str]
+
+
 class Preempted(AttemptMessage):
     """From prefill or decode: other work needs the memory, so cancel the attempt and resume it."""
 
@@ -255,7 +281,7 @@ class Cancel(AttemptMessage):
 
 
 Message = (
-    (Hello | Ping | Reset | Status | Models | Hush)
+    (Hello | Ping | Reset | Status | Models | Hush | Inspect | Inspection | Timed)
     | (Prefill | Need | Admitted | Offer | Miss | Features | Decode | Start | Tokens | Preempted | Failed | Cancel)
     | (Ask | Part | Ack | Confirm | Fail)
 )

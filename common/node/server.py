@@ -12,7 +12,7 @@ import secrets
 import time
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from functools import partial
@@ -30,6 +30,7 @@ from common.node import protocol
 from common.node.address import Address
 from common.node.base import BaseNode
 from common.node.fit import check_fit, giving_way
+from common.node.journal import Journal
 from common.node.process import GUEST_VARIABLE
 from common.node.protocol import AttemptMessage, Emitted, FailureKind, HostedModel, Load, Message, Outlook, Role
 from common.node.settings import NodeSettings
@@ -37,11 +38,10 @@ from common.scheduling.claim import Priority
 from common.scheduling.pace import PaceMeter
 from common.scheduling.turns import PATIENCE
 from common.transfer.inbox import Destination, Inbox
-from common.transfer.messages import Confirm, Fail, RoomMessage, Ticket
-from common.transfer.outbox import Outbox
+from common.transfer.messages import Fail, RoomMessage, Ticket
+from common.transfer.outbox import Delivery, Outbox
 from common.transfer.pages import Pages
 from common.transfer.transports import Transports
-from common.wire import Frame
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -67,6 +67,7 @@ class NodeServer(BaseNode, ABC):
         super().__init__(self.role, settings)
         self.counters: Counter[str] = Counter()
         self.meter = PaceMeter()
+        self.journal = Journal(self.role, self.metrics, self.reply)
         self._outbox: Outbox | None = None
         self._model: HostedModel | None = None
         self._compute: Compute | None = None
@@ -130,6 +131,7 @@ class NodeServer(BaseNode, ABC):
     def note_step(self, size: int, started_s: float, priority: Priority) -> None:
         now_s = time.monotonic()
         self.meter.record(size, now_s - started_s)
+        self.metrics.step.observe(now_s - started_s)
         if priority is Priority.BACKGROUND:
             self._background_due_s = now_s + PATIENCE[priority] * (now_s - started_s)
 
@@ -187,14 +189,18 @@ class NodeServer(BaseNode, ABC):
     async def on_compute_thread(self, work: Callable[[], T]) -> T:
         return await asyncio.get_running_loop().run_in_executor(self._thread, work)
 
-    def open_outbox(self, pool: Pages | None, on_closed: Callable[[int, str | None], None]) -> Outbox:
-        def send(peer: bytes, message: RoomMessage, frames: Sequence[Frame]) -> None:
-            if isinstance(message, Confirm):
-                self.counters["handoffs"] += 1
-            self._listener.send(peer, message, frames)
+    def open_outbox(
+        self, pool: Pages | None, on_closed: Callable[[int, str | None], None], attempt_by_room: dict[int, int]
+    ) -> Outbox:
+        def on_delivered(room: int, delivery: Delivery) -> None:
+            self.delivered(attempt_by_room.get(room), delivery)
 
-        self._outbox = Outbox(pool, self.transports, send, on_closed)
+        self._outbox = Outbox(pool, self.transports, self._listener.send, on_closed, on_delivered)
         return self._outbox
+
+    def delivered(self, attempt: int | None, delivery: Delivery) -> None:
+        self.counters["handoffs"] += 1
+        self.journal.delivered(attempt, delivery)
 
     def changed(self) -> None:
         """Say that there may be work to plan and a status to publish."""
@@ -220,6 +226,7 @@ class NodeServer(BaseNode, ABC):
 
     def fail(self, attempt: int, kind: FailureKind, reason: str, room: int | None = None) -> None:
         self.reply(protocol.Failed(attempt, kind, reason, room))
+        self.journal.fail(attempt, kind)
         self._end(attempt, reason)
 
     def pull(self, ticket: Ticket, into: Pages, pages: list[int], owner: BlockPool, on_closed: OnClosed) -> None:
@@ -249,8 +256,11 @@ class NodeServer(BaseNode, ABC):
     def _receive_for_attempt(self, peer: bytes, message: AttemptMessage, frames: list[memoryview]) -> None:
         if isinstance(message, protocol.Work):
             self._owners.setdefault(message.attempt, peer)
+            self.journal.arrive(message)
         if self._owners.get(message.attempt) != peer:
             return  # the attempt has ended here
+        if isinstance(message, protocol.Start):
+            self.journal.requeue(message.attempt)
         try:
             if isinstance(message, protocol.Cancel):
                 self._end(message.attempt, "the request ended")
@@ -278,6 +288,7 @@ class NodeServer(BaseNode, ABC):
         self.changed()
 
     def _end(self, attempt: int, reason: str) -> None:
+        self.journal.leave(attempt)
         if self._owners.pop(attempt, None) and self._model:
             self.drop(attempt, reason)
             self.changed()

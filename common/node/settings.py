@@ -17,6 +17,7 @@ from pydantic import (
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
 from common.node.trust import Trust
+from common.telemetry.logs import LogFormat, LogLevel
 from common.transfer.messages import Transport
 
 Port = Annotated[int, Field(ge=1, le=65_535, description="Port to listen on.")]
@@ -76,6 +77,11 @@ class Settings(BaseSettings):
     drain_timeout_s: float = Field(
         600, ge=0, description="Time that requests get to finish when their model or their router goes."
     )
+    metrics_port: int | None = Field(
+        None, ge=1, le=65_535, description="Port for /metrics, /health and /ready, which need no key there."
+    )
+    log_format: LogFormat = Field(LogFormat.TEXT, description="json: one object on each line.")
+    log_level: LogLevel = Field(LogLevel.INFO, description="debug: also a line for each request.")
 
 
 class NodeSettings(Settings):

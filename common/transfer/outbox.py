@@ -1,12 +1,14 @@
 """A node's producer, joined to its pool and its socket."""
 
 import asyncio
+import time
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import cached_property
 
 from common.transfer.arena import memory_domain
 from common.transfer.cuda_ipc import export_pool, visible_gpus
-from common.transfer.messages import ArenaHandle, Ask, CudaHandle, Origin, Part, Reach, RoomMessage, Transport
+from common.transfer.messages import ArenaHandle, Ask, Confirm, CudaHandle, Origin, Part, Reach, RoomMessage, Transport
 from common.transfer.pages import Pages
 from common.transfer.producer import Producer
 from common.transfer.transports import Transports, choose_transport
@@ -16,8 +18,17 @@ from common.wire import Frame
 _PART_BYTES = {Transport.TCP: 4 << 20, Transport.SHM: 32 << 20}
 
 
+@dataclass
+class Delivery:
+    """What one consumer got from one room."""
+
+    transport: Transport
+    size_bytes: int = 0
+    last_part_s: float = 0
+
+
 class Outbox:
-    """Without a pool its rooms carry no data, and only vouch for a copy that was made some other way."""
+    """Without a pool its rooms carry no data, and only vouch for a copy that vLLM made with NIXL."""
 
     def __init__(
         self,
@@ -25,6 +36,7 @@ class Outbox:
         transports: Transports,
         send: Callable[[bytes, RoomMessage, Sequence[Frame]], None],
         on_closed: Callable[[int, str | None], None],
+        on_delivered: Callable[[int, Delivery], None] = lambda *_: None,
     ) -> None:
         loop = asyncio.get_running_loop()
         self._pool = pool
@@ -32,8 +44,11 @@ class Outbox:
         self._send = send
         self.nixl_handle = transports.register(pool) if pool else None
         self._chosen: dict[bytes, Transport] = {}
+        self._on_delivered = on_delivered
+        self._deliveries: dict[int, dict[bytes, Delivery]] = {}
 
         def report_later(room: int, failure: str | None) -> None:
+            self._deliveries.pop(room, None)
             loop.call_soon(on_closed, room, failure)  # the role may be in the middle of opening the room
 
         self.rooms = Producer(self._deliver, report_later)
@@ -70,8 +85,18 @@ class Outbox:
             self._transports.note_fallback(f"no CUDA IPC: {error}")
             return None
 
+    def _account(self, peer: bytes, message: RoomMessage) -> None:
+        if isinstance(message, Part):
+            transport = self._chosen.get(peer, Transport.NIXL)
+            delivery = self._deliveries.setdefault(message.room, {}).setdefault(peer, Delivery(transport))
+            delivery.size_bytes += len(message.pages) * self._pool.page_bytes if self._pool else 0
+            delivery.last_part_s = time.monotonic()
+        elif isinstance(message, Confirm):
+            self._on_delivered(message.room, self._deliveries[message.room][peer])
+
     def _deliver(self, peer: bytes, message: RoomMessage) -> None:
         pool = self._pool
+        self._account(peer, message)
         if not isinstance(message, Part) or pool is None:
             self._send(peer, message, ())
             return

@@ -1,4 +1,4 @@
-"""vLLM's engine core, stepped by a node. Every method belongs to the compute thread."""
+"""vLLM's engine core, stepped by a node. Every method but `kv_bytes` belongs to the compute thread."""
 
 import json
 import secrets
@@ -50,7 +50,9 @@ class VllmEngine:
         self._is_decode: bool = config.kv_transfer_config.is_kv_consumer
         self._refused: list[int] = []
         self.blocks: int = self._pool.get_num_free_blocks()
-        specs = [group.kv_cache_spec for group in self._scheduler.kv_cache_config.kv_cache_groups]
+        self._groups = self._scheduler.kv_cache_config.kv_cache_groups
+        self._ranks: int = config.parallel_config.tensor_parallel_size
+        specs = [group.kv_cache_spec for group in self._groups]
         self.block_sizes = [spec.block_size if type(spec) is FullAttentionSpec else None for spec in specs]
         self.vocabulary: int = config.model_config.get_vocab_size()
         self.kv_tokens: int = self.blocks * config.cache_config.block_size
@@ -59,6 +61,13 @@ class VllmEngine:
         digest = blake3(f"{meaning} {handshake.compatibility_hash}".encode()).hexdigest(4)
         cache = config.cache_config
         self.kv_format = f"block-size={cache.block_size} kv-cache-dtype={cache.cache_dtype} config={digest}"
+
+    def kv_bytes(self, tokens: int) -> int:
+        """Of a prompt's blocks on all ranks. A decode node that has cached some of them reads less."""
+        specs = ((group.kv_cache_spec, len(group.layer_names)) for group in self._groups)
+        return self._ranks * sum(
+            -(-tokens // spec.block_size) * spec.page_size_bytes * layers for spec, layers in specs
+        )
 
     def calibrate(self, model: ModelId, meter: PaceMeter) -> None:
         """vLLM compiles some operations at their first use, and for a single token again. Later runs give the pace."""

@@ -88,6 +88,8 @@ class Report:
     """For each that lacks embeddings, how many of its tokens have KV."""
     cached_tokens: dict[int, int] = field(default_factory=dict)
     tokens_computed: int = 0
+    scheduled: dict[int, int] = field(default_factory=dict)
+    """Each request's part of them."""
     priority: Priority = Priority.BACKGROUND
     """The highest that was computed."""
     must_poll: bool = False

@@ -3,7 +3,8 @@
 import logging
 import os
 
-from common.node.process import LAUNCHER_VARIABLE
+from common.node.process import LOG_VARIABLE
+from common.telemetry.logs import LogFormat, log_handler
 
 _EXPECTED = (  # of what Triptych does on purpose
     "Using custom scheduler class",
@@ -18,7 +19,7 @@ _EXPECTED = (  # of what Triptych does on purpose
 
 
 def handler() -> logging.Handler:
-    made, name = logging.StreamHandler(), os.environ.get(LAUNCHER_VARIABLE, "node")
-    made.setFormatter(logging.Formatter(f"%(asctime)s {name}: vLLM: %(message)s", "%H:%M:%S"))
+    style, _, name = os.environ.get(LOG_VARIABLE, "text node").partition(" ")
+    made = log_handler(name, LogFormat(style), prefix="vLLM: ")
     made.addFilter(lambda record: not str(record.msg).startswith(_EXPECTED))
     return made

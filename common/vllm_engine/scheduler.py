@@ -59,6 +59,7 @@ class HandoffScheduler(Scheduler):
         self.report.priority = self.order.top(list(output.num_scheduled_tokens))
         output.ec_connector_metadata = self._embeddings
         self.report.tokens_computed += output.total_num_scheduled_tokens
+        self.report.scheduled |= {int(id_): tokens for id_, tokens in output.num_scheduled_tokens.items()}
         return output
 
     def _computable(self, request: Any, computed: int) -> int:

@@ -117,6 +117,8 @@ class VllmServer(NodeServer):
         if report.tokens_computed:
             self.counters.update(steps=1, tokens_computed=report.tokens_computed)
             self.note_step(report.tokens_computed, started_s, report.priority)
+        for attempt, tokens in report.scheduled.items():
+            self.journal.step(attempt, started_s, tokens=tokens)
         for attempt in report.evicted:
             self.preempt(attempt)
         self.apply(report)

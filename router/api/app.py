@@ -5,26 +5,29 @@ from typing import Any
 
 from fastapi import FastAPI, Request, WebSocket
 from fastapi.openapi.docs import get_swagger_ui_html
-from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
 from starlette.responses import JSONResponse, Response
 from starlette.routing import BaseRoute, Route
-from starlette.types import ASGIApp, Receive, Scope, Send
+from starlette.types import ASGIApp
 
+from common.telemetry.families import MEDIA_TYPE
 from router.api.admission import Admission
 from router.api.chat import ChatCompletions
 from router.api.completions import Completions
+from router.api.door import behind_door
 from router.api.endpoint import Endpoint
 from router.api.errors import error_response
 from router.api.execute import Execute
 from router.api.native import NativeConnection
-from router.api.openapi import PROBES, describe_api
+from router.api.openapi import describe_api
 from router.api.replies import ModelCard, ModelList, Probe
 from router.api.transcriptions import Transcriptions
 from router.clients.keys import Keyring
 from router.errors import RequestError
+from router.page import page_response
 from router.service import Service
 from router.settings import ServingSettings
+from router.telemetry.record import NATIVE_ROUTE
 
 
 def create_app(service: Service, keyring: Keyring, settings: ServingSettings) -> ASGIApp:
@@ -48,7 +51,7 @@ def create_app(service: Service, keyring: Keyring, settings: ServingSettings) ->
     async def on_error(_: Request, error: Exception) -> Response:
         return error_response(error)
 
-    @app.websocket("/v1/native")
+    @app.websocket(NATIVE_ROUTE)
     async def native(socket: WebSocket) -> None:
         await NativeConnection(socket, service, admission).serve()
 
@@ -84,25 +87,12 @@ def create_app(service: Service, keyring: Keyring, settings: ServingSettings) ->
     async def docs() -> Response:
         return get_swagger_ui_html(openapi_url="openapi.json", title="Triptych")
 
-    return _identifying(app, keyring)
+    @app.get("/metrics")
+    async def metrics() -> Response:
+        return Response(await service.metrics(), media_type=MEDIA_TYPE)
 
+    @app.get("/")
+    async def page() -> Response:
+        return page_response(200)
 
-def _identifying(app: ASGIApp, keyring: Keyring) -> ASGIApp:
-    async def guarded(scope: Scope, receive: Receive, send: Send) -> None:
-        headers = Headers(scope=scope)
-        try:
-            if scope["path"] not in PROBES:
-                scope["state"] = {"caller": keyring.caller(headers.get("authorization", ""), scope["client"])}
-            if scope["type"] == "websocket" and not keyring.has_keys:
-                _check_origin(headers)
-        except RequestError as error:
-            return await error_response(error)(scope, receive, send)
-        await app(scope, receive, send)
-
-    return guarded
-
-
-def _check_origin(headers: Headers) -> None:
-    """Browsers let any page open a WebSocket to any server. It could unload the models on its visitor's laptop."""
-    if "origin" in headers and headers["origin"].partition("://")[2] != headers.get("host"):
-        raise RequestError("a page from another origin may not connect", status=403, code="permission_denied")
+    return behind_door(app, keyring)

@@ -16,6 +16,7 @@ from router.api.errors import error_response
 from router.drain import cut_short
 from router.errors import RequestError
 from router.service import Service
+from router.telemetry.record import CLIENT_LEFT, recording
 
 Body = TypeVar("Body", bound=BaseModel)
 
@@ -39,11 +40,18 @@ class Endpoint(ABC, Generic[Body]):
         """Is cancelled when the client leaves."""
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        request, has_replied = Request(scope, receive), False
+        request = Request(scope, receive)
+        with recording(self.service.traces, scope["path"], request.state.id, request.headers) as record:
+            if not await self._serve(request, send):
+                record.status = CLIENT_LEFT
+
+    async def _serve(self, request: Request, send: Send) -> bool:
+        """Whether the client stayed for the end."""
+        has_replied = has_ended = False
 
         def reply(message: Message) -> Awaitable[None]:
-            nonlocal has_replied
-            has_replied = True
+            nonlocal has_replied, has_ended
+            has_replied, has_ended = True, "body" in message and not message.get("more_body")
             return send(message)
 
         try:
@@ -52,7 +60,7 @@ class Endpoint(ABC, Generic[Body]):
                 with self.admission.place(request.state.caller.claim(None)):
                     body = await self.read(request, held)
                 work = asyncio.create_task(self.answer(body, request, reply))
-                disconnect = asyncio.create_task(_disconnected(receive))
+                disconnect = asyncio.create_task(_disconnected(request.receive))
                 try:
                     await asyncio.wait([work, disconnect, is_over], return_when=asyncio.FIRST_COMPLETED)
                 finally:
@@ -65,7 +73,8 @@ class Endpoint(ABC, Generic[Body]):
         except ClientDisconnect:
             pass
         except Exception as error:
-            await error_response(error)(scope, receive, send)
+            await error_response(error)(request.scope, request.receive, reply)
+        return has_ended
 
 
 def parse_json(text: str | bytearray) -> Any:

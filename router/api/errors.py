@@ -10,6 +10,7 @@ from common.api.native import Failure, error_kind
 from common.errors import without_values
 from router.api.replies import ErrorBody
 from router.errors import RequestError
+from router.telemetry.record import current_record
 
 log = logging.getLogger(__name__)
 
@@ -17,7 +18,14 @@ log = logging.getLogger(__name__)
 _FINAL = ("deadline_unmeetable", "crashes_nodes")
 
 
-def as_request_error(error: Exception) -> RequestError:
+def as_request_error(cause: Exception) -> RequestError:
+    """Every failure that a client is told of passes here, and so into its request's record."""
+    error = _explained(cause)
+    current_record().fail(error)
+    return error
+
+
+def _explained(error: Exception) -> RequestError:
     if isinstance(error, RequestError):
         return error
     if isinstance(error, HTTPException):
@@ -29,7 +37,7 @@ def as_request_error(error: Exception) -> RequestError:
         param = "".join(f"[{s}]" if isinstance(s, int) else f".{s}" for s in steps).lstrip(".")[:200]
         cause = "this parameter is not supported" if problem["type"] == "extra_forbidden" else problem["msg"][:400]
         return RequestError(f"{param}: {cause}" if param else cause, param=param or None)
-    log.error("a request failed: %s", without_values(error))
+    log.error("unforeseen error: %s", without_values(error), extra=current_record().about())
     return RequestError(f"internal error in the router: {type(error).__name__}", status=500)
 
 

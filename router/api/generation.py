@@ -3,7 +3,7 @@
 import secrets
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import aclosing
 from typing import ClassVar, TypeVar
 
@@ -36,7 +36,7 @@ class Writer(ABC):
         self.with_ids = bool(body.return_token_ids)
 
     @abstractmethod
-    def whole(self, steps: list[list[Step]]) -> object:
+    def whole(self, steps: list[list[Step]]) -> Mapping[str, object]:
         """`steps` has a list for each choice."""
 
     @abstractmethod
@@ -65,14 +65,15 @@ class Generation(Endpoint[Body]):
     def writer(self, body: Body, request: ChatRequest, choices: Choices) -> Writer: ...
 
     async def answer(self, body: Body, request: Request, send: Send) -> None:
-        chat = body.to_request(request)
+        chat, timeline = body.to_request(request), body.start_timeline()
         async with self.service.chat(chat) as choices, aclosing(choices.steps()) as steps:
             writer = self.writer(body, chat, choices)
             if not body.stream:
                 each: list[list[Step]] = [[] for _ in choices.each]
                 async for step in steps:
                     each[step.index].append(step)
-                return await JSONResponse(writer.whole(each))(request.scope, request.receive, send)
+                whole = {**writer.whole(each), **timeline()}
+                return await JSONResponse(whole)(request.scope, request.receive, send)
             options = body.stream_options if body.stream_options and body.stream_options.include_usage else None
             latest: Step | None = await anext(steps)  # until the first token, a failure still gets its own status
             async with EventStream(send) as events:
@@ -84,5 +85,5 @@ class Generation(Endpoint[Body]):
                     if not latest.finish_reason or len(choices.each) > 1:  # else it goes with the stream's end
                         await events.flush()
                     latest = await anext(steps, None)
-                if options:
-                    events.add({**writer.empty_chunk(), "usage": writer.usage()})
+                if last := {**({"usage": writer.usage()} if options else {}), **timeline()}:
+                    events.add({**writer.empty_chunk(), **last})

@@ -1,7 +1,7 @@
 """The WebSocket `/v1/native`. Many requests share a connection, and each gets exactly one last event."""
 
 import asyncio
-from contextlib import ExitStack, aclosing, suppress
+from contextlib import ExitStack, aclosing, nullcontext, suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -20,6 +20,7 @@ from router.errors import RequestError
 from router.models.loader import Course
 from router.request import ChatMessage, ChatRequest
 from router.service import Service
+from router.telemetry.record import NATIVE_ROUTE, recording
 
 _MAX_OPEN = 4096  # a client that reads nothing must not pile up answers
 _KINDS = "Inference, DescribeFleet, LoadModel, UnloadModel or Cancel"
@@ -93,12 +94,15 @@ class NativeConnection:
 
     async def _last_event(self, request: _Open, kind: Any, size_bytes: int) -> object:
         """An exception that waited to be told would keep the whole frame in memory."""
-        try:
-            with ExitStack() as held:
-                self._admission.buffer(held, size_bytes)
-                return await self._work(request, kind)
-        except Exception as error:
-            return _last(request.usage, error=as_failure(error))
+        socket, is_inference = self._socket, isinstance(kind, dict) and "Inference" in kind
+        id_ = f"{socket.state.id}:{request.id}"
+        with recording(self._service.traces, NATIVE_ROUTE, id_, socket.headers) if is_inference else nullcontext():
+            try:
+                with ExitStack() as held:
+                    self._admission.buffer(held, size_bytes)
+                    return await self._work(request, kind)
+            except Exception as error:
+                return _last(request.usage, error=as_failure(error))
 
     async def _work(self, request: _Open, kind: Any) -> object:
         loader = self._service.loader

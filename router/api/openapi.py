@@ -40,7 +40,7 @@ _READS: dict[str, tuple[str, object, list[int]]] = {
 
 
 def describe_api(endpoints: Mapping[str, Endpoint[Any]], models: list[str], needs_key: bool) -> dict[str, Any]:
-    kinds: list[Any] = [ErrorBody, *(reply for _, reply, _ in _READS.values())]
+    kinds: list[Any] = [ErrorBody, str, *(reply for _, reply, _ in _READS.values())]
     kinds += [kind for endpoint in endpoints.values() for kind in (endpoint.body_type, *endpoint.replies.values())]
     schemas, definitions = TypeAdapter.json_schemas(
         [(kind, "validation", TypeAdapter[Any](kind)) for kind in kinds],
@@ -68,6 +68,7 @@ def describe_api(endpoints: Mapping[str, Endpoint[Any]], models: list[str], need
         paths[path] = {"post": post}
     for path, (summary, reply, errors) in _READS.items():
         paths[path] = {"get": operation(path, summary, {_JSON: reply}, errors)}
+    paths["/metrics"] = {"get": operation("/metrics", "Metrics for Prometheus.", {"text/plain": str}, [401])}
     name = {"name": "name", "in": "path", "required": True, "schema": {"type": "string"}}
     paths["/v1/models/{name}"]["get"]["parameters"] = [name]
     return {

@@ -90,7 +90,20 @@ class TextChoice(ChoiceHead):
     prompt_token_ids: NotRequired[list[int]]
 
 
-class Head(TypedDict):
+class TimelineSpan(TypedDict):
+    name: str
+    role: str
+    node: str
+    start_s: float
+    duration_s: float
+    facts: dict[str, int | str]
+
+
+class WithTimeline(TypedDict):
+    timeline: NotRequired[list[TimelineSpan]]
+
+
+class Head(WithTimeline):
     id: str
     created: int
     model: str
@@ -121,7 +134,7 @@ class DurationUsage(TypedDict):
     seconds: int
 
 
-class Transcript(TypedDict):
+class Transcript(WithTimeline):
     text: str
     usage: DurationUsage
 
@@ -131,7 +144,7 @@ class TranscriptDelta(TypedDict):
     delta: str
 
 
-class TranscriptDone(TypedDict):
+class TranscriptDone(WithTimeline):
     type: Literal["transcript.text.done"]
     text: str
 

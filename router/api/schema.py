@@ -10,6 +10,7 @@ from common.api.fields import MaxTokens, Penalty, Stops, Strict, Temperature, To
 from common.engine.sampling_params import MAX_LOGPROBS
 from router.api.messages import Message
 from router.api.terms import Urgency, http_terms
+from router.api.timeline import TimelineOption
 from router.errors import RequestError
 from router.request import ChatRequest, Tool
 
@@ -81,7 +82,7 @@ class NamedTool(Strict):
     function: FunctionName
 
 
-class GenerationBody(Urgency):
+class GenerationBody(Urgency, TimelineOption):
     model: str
     max_tokens: MaxTokens | None = None
     n: int | None = Field(None, ge=1, le=_MAX_CHOICES)

@@ -1,7 +1,7 @@
 """`POST /v1/audio/transcriptions` and `/v1/audio/translations`."""
 
 import math
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Callable
 from contextlib import ExitStack, aclosing
 from typing import Annotated, ClassVar, Literal
 
@@ -16,8 +16,9 @@ from starlette.types import Send
 from router.api.admission import Admission
 from router.api.endpoint import Endpoint
 from router.api.events import EventStream
-from router.api.replies import ErrorBody, Transcript, TranscriptDelta, TranscriptDone
+from router.api.replies import ErrorBody, Transcript, TranscriptDelta, TranscriptDone, WithTimeline
 from router.api.terms import Urgency, http_terms
+from router.api.timeline import TimelineOption
 from router.errors import RequestError
 from router.intake.files import no_room
 from router.request import SpeechRequest
@@ -26,7 +27,7 @@ from router.service import Service
 _MAX_FIELDS = 32
 
 
-class TranscriptionBody(Urgency):
+class TranscriptionBody(Urgency, TimelineOption):
     model_config = ConfigDict(arbitrary_types_allowed=True)
 
     file: Annotated[UploadFile, WithJsonSchema({"type": "string", "format": "binary"})]
@@ -71,22 +72,24 @@ class Transcriptions(Endpoint[TranscriptionBody]):
         return TranscriptionBody.model_validate({name: value for name, value in form.items() if value != ""})
 
     async def answer(self, body: TranscriptionBody, request: Request, send: Send) -> None:
-        terms = http_terms(request, body.priority, body.deadline_s)
+        terms, timeline = http_terms(request, body.priority, body.deadline_s), body.start_timeline()
         speech = SpeechRequest(
             terms, body.model, body.file.file, self._task, body.language, body.prompt, body.temperature, body.seed
         )
         async with aclosing(self.service.transcribe(speech)) as steps:
             text, duration_s = await anext(steps)  # until then, a failure still gets its own status
             if body.stream:
-                return await _stream(text, steps, send)
+                return await _stream(text, steps, send, timeline)
             text += "".join([more async for more, _ in steps])
         transcript: Transcript = {"text": text, "usage": {"type": "duration", "seconds": math.ceil(duration_s)}}
         is_json = body.response_format == "json"
-        response = JSONResponse(transcript) if is_json else PlainTextResponse(text)
+        response = JSONResponse({**transcript, **timeline()}) if is_json else PlainTextResponse(text)
         await response(request.scope, request.receive, send)
 
 
-async def _stream(first: str, steps: AsyncGenerator[tuple[str, float], None], send: Send) -> None:
+async def _stream(
+    first: str, steps: AsyncGenerator[tuple[str, float], None], send: Send, timeline: Callable[[], WithTimeline]
+) -> None:
     texts = []
     async with EventStream(send) as events:
 
@@ -99,4 +102,4 @@ async def _stream(first: str, steps: AsyncGenerator[tuple[str, float], None], se
         await tell(first)
         async for text, _ in steps:
             await tell(text)
-        events.add(TranscriptDone(type="transcript.text.done", text="".join(texts)))
+        events.add({**TranscriptDone(type="transcript.text.done", text="".join(texts)), **timeline()})

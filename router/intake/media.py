@@ -15,6 +15,7 @@ from router.intake.cutting import Cutter, Item
 from router.intake.files import Allowance, MediaFile, no_room
 from router.request import MediaRef
 from router.settings import ServingSettings
+from router.telemetry import metrics
 
 _PARALLEL_ITEMS = 4  # of one request, which therefore cannot fill the decoders' queue
 _VIDEO_SHARE = 0.75  # of the context, for all videos together
@@ -66,7 +67,9 @@ class MediaIntake:
             with closing(MediaFile(allowance)) as media:
                 await self._downloader.get(ref.url, media)
                 key = msgspec.msgpack.encode((self._model, media.finish(), ref.modality, order))
-                return key, self._store.get(key) or await self._cutter.cut(ref.modality, media.file, order)
+                known = self._store.get(key)
+                metrics.media_items.labels("hit" if known else "miss").inc()
+                return key, known or await self._cutter.cut(ref.modality, media.file, order)
         except ValueError as error:
             code = "context_length_exceeded" if isinstance(error, TooManyRowsError) else f"invalid_{ref.kind}"
             raise RequestError(f"{ref.where}: {error}", code=code, param=ref.where) from error

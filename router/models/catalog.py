@@ -116,11 +116,13 @@ class Catalog:
             elif entry.state is State.SERVING:
                 error = survey(self._fleet, entry, True, None).error
             if state:
-                is_current = current.get(name) is entry
-                described.append(
-                    {"name": name, "revision": revision, "state": state, "current": is_current, "error": error}
-                )
+                facts = {"current": current.get(name) is entry, "error": error, "transcribes": self._transcribes(entry)}
+                described.append({"name": name, "revision": revision, "state": state, **facts})
         return described
+
+    def _transcribes(self, entry: Entry) -> bool:
+        opened = self._opened.get(entry.model)
+        return bool(opened and opened.done() and not opened.exception() and isinstance(opened.result(), SpeechModel))
 
     async def keep_in_step(self) -> None:
         """Exchange rosters with the nodes, and see each load through, whichever router began it."""

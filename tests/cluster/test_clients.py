@@ -13,6 +13,7 @@ from common.transfer.messages import Transport
 from router.attempt import Attempt
 from router.fleet import Fleet
 from router.request import Prompt
+from router.telemetry.watch import Watch
 from support.cluster import Cluster, eventually, frozen
 from support.media import picture, user
 from triptych.client import Client, TriptychError
@@ -73,7 +74,8 @@ def test_interactive_work_takes_the_kv_of_an_attempt_that_nobody_reads(cluster):
         prompt = Prompt(fleet.nodes[0].status.models[0].id, [7] * 1500, [])
         team, claim = fleet.team(prompt.model, needs_encoder=False), Claim(priority=Priority.BACKGROUND)
         with ThreadPoolExecutor(1) as pool, frozen(cluster.node("decode")):  # so that the KV stays on prefill
-            await Attempt(team, prompt, [], SamplingParams(9), 0, claim, Transport.AUTO, False).next_token(60)
+            watch = Watch(claim.priority)
+            await Attempt(team, prompt, [], SamplingParams(9), 0, claim, Transport.AUTO, False, watch).next_token(60)
             urgent = pool.submit(cluster.chat, user("c " * 1500), 1, priority="interactive")
             await asyncio.wait_for(asyncio.wrap_future(urgent), 60)
         discovery.cancel()

@@ -10,14 +10,12 @@ from rich.table import Table
 
 from triptych.client import Client, Progress, TriptychError
 from triptych.options import fail
+from triptych.terminal.remote import DEFAULT_URL, UNWRAPPED, Url
 
 T = TypeVar("T")
 
 app = typer.Typer(help="List, load and unload the models of a running cluster.", no_args_is_help=True)
 
-_UNWRAPPED = 10_000  # so that names can be copied
-_URL = "http://127.0.0.1:8000"
-_Url = Annotated[str, typer.Option(envvar="TRIPTYCH_URL", help="A router.")]
 _Key = Annotated[
     str | None,
     typer.Option(envvar=["TRIPTYCH_ADMIN_KEY", "TRIPTYCH_API_KEY"], help="Loading and unloading need an admin key."),
@@ -26,7 +24,7 @@ _Model = Annotated[str, typer.Argument(metavar="NAME[@REVISION]")]
 
 
 @app.command("list")
-def list_models(url: _Url = _URL, api_key: _Key = None) -> None:
+def list_models(url: Url = DEFAULT_URL, api_key: _Key = None) -> None:
     """Show what is loaded, and what else the registry has."""
     fleet = _run(url, api_key, Client.describe_fleet)
     rows = {(entry.name, revision): "not loaded" for entry in fleet.registry for revision in entry.revisions}
@@ -38,13 +36,13 @@ def list_models(url: _Url = _URL, api_key: _Key = None) -> None:
         table.add_column(title)
     for key, state in rows.items():
         table.add_row(*key, state)
-    Console(markup=False, emoji=False, highlight=False, width=_UNWRAPPED).print(table)
+    Console(markup=False, emoji=False, highlight=False, width=UNWRAPPED).print(table)
     if fleet.registry_error:
         fail(fleet.registry_error)
 
 
 @app.command()
-def load(model: _Model, url: _Url = _URL, api_key: _Key = None) -> None:
+def load(model: _Model, url: Url = DEFAULT_URL, api_key: _Key = None) -> None:
     """Load a revision from the registry, and make it the current one. Ctrl-C takes the load back."""
 
     def show(progress: Progress) -> None:
@@ -55,7 +53,7 @@ def load(model: _Model, url: _Url = _URL, api_key: _Key = None) -> None:
 
 
 @app.command()
-def unload(model: _Model, url: _Url = _URL, api_key: _Key = None) -> None:
+def unload(model: _Model, url: Url = DEFAULT_URL, api_key: _Key = None) -> None:
     """Let a revision's requests finish, then free its memory."""
     _run(url, api_key, lambda client: client.unload_model(*_split(model)))
     typer.echo(f"unloaded {model}")

@@ -1,0 +1,63 @@
+"""A node's metrics. What its status already counts is read from there, when somebody asks."""
+
+from collections.abc import Iterator
+
+from prometheus_client import Counter, Histogram, ProcessCollector
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
+from prometheus_client.metrics_core import Metric
+
+from common.node.protocol import Role, Status
+from common.telemetry.families import SECONDS, Family, snapshot
+
+_PREEMPTIONS = {"preemptions": ("preemptions", "Requests that gave their memory to others, to be resumed.")}
+_TOKENS = {"tokens_computed": ("computed_tokens", "Tokens that the language model ran on.")}
+_COUNTERS = {
+    Role.ENCODE: {
+        "pieces_encoded": ("encoded_pieces", "Pieces that the tower ran on."),
+        "cache_hits": ("embedding_cache_hit_pieces", "Pieces that were answered from the cache."),
+    },
+    Role.PREFILL: {"tokens_cached": ("prefix_cache_hit_tokens", "Prompt tokens found in the cache.")}
+    | _TOKENS
+    | _PREEMPTIONS,
+    Role.DECODE: _TOKENS | _PREEMPTIONS,
+}
+_BACKLOGS = {
+    Role.ENCODE: ("triptych_queued_embedding_rows", "Rows of embeddings that are yet to be encoded."),
+    Role.PREFILL: ("triptych_queued_prefill_tokens", "Prompt tokens that await only the prefill node."),
+}
+
+
+class NodeMetrics:
+    def __init__(self) -> None:
+        def timer(name: str, documentation: str, *labels: str) -> Histogram:
+            return Histogram(f"triptych_{name}_seconds", documentation, labels, registry=None, buckets=SECONDS)
+
+        self.queue = timer("queue", "From a request's arrival on a node to its first step there.")
+        self.work = timer("work", "The steps that a request took part in on a node, together.")
+        self.step = timer("step", "One step of a node's model.")
+        self.transfer = timer("transfer", "From sending a room's last part to its acknowledgement.", "transport")
+        self.transfer_bytes = Counter(
+            "triptych_transfer_bytes", "Embeddings or KV that this node handed over.", ["transport"], registry=None
+        )
+
+    def families(self, status: Status) -> list[Family]:
+        timed = (self.queue, self.work, self.step, self.transfer, self.transfer_bytes) if status.models else ()
+        collected = [metric for each in (*timed, ProcessCollector(registry=None)) for metric in each.collect()]
+        return snapshot([*_of_status(status), *collected])
+
+
+def _of_status(status: Status) -> Iterator[Metric]:
+    if not status.models:
+        return
+    load = status.load
+    yield GaugeMetricFamily("triptych_running", "Requests in progress, or an encoder's pieces.", load.running)
+    yield GaugeMetricFamily("triptych_waiting", "Requests in the queue, or an encoder's pieces.", load.waiting)
+    yield GaugeMetricFamily("triptych_rooms", "Open transfers.", load.rooms)
+    yield GaugeMetricFamily("triptych_fallbacks", "Where auto settled for less.", len(status.fallbacks))
+    if status.role in _BACKLOGS:
+        yield GaugeMetricFamily(*_BACKLOGS[status.role], sum(status.outlook.backlog))
+    if load.kv_blocks_total:
+        share = load.kv_blocks_used / load.kv_blocks_total
+        yield GaugeMetricFamily("triptych_kv_usage_ratio", "The share of the KV pool that requests hold.", share)
+    for counter, (name, documentation) in _COUNTERS[status.role].items():
+        yield CounterMetricFamily(f"triptych_{name}", documentation, status.counters.get(counter, 0))

@@ -1,0 +1,1 @@
+"""What routers and nodes share for metrics and logs."""

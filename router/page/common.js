@@ -1,0 +1,25 @@
+// What the other scripts share. All text enters the page as text nodes, never as markup.
+
+const ROLES = ["encode", "prefill", "decode"];
+const byId = (id) => document.getElementById(id);
+
+function element(tag, className, ...children) {
+  const made = Object.assign(document.createElement(tag), { className });
+  made.append(...children);
+  return made;
+}
+
+function seconds(value) {
+  return value < 1 ? `${Number((value * 1000).toPrecision(3))} ms` : `${Number(value.toPrecision(3))} s`;
+}
+
+// The key lasts as long as the tab. Paths are relative, so that the page also works behind a proxy's prefix.
+async function call(path, { headers, ...options } = {}) {
+  const key = sessionStorage.getItem("key");
+  const bytes = key && Array.from(new TextEncoder().encode(key), (byte) => String.fromCharCode(byte)).join("");
+  const response = await fetch(path, { ...options, headers: { ...headers, ...(key && { Authorization: `Bearer ${bytes}` }) } });
+  if (response.ok) return response;
+  const body = await response.json().catch(() => null);
+  const message = body?.error?.message ?? `the server answered with status ${response.status}`;
+  throw Object.assign(new Error(message), { status: response.status });
+}

@@ -1,0 +1,57 @@
+"""Follows one sequence through its attempts, and times its tokens as they arrive, however slowly the client reads."""
+
+import time
+
+from common.node.protocol import Role, Timed
+from common.scheduling.claim import Priority
+from router.node import Node
+from router.telemetry import metrics
+from router.telemetry.record import current_record
+from router.telemetry.timeline import Span
+
+
+class Watch:
+    def __init__(self, priority: Priority) -> None:
+        self.record = current_record()
+        self._priority = priority
+        self._gaps = metrics.between_tokens.labels(self.record.model)
+        self._output = metrics.output_tokens.labels(self.record.model)
+        self._last_token_s: float | None = None
+        self._attempt: Span | None = None
+        self._decoding: Span | None = None
+        self._tokens = 0
+
+    def begin_attempt(self, number: int) -> None:
+        self._decoding, self._tokens = None, 0
+        if timeline := self.record.timeline:
+            self._attempt = timeline.begin("attempt", number=number)
+
+    def on_timed(self, node: Node, timed: Timed) -> None:
+        if self.record.timeline and self._attempt:
+            span = self.record.timeline.add(node, timed, self._attempt)
+            if span.name == Role.DECODE:
+                self._decoding = span
+
+    def on_token(self) -> None:
+        now_s, record = time.monotonic(), self.record
+        if self._last_token_s is not None:
+            self._gaps.observe(now_s - self._last_token_s)
+        elif record.first_token_s is None:
+            record.first_token_s = now_s - record.started_s
+            labels = record.model, record.input, self._priority.name.lower()
+            metrics.first_token.labels(*labels).observe(record.first_token_s)
+        self._last_token_s = now_s
+        self._tokens += 1
+        self._output.inc()
+        record.output_tokens += 1
+
+    def end_attempt(self, **facts: str) -> None:
+        """The first call counts."""
+        attempt, self._attempt = self._attempt, None
+        if not attempt or not self.record.timeline:
+            return
+        attempt.end_s = time.monotonic()
+        attempt.facts |= facts
+        if self._decoding and self._last_token_s:
+            self.record.timeline.extend(self._decoding, self._last_token_s)
+            self._decoding.facts["tokens"] = max(0, self._tokens - 1)  # prefill gave the first

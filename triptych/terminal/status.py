@@ -1,0 +1,109 @@
+"""`triptych status`."""
+
+import time
+from contextlib import suppress
+from typing import Annotated
+
+import typer
+from rich.console import Console, Group
+from rich.live import Live
+from rich.table import Table
+from rich.text import Text
+
+from common.api.fleet import FleetDescription, NodeDescription
+from common.node.protocol import Role
+from triptych.client import TriptychError
+from triptych.options import fail
+from triptych.terminal.remote import DEFAULT_URL, UNWRAPPED, Key, Remote, Url, printable
+
+_PERIOD_S = 1
+
+
+def status(
+    url: Url = DEFAULT_URL,
+    api_key: Key = None,
+    watch: Annotated[bool, typer.Option("--watch", help="Show it again every second, with rates.")] = False,
+    as_json: Annotated[bool, typer.Option("--json", help="Print /v1/fleet.")] = False,
+) -> None:
+    """Show a cluster's models and nodes. The exit status is 0 only if it can serve."""
+    remote, console = Remote(url, api_key), Console(markup=False, emoji=False, highlight=False)
+    if not console.is_terminal:
+        console.width = UNWRAPPED
+    if watch and as_json:
+        fail("--json cannot be used with --watch")
+    if watch:
+        with suppress(KeyboardInterrupt):
+            _watch(remote, console)
+        return
+    try:
+        fleet, obstacle = remote.fleet(), remote.obstacle()
+    except TriptychError as error:
+        fail(printable(error.message))
+    if as_json:
+        typer.echo(fleet.model_dump_json(indent=2))
+    else:
+        console.print(_report(fleet, obstacle, None))
+    raise typer.Exit(1 if obstacle else 0)
+
+
+def _watch(remote: Remote, console: Console) -> None:
+    """It outlasts a router's restart."""
+    done_before, before_s = dict[str, int](), 0.0
+    with Live(console=console, auto_refresh=False) as live:
+        while True:
+            try:
+                fleet, now_s = remote.fleet(), time.monotonic()
+                done = {node.id: _done(node) for node in fleet.nodes}
+                rates = {id_: (done[id_] - done_before[id_]) / (now_s - before_s) for id_ in done.keys() & done_before}
+                view, done_before, before_s = _report(fleet, remote.obstacle(), rates), done, now_s
+            except TriptychError as error:
+                view = Group(_line(error.message, "red"))
+            if console.is_terminal:
+                live.update(view, refresh=True)
+            else:
+                console.print(view, "")
+            time.sleep(_PERIOD_S)
+
+
+def _done(node: NodeDescription) -> int:
+    return node.counters.get("pieces_encoded" if node.role == Role.ENCODE else "tokens_computed", 0)
+
+
+def _report(fleet: FleetDescription, obstacle: str | None, rates: dict[str, float] | None) -> Group:
+    head = [_line(f"Not ready: {obstacle}", "bold red") if obstacle else _line("Ready", "bold green")]
+    for model in fleet.models:
+        state = f"{model.state}: {model.error}" if model.error else model.state
+        head.append(_line(f"{model.name}@{model.revision[:12]} is {state}", "red" if model.error else ""))
+    head += [_line(fleet.registry_error, "red")] if fleet.registry_error else []
+    nodes = sorted(fleet.nodes, key=lambda node: list(Role).index(Role(node.role)))
+    rows = [_row(node, rates, len(fleet.models) > 1) for node in nodes]
+    table = Table(*(rows[0] if rows else ()), box=None, pad_edge=False, padding=(0, 1, 0, 0))
+    for column in table.columns:
+        column.overflow = "fold"
+    for row in rows:
+        table.add_row(*map(printable, row.values()))
+    fallbacks = [_line(f"{node.id} is using {fallback}", "yellow") for node in nodes for fallback in node.fallbacks]
+    return Group(*head, "", table if rows else "No node answers.", *fallbacks)
+
+
+def _row(node: NodeDescription, rates: dict[str, float] | None, with_model: bool) -> dict[str, str]:
+    row = {
+        "NODE": node.id,
+        "ADDRESS": node.address,
+        "STATE": node.state,
+        "DEVICE": node.device or "-",
+        "VIA": ",".join(node.transports) or "-",
+        "RUN": str(node.running),
+        "WAIT": str(node.waiting),
+        "KV": f"{node.kv_blocks_used / node.kv_blocks_total:.0%}" if node.kv_blocks_total else "-",
+    }
+    if rates is not None:
+        unit = "pieces/s" if node.role == Role.ENCODE else "tok/s"
+        row["RATE"] = f"{rates[node.id]:.0f} {unit}" if node.id in rates else "-"
+    if with_model:
+        row["MODEL"] = ",".join(f"{model.name}@{model.revision[:12]}" for model in node.models) or "-"
+    return row
+
+
+def _line(text: str, style: str) -> Text:
+    return Text(printable(text), style)
