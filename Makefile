@@ -6,7 +6,7 @@ BIN := .venv/bin
 # The installs compile nothing, so Python must be allowed to cache the few modules that it imports.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run test test-slow test-vllm test-gpu simulate chaos lint bench-intake bench-handoff bench-gpu
+.PHONY: run test test-slow test-vllm test-gpu test-k8s simulate chaos lint bench-intake bench-handoff bench-gpu
 
 run: .venv/.installed-bench
 	$(BIN)/triptych up $(ARGS)
@@ -22,6 +22,9 @@ test-vllm: .venv/.installed-dev .venv-vllm/.installed
 
 test-gpu: .venv/.installed-dev
 	$(BIN)/pytest -m gpu $(ARGS)
+
+test-k8s: .venv/.installed-dev .tools/.installed
+	$(BIN)/pytest -m k8s tests/k8s $(ARGS)
 
 simulate: .venv/.installed-dev
 	PYTHONPATH=tests $(BIN)/python -m simulation $(ARGS)
@@ -50,6 +53,10 @@ bench-gpu: .venv/.installed-dev
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
+
+.tools/.installed:
+	micromamba create -q -y -p $(CURDIR)/.tools -c conda-forge kubernetes-server kubernetes-client etcd prometheus bubblewrap
+	touch $@
 
 .venv-vllm/.installed: pyproject.toml tests/support/install_vllm.py
 	$(PYTHON) -m venv .venv-vllm

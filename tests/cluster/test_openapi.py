@@ -50,6 +50,6 @@ def test_real_replies_follow_the_document(cluster, document):
         for stream in (False, True):
             case = document[path]["POST"].Case(body=body | {"stream": stream})
             assert case.call_and_validate(checks=CHECKS).status_code == 200
-    for path in ("/v1/models", "/v1/fleet", "/health", "/ready"):
+    for path in ("/v1/models", "/v1/fleet", "/health", "/ready", "/metrics"):
         assert document[path]["GET"].Case().call_and_validate(checks=CHECKS).status_code == 200
     assert "openapi.json" in cluster.http.get("/docs").text

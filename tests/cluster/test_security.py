@@ -81,7 +81,14 @@ def test_everything_listens_on_loopback(cluster):
 
 
 def test_the_key_guards_every_route_but_the_probes(cluster):
-    paths = {*cluster.http.get("/openapi.json").json()["paths"], "/docs", "/openapi.json", "/v1/native", "/nowhere"}
+    paths = {
+        *cluster.http.get("/openapi.json").json()["paths"],
+        "/docs",
+        "/openapi.json",
+        "/v1/native",
+        "/",
+        "/nowhere",
+    }
     statuses = {path: httpx.get(cluster.url + path, trust_env=False).status_code for path in paths}
     assert {path for path, status in statuses.items() if status != 401} == {"/health", "/ready"}
 

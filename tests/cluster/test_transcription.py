@@ -11,10 +11,12 @@ import torch
 from transformers import AutoProcessor, WhisperForConditionalGeneration
 
 from support import tiny
+from support.browser import ask, expect, opened
 from support.clips import RATE, audio, espeak, samples, speech
 from support.cluster import Cluster, eventually, frozen
 from support.decoding import read_audio
 from support.media import user
+from support.terminal import run
 
 SENTENCES = [
     "The weather is very nice today, and we are going to the park.",
@@ -136,3 +138,13 @@ def test_the_wrong_route_or_body_is_named(cluster):
         (cluster.http.post(route, files={"other": b"x"}), "file is required"),
     ):
         assert response.status_code == 400 and cause in response.json()["error"]["message"]
+
+
+def test_the_terminal_and_the_page_transcribe(cluster, tmp_path):
+    (path := tmp_path / "talk.wav").write_bytes(espeak(SENTENCES[0]))
+    text = cluster.openai.audio.transcriptions.create(model=cluster.model, file=path).text
+    assert "weather" in text and run(cluster, "chat", "--audio", path).stdout == text + "\n"
+    with opened(cluster.url) as page:
+        expect(page.get_by_role("status")).to_have_text("Ready")
+        page.locator("#files").set_input_files(path)
+        assert ask(page, "") == text and page.locator(".span.decode").count() == 1
