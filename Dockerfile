@@ -24,7 +24,8 @@ RUN apt-get update \
     && uv pip install --requirements /src/pyproject.toml --extra vllm
 COPY . /src
 RUN uv pip install --no-deps /src
-ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility
+# Some clusters, such as GKE's, mount the driver under /usr/local/nvidia instead.
+ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility LD_LIBRARY_PATH=/usr/local/nvidia/lib64
 USER 10001
 
 FROM base AS cpu

@@ -20,6 +20,7 @@ log = logging.getLogger(__name__)
 
 _RESOLVE_PERIOD_S = 2
 _RECONNECT_DELAY_S = 0.1
+_MAX_NAMED = 5
 
 
 @dataclass(frozen=True)
@@ -145,6 +146,9 @@ class Fleet:
         hosts = [host for host in self.hosts if host.status.role in missing]
         others = [f"; {host} {_excuse(host, model)}" for host in hosts]
         others += [f"; {address} {REFUSED}" for address in sorted(self._refusing)]
+        silent = [address for address, node in self._nodes.items() if not node.has_answered and not node.host]
+        silent += [name for name, addresses in self._resolved.items() if not addresses]
+        others += [f"; nothing answers at {each}" for each in silent[:_MAX_NAMED] if each not in self._refusing]
         return f"no {' or '.join(missing)} node is ready for {model}{''.join(others)}"
 
     async def _follow(self, name: Address) -> None:

@@ -14,7 +14,6 @@ from router.fleet import Fleet
 from router.request import Prompt
 from router.retries import Retries
 from router.settings import ServingSettings
-from router.telemetry import metrics
 from router.telemetry.watch import Watch
 
 log = logging.getLogger(__name__)
@@ -25,6 +24,7 @@ class Answer:
     """A request's progress so far."""
 
     prompt: Prompt
+    choice: int = 0
     token_ids: list[int] = field(default_factory=list)
     cached_tokens: int = 0
 
@@ -47,7 +47,7 @@ class Generator:
             team = await self._fleet.wait_for_team(prompt.model, needs_encoder=bool(prompt.pieces))
             retries.check(team)
             team, claim, before = team.least_suspect(retries.suspicions), booking.claim, len(output)
-            watch.begin_attempt(number)
+            watch.begin_attempt(answer.choice, number)
             attempt = Attempt(team, prompt, output, sampling, arrival_ns, claim, settings.transport, number > 0, watch)
             try:
                 with self._fleet.hushing(attempt.front if claim.priority is Priority.INTERACTIVE else ()):
@@ -65,7 +65,7 @@ class Generator:
                 watch.end_attempt(interrupted=str(error))
                 await asyncio.sleep(retries.delay_s)
                 retries.count(str(error), error.suspects, len(output) - before)
-                metrics.failovers.labels(next((n.status.role for n in error.suspects if n.lost), "transfer")).inc()
+                watch.on_failover(error.suspects)
                 log.warning("resuming a request: %s", error, extra=watch.record.about())
             finally:
                 watch.end_attempt()

@@ -2,7 +2,7 @@
 
 import secrets
 from collections.abc import AsyncGenerator, AsyncIterator, Iterator
-from contextlib import ExitStack, aclosing, asynccontextmanager, closing, contextmanager
+from contextlib import ExitStack, aclosing, asynccontextmanager, closing, contextmanager, suppress
 from typing import Any
 
 from blake3 import blake3
@@ -41,6 +41,7 @@ class Service:
         self._settings = settings
         self._generator = Generator(fleet, settings)
         self._holdings = Holdings()
+        self._has_joined = False
 
     def check_ready(self) -> None:
         """One model that can be served is enough: a probe must not take the router away from the others."""
@@ -55,14 +56,26 @@ class Service:
         raise obstacle
 
     async def obstacle(self) -> str | None:
+        """Why a load balancer should pass this router over.
+
+        A role that goes missing later is no reason: all routers would go, and take with them the requests that need
+        no such node, the wait for its successor, and the error that names it.
+        """
         try:
-            self.check_ready()
+            self.drain.check()
+            if not self._has_joined and (self.catalog.serving() or not self._fleet.hosts):
+                self.check_ready()
         except RequestError as error:
             return str(error)
+        self._has_joined = True
         return None
 
     async def metrics(self) -> bytes:
-        return await scrape(self._fleet, Trust(self._settings.cluster_secret), not await self.obstacle())
+        is_ready = False
+        with suppress(RequestError):
+            self.check_ready()
+            is_ready = True
+        return await scrape(self._fleet, Trust(self._settings.cluster_secret), is_ready, self.catalog.current())
 
     def describe_fleet(self) -> dict[str, Any]:
         return {
@@ -168,5 +181,7 @@ def _choices(
     for number in range(request.n):
         seed = int.from_bytes(blake3(f"{sampling.seed}/{number}".encode()).digest(8)) if number else sampling.seed
         booking = Booking(terms.claim, terms.due_s, 0 if number else rows, 1 if number else tokens, length)
-        choices.append(Choice(first_index + number, Answer(prompt), replace(sampling, seed=seed), booking))
+        choices.append(
+            Choice(first_index + number, Answer(prompt, first_index + number), replace(sampling, seed=seed), booking)
+        )
     return choices

@@ -6,7 +6,7 @@ from importlib import import_module
 import typer
 
 from common.models.checkpoint import fetch_checkpoint
-from common.models.registry import read_registry, serves_own_model
+from common.models.registry import serves_own_model
 from common.node.base import BaseNode
 from common.node.process import HANDOVER_VARIABLE, run_to_exit, set_up_process
 from common.node.protocol import Role
@@ -85,7 +85,7 @@ def _run_node(role: Role, settings: NodeSettings) -> None:
 def _starts_empty(role: Role, settings: NodeSettings) -> bool:
     if HANDOVER_VARIABLE in os.environ or not serves_own_model(settings):
         return True
-    may_be_needed = role is Role.ENCODE and bool(read_registry(settings.registry))
+    may_be_needed = role is Role.ENCODE and settings.registry is not None
     return may_be_needed and not fetch_checkpoint(settings, weights=False).has_tower
 
 

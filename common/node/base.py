@@ -26,6 +26,7 @@ log = logging.getLogger(__name__)
 
 _STATUS_DELAY_S = 0.04
 _DRAIN_POLL_S, _IDLE_CHECKS = 0.05, 3
+_HUNG_AFTER_S = 900  # by then its requests have met the default --stall-timeout-s
 
 
 class BaseNode:
@@ -58,7 +59,7 @@ class BaseNode:
         tasks = []
         if port := self._settings.metrics_port:
             listener = Address(self._settings.host, port).listen()
-            tasks.append(asyncio.create_task(serve_metrics(listener, self._exposition, self._obstacle)))
+            tasks.append(asyncio.create_task(serve_metrics(listener, self._exposition, self._obstacle, self.ailment)))
         tasks += [asyncio.create_task(each) for each in (self.serve(), leave())]
         done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
         done.pop().result()
@@ -77,6 +78,10 @@ class BaseNode:
                     await asyncio.sleep(_DRAIN_POLL_S)
                     idle_checks = idle_checks + 1 if self._is_idle() else 0
         self._host.guests.send_signal(signal.SIGKILL)  # a frozen one would not notice that we have gone
+
+    def ailment(self) -> str | None:
+        age_s = self.metrics.step_age_s
+        return f"a step has run for {age_s:.0f} s" if age_s > _HUNG_AFTER_S else None
 
     async def serve(self) -> None:
         self._host.begin(None)

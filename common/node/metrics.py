@@ -1,5 +1,6 @@
 """A node's metrics. What its status already counts is read from there, when somebody asks."""
 
+import time
 from collections.abc import Iterator
 
 from prometheus_client import Counter, Histogram, ProcessCollector
@@ -8,6 +9,7 @@ from prometheus_client.metrics_core import Metric
 
 from common.node.protocol import Role, Status
 from common.telemetry.families import SECONDS, Family, snapshot
+from common.transfer.messages import WITHOUT_RDMA
 
 _PREEMPTIONS = {"preemptions": ("preemptions", "Requests that gave their memory to others, to be resumed.")}
 _TOKENS = {"tokens_computed": ("computed_tokens", "Tokens that the language model ran on.")}
@@ -32,6 +34,7 @@ class NodeMetrics:
         def timer(name: str, documentation: str, *labels: str) -> Histogram:
             return Histogram(f"triptych_{name}_seconds", documentation, labels, registry=None, buckets=SECONDS)
 
+        self.step_began_s: float | None = None
         self.queue = timer("queue", "From a request's arrival on a node to its first step there.")
         self.work = timer("work", "The steps that a request took part in on a node, together.")
         self.step = timer("step", "One step of a node's model.")
@@ -40,20 +43,27 @@ class NodeMetrics:
             "triptych_transfer_bytes", "Embeddings or KV that this node handed over.", ["transport"], registry=None
         )
 
+    @property
+    def step_age_s(self) -> float:
+        return 0 if self.step_began_s is None else time.monotonic() - self.step_began_s
+
     def families(self, status: Status) -> list[Family]:
-        timed = (self.queue, self.work, self.step, self.transfer, self.transfer_bytes) if status.models else ()
+        age = GaugeMetricFamily("triptych_step_age_seconds", "How long the present step has run.", self.step_age_s)
+        timed = self.queue, self.work, self.step, self.transfer, self.transfer_bytes
         collected = [metric for each in (*timed, ProcessCollector(registry=None)) for metric in each.collect()]
-        return snapshot([*_of_status(status), *collected])
+        return snapshot([*_of_status(status), age, *collected])
 
 
 def _of_status(status: Status) -> Iterator[Metric]:
-    if not status.models:
-        return
     load = status.load
     yield GaugeMetricFamily("triptych_running", "Requests in progress, or an encoder's pieces.", load.running)
     yield GaugeMetricFamily("triptych_waiting", "Requests in the queue, or an encoder's pieces.", load.waiting)
     yield GaugeMetricFamily("triptych_rooms", "Open transfers.", load.rooms)
-    yield GaugeMetricFamily("triptych_fallbacks", "Where auto settled for less.", len(status.fallbacks))
+    fallbacks = GaugeMetricFamily("triptych_fallbacks", "Where auto settled for less.", labels=["kind"])
+    without_rdma = sum(each.startswith(WITHOUT_RDMA) for each in status.fallbacks)
+    fallbacks.add_metric(["no_rdma"], without_rdma)
+    fallbacks.add_metric(["other"], len(status.fallbacks) - without_rdma)
+    yield fallbacks
     if status.role in _BACKLOGS:
         yield GaugeMetricFamily(*_BACKLOGS[status.role], sum(status.outlook.backlog))
     if load.kv_blocks_total:

@@ -119,7 +119,9 @@ class NodeServer(BaseNode, ABC):
                 await self._calibrate_again()
             self._publish_soon()
             was_hushed = self.least_priority is not Priority.BACKGROUND
-            if not await self.step():
+            self.metrics.step_began_s = time.monotonic()
+            has_worked, self.metrics.step_began_s = await self.step(), None
+            if not has_worked:
                 await self._idle(was_hushed)
 
     @property

@@ -22,15 +22,19 @@ class _Server(uvicorn.Server):
 
 
 async def serve_metrics(
-    listener: socket, metrics: Callable[[], Awaitable[bytes]], obstacle: Callable[[], Awaitable[str | None]]
+    listener: socket,
+    metrics: Callable[[], Awaitable[bytes]],
+    obstacle: Callable[[], Awaitable[str | None]],
+    ailment: Callable[[], str | None] = lambda: None,
 ) -> None:
-    """`obstacle` says why the process is not ready."""
+    """`obstacle` says why the process is not ready, and `ailment` why it should be restarted."""
 
     async def get_metrics(_: Request) -> Response:
         return Response(await metrics(), media_type=MEDIA_TYPE)
 
     async def get_health(_: Request) -> Response:
-        return JSONResponse({"status": "alive"})
+        reason = ailment()
+        return JSONResponse({"status": reason or "alive"}, 503 if reason else 200)
 
     async def get_ready(_: Request) -> Response:
         reason = await obstacle()

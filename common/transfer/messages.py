@@ -6,6 +6,9 @@ from enum import StrEnum
 
 import msgspec
 
+WITHOUT_RDMA = "NIXL without RDMA"
+"""How a node's fallback begins when NIXL has to use TCP."""
+
 _TORCH_COUNTERS = re.compile(rb"/torch_\d+_\d+_\d+")
 _COUNTERS_IN_A_FILE = 10_000
 

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from common.transfer.messages import NixlHandle
+from common.transfer.messages import WITHOUT_RDMA, NixlHandle
 from common.transfer.pages import Pages, runs
 
 # The progress thread sleeps until there is traffic. `nixl_agent` sets this to 0, which keeps a core busy for ever.
@@ -37,9 +37,9 @@ def calm_other_agents() -> None:
 
 def rdma_shortfall() -> str | None:
     if not any(Path("/dev/infiniband").glob("uverbs*")):
-        return "NIXL without RDMA: /dev/infiniband has no device"
+        return f"{WITHOUT_RDMA}: /dev/infiniband has no device"
     if os.environ.get("UCX_NET_DEVICES") == "lo":
-        return "NIXL without RDMA: it is confined to loopback"
+        return f"{WITHOUT_RDMA}: it is confined to loopback"
     return None
 
 

@@ -9,6 +9,8 @@ spec:
       terminationGracePeriodSeconds: 30 # more than --handover-after-s
       containers:
         - name: triptych
+          envFrom:
+            - configMapRef: {name: triptych-settings}
           env:
             - name: TRIPTYCH_HOST
               valueFrom:
@@ -22,5 +24,5 @@ spec:
             timeoutSeconds: 4
             failureThreshold: 720
           resources:
-            requests: {cpu: "2", memory: 6Gi}
+            requests: {cpu: "2", memory: 6Gi, ephemeral-storage: 2Gi} # the last is for the model's files
             limits: {memory: 6Gi}

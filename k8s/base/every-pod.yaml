@@ -23,8 +23,6 @@ spec:
             allowPrivilegeEscalation: false
             readOnlyRootFilesystem: true
             capabilities: {drop: [ALL]}
-          envFrom:
-            - configMapRef: {name: triptych-settings}
           env:
             - name: TRIPTYCH_CLUSTER_SECRET
               valueFrom:

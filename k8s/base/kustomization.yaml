@@ -17,6 +17,8 @@ configMapGenerator:
       - TRIPTYCH_REGISTRY=/etc/triptych/models.toml
       - TRIPTYCH_METRICS_PORT=9090
       - TRIPTYCH_LOG_FORMAT=json
+  - name: triptych-router # Likewise, but a change restarts only the routers. These fit their memory limit.
+    literals: [TRIPTYCH_MAX_BODY_SIZE=256MiB, TRIPTYCH_BODY_BUFFER_SIZE=512MiB, TRIPTYCH_MEDIA_BUFFER_SIZE=2GiB]
   - name: triptych-registry # Routers read it at every load, so a change restarts nothing.
     files: [models.toml]
     options: {disableNameSuffixHash: true}

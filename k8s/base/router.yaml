@@ -27,6 +27,9 @@ spec:
             - --node=triptych-encode:9101
             - --node=triptych-prefill:9102
             - --node=triptych-decode:9103
+          envFrom:
+            - configMapRef: {name: triptych-settings}
+            - configMapRef: {name: triptych-router}
           env:
             - name: TRIPTYCH_API_KEY
               valueFrom:
@@ -34,10 +37,6 @@ spec:
             - name: TRIPTYCH_ADMIN_KEY
               valueFrom:
                 secretKeyRef: {name: triptych, key: admin-key, optional: true}
-            # These fit the memory limit below.
-            - {name: TRIPTYCH_MAX_BODY_SIZE, value: 256MiB}
-            - {name: TRIPTYCH_BODY_BUFFER_SIZE, value: 512MiB}
-            - {name: TRIPTYCH_MEDIA_BUFFER_SIZE, value: 2GiB}
           ports:
             - {name: http, containerPort: 8000}
           startupProbe: # ten minutes to download the tokenizer
@@ -49,7 +48,7 @@ spec:
             preStop: # a draining router refuses new requests, so let the Service drop it first
               sleep: {seconds: 10}
           resources:
-            requests: {cpu: "1", memory: 2Gi}
+            requests: {cpu: "1", memory: 2Gi, ephemeral-storage: 4Gi}
             limits: {memory: 8Gi}
 ---
 apiVersion: v1

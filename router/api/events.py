@@ -8,6 +8,7 @@ from typing import Self
 from starlette.types import Send
 
 from router.api.errors import as_request_error, error_body
+from router.api.replies import WithTimeline
 
 
 class LineStream:
@@ -52,5 +53,5 @@ class EventStream(LineStream):
     media_type = "text/event-stream"
     _template, _ending = b"data: %b\n\n", b"data: [DONE]\n\n"
 
-    def __init__(self, send: Send) -> None:
-        super().__init__(send, lambda error: error_body(as_request_error(error)))
+    def __init__(self, send: Send, timeline: Callable[[], WithTimeline]) -> None:
+        super().__init__(send, lambda error: {**error_body(as_request_error(error)), **timeline()})

@@ -76,7 +76,7 @@ class Generation(Endpoint[Body]):
                 return await JSONResponse(whole)(request.scope, request.receive, send)
             options = body.stream_options if body.stream_options and body.stream_options.include_usage else None
             latest: Step | None = await anext(steps)  # until the first token, a failure still gets its own status
-            async with EventStream(send) as events:
+            async with EventStream(send, timeline) as events:
                 while latest:
                     for chunk in writer.chunks(latest):
                         events.add(

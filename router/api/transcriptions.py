@@ -91,7 +91,7 @@ async def _stream(
     first: str, steps: AsyncGenerator[tuple[str, float], None], send: Send, timeline: Callable[[], WithTimeline]
 ) -> None:
     texts = []
-    async with EventStream(send) as events:
+    async with EventStream(send, timeline) as events:
 
         async def tell(text: str) -> None:
             if text:

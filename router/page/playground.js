@@ -69,16 +69,17 @@ async function ask(signal) {
   const showFigures = () => (byId("figures").textContent = [...figures, `request ${response.headers.get("X-Request-Id")}`].join(" · "));
   showFigures();
   for await (const event of events(response)) {
+    if (event.timeline) showTimeline(event.timeline);
     if (event.error) throw new Error(event.error.message);
     const text = event.delta ?? event.choices?.[0]?.delta.content;
-    if (text) byId("answer").append(text);
+    const shown = byId("answer").hasChildNodes() ? text : text?.trimStart();
+    if (shown) byId("answer").append(shown);
     if (event.choices?.[0]?.finish_reason === "length") figures.push("cut at the token limit");
     if (event.usage) {
       const { prompt_tokens: input, completion_tokens: output, prompt_tokens_details: details } = event.usage;
       figures.push(`${input} tokens in (${details.cached_tokens} cached), ${output} out`);
       if (output > 1) figures.push(`${((1000 * (output - 1)) / (performance.now() - firstMs)).toFixed(0)} tokens/s`);
     }
-    if (event.timeline) showTimeline(event.timeline);
   }
   showFigures();
 }

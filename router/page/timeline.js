@@ -15,9 +15,10 @@ function drawnSpans(span) {
 }
 
 function axis(total) {
+  const isNarrow = innerWidth < 700;
   const power = 10 ** Math.floor(Math.log10(total / 2));
-  const step = [1, 2, 5, 10].map((factor) => factor * power).find((each) => total / each <= (innerWidth < 700 ? 3 : 9));
-  const ticks = Array.from({ length: Math.floor((0.95 * total) / (step ?? total)) + 1 }, (_, index) => index * (step ?? 0));
+  const step = [1, 2, 5, 10].map((factor) => factor * power).find((each) => total / each <= (isNarrow ? 3 : 9));
+  const ticks = Array.from({ length: Math.floor(((isNarrow ? 0.75 : 0.93) * total) / (step ?? total)) + 1 }, (_, index) => index * (step ?? 0));
   const label = (tick) => Object.assign(element("span", "", tick ? seconds(tick) : "0"), { style: `left: ${(100 * tick) / total}%` });
   return element("div", "axis", ...ticks.map(label));
 }

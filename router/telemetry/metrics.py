@@ -23,9 +23,11 @@ def _timer(name: str, documentation: str, *labels: str) -> Histogram:
 
 
 in_progress = Gauge("triptych_requests_in_progress", "Requests to models.", registry=registry)
-requests = _counter("requests", "Requests that ended. 499 is a client that left.", "route", "model", "status")
+requests = _counter("requests", "Requests that ended. 499 is a client that left.", "model", "status")
 refusals = _counter("refusals", "Requests that were turned away.", "reason")
-failovers = _counter("failovers", "Resumptions after a fault, by the role of the node at fault.", "cause")
+failovers = _counter(
+    "failovers", "Resumptions: by the lost node's role, or after a drain or a failed transfer.", "cause"
+)
 input_tokens = _counter("input_tokens", "Tokens of the prompts that were answered.", "model")
 output_tokens = _counter("output_tokens", "Tokens that were generated.", "model")
 media_items = _counter("media_items", "Media files, by whether the router had them cut already.", "cache")
@@ -34,9 +36,21 @@ intake = _timer("intake", "Fetching and cutting a request's media, and tokenizin
 first_token = _timer(
     "time_to_first_token", "From a request's first byte to its first token.", "model", "input", "priority"
 )
-between_tokens = _timer("time_between_tokens", "Between two tokens' arrivals, across failovers too.", "model")
+between_tokens = _timer(
+    "time_between_tokens", "Between two tokens' arrivals, across failovers too.", "model", "priority"
+)
 
 # Prometheus sees no increase in a series that begins at 1.
-for _counted, _values in ((refusals, REFUSAL_CODES), (failovers, (*Role, "transfer")), (media_items, ("hit", "miss"))):
+for _counted, _values in (
+    (refusals, REFUSAL_CODES),
+    (failovers, (*Role, "transfer", "drain")),
+    (media_items, ("hit", "miss")),
+):
     for _value in _values:
         _counted.labels(_value)
+
+
+def expect_requests(model: str) -> None:
+    """For the same reason."""
+    for status in (200, 400, 429, 499, 500, 503, 504):
+        requests.labels(model, status)

@@ -41,6 +41,10 @@ class Record:
     input_tokens: int = 0
     output_tokens: int = 0
 
+    @property
+    def is_refused(self) -> bool:
+        return self.code in metrics.REFUSAL_CODES and not self.output_tokens
+
     @contextmanager
     def taking_in(self, has_media: bool) -> Iterator[None]:
         self.input, started_s = "media" if has_media else "text", time.monotonic()
@@ -88,15 +92,15 @@ def recording(traces: Traces, route: str, id_: str, headers: Mapping[str, str]) 
         raise
     finally:
         _current.reset(token)
-        _count(record, route)
+        _count(record)
         _log(record, route)
         if root.is_recording():
             _export(record, route, traces, root)
 
 
-def _count(record: Record, route: str) -> None:
-    metrics.requests.labels(route, record.model, record.status).inc()
-    if record.code in metrics.REFUSAL_CODES:
+def _count(record: Record) -> None:
+    metrics.requests.labels(record.model, record.status).inc()
+    if record.is_refused:
         metrics.refusals.labels(record.code).inc()
     if record.input_tokens:
         metrics.input_tokens.labels(record.model).inc(record.input_tokens)
@@ -106,7 +110,7 @@ def _count(record: Record, route: str) -> None:
 
 def _log(record: Record, route: str) -> None:
     """Refusals are only counted: under overload there would be a line for each."""
-    has_failed = record.status >= 500 and record.code not in metrics.REFUSAL_CODES
+    has_failed = record.status >= 500 and not record.is_refused
     if log.isEnabledFor(level := logging.WARNING if has_failed else logging.DEBUG):
         fields = record.about(
             route=route,

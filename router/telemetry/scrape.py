@@ -2,6 +2,7 @@
 
 import asyncio
 from collections import Counter
+from collections.abc import Iterable
 
 from prometheus_client.core import GaugeMetricFamily
 
@@ -10,17 +11,19 @@ from common.node.protocol import DRAINING, Role
 from common.node.trust import Trust
 from common.telemetry.families import exposition, snapshot
 from router.fleet import Fleet
-from router.telemetry.metrics import registry
+from router.telemetry import metrics
 
 
-async def scrape(fleet: Fleet, trust: Trust, is_ready: bool) -> bytes:
+async def scrape(fleet: Fleet, trust: Trust, is_ready: bool, models: Iterable[str]) -> bytes:
+    for model in models:
+        metrics.expect_requests(model)
     ready = GaugeMetricFamily("triptych_ready", "Whether this router can serve a request.", is_ready)
     nodes = GaugeMetricFamily("triptych_nodes", "Nodes that this router reaches.", labels=["node_role", "state"])
     counts = Counter((host.status.role, host.status.state) for host in fleet.hosts)
     for role in Role:
         for state in ("loading", "ready", "empty", DRAINING):
             nodes.add_metric([role, state], counts[role, state])
-    processes = [({"role": "router"}, snapshot([ready, nodes, *registry.collect()]))]
+    processes = [({"role": "router"}, snapshot([ready, nodes, *metrics.registry.collect()]))]
     unscraped = {host.address for host in fleet.hosts if not host.status.has_metrics_port}
     relayed = [n for n in fleet.nodes if n.address in unscraped or (n.host in unscraped and n.status.models)]
     for node, found in zip(relayed, await inspect([node.address for node in relayed], trust), strict=True):

@@ -1,6 +1,7 @@
 """Follows one sequence through its attempts, and times its tokens as they arrive, however slowly the client reads."""
 
 import time
+from collections.abc import Sequence
 
 from common.node.protocol import Role, Timed
 from common.scheduling.claim import Priority
@@ -13,18 +14,18 @@ from router.telemetry.timeline import Span
 class Watch:
     def __init__(self, priority: Priority) -> None:
         self.record = current_record()
-        self._priority = priority
-        self._gaps = metrics.between_tokens.labels(self.record.model)
+        self._priority = priority.name.lower()
+        self._gaps = metrics.between_tokens.labels(self.record.model, self._priority)
         self._output = metrics.output_tokens.labels(self.record.model)
         self._last_token_s: float | None = None
         self._attempt: Span | None = None
         self._decoding: Span | None = None
         self._tokens = 0
 
-    def begin_attempt(self, number: int) -> None:
+    def begin_attempt(self, choice: int, number: int) -> None:
         self._decoding, self._tokens = None, 0
         if timeline := self.record.timeline:
-            self._attempt = timeline.begin("attempt", number=number)
+            self._attempt = timeline.begin("attempt", choice=choice, number=number)
 
     def on_timed(self, node: Node, timed: Timed) -> None:
         if self.record.timeline and self._attempt:
@@ -38,12 +39,16 @@ class Watch:
             self._gaps.observe(now_s - self._last_token_s)
         elif record.first_token_s is None:
             record.first_token_s = now_s - record.started_s
-            labels = record.model, record.input, self._priority.name.lower()
+            labels = record.model, record.input, self._priority
             metrics.first_token.labels(*labels).observe(record.first_token_s)
         self._last_token_s = now_s
         self._tokens += 1
         self._output.inc()
         record.output_tokens += 1
+
+    def on_failover(self, suspects: Sequence[Node]) -> None:
+        lost = ("drain" if node.is_draining else node.status.role for node in suspects if node.lost)
+        metrics.failovers.labels(next(lost, "transfer")).inc()
 
     def end_attempt(self, **facts: str) -> None:
         """The first call counts."""

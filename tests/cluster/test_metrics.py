@@ -35,7 +35,7 @@ def kv_bytes(cluster, tokens):
 def test_a_request_is_counted_on_every_role(cluster):
     answer, grown = changes(cluster, lambda: cluster.chat(user(picture(700), "Count me."), 9, ignore_eos=True))
     prompt, ours = answer["usage"]["prompt_tokens"], {"model": cluster.model}
-    assert grown("requests_total", route="/v1/chat/completions", status="200", **ours) == grown("requests_total") == 1
+    assert grown("requests_total", status="200", **ours) == grown("requests_total") == 1
     assert (grown("input_tokens_total", **ours), grown("output_tokens_total", **ours)) == (prompt, 9)
     assert grown("time_to_first_token_seconds_count", input="media", priority="normal", **ours) == 1
     assert grown("time_between_tokens_seconds_count") == 8
@@ -123,7 +123,7 @@ def test_failures_are_counted_and_no_client_chooses_a_label(cluster):
 
     _, grown = changes(cluster, misbehave)
     assert [grown("requests_total", status=str(status)) for status in (200, 400, 404, 429, 499)] == [0, 1, 2, 1, 1]
-    assert grown("requests_total", route="/v1/native") == grown("refusals_total", reason="deadline_unmeetable") == 1
+    assert grown("refusals_total", reason="deadline_unmeetable") == 1
     assert "CANARY" not in cluster.http.get("/metrics").text and scrape(cluster).total("requests_in_progress") == 0
 
 

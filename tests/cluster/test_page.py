@@ -31,7 +31,7 @@ def test_dropped_media_gives_the_apis_answer_and_its_timeline(cluster):
         page.get_by_label("Tokens").fill("12")
         shown = ask(page, "What is this?")
         expected = cluster.chat(user(picture(720), video_part(clip), "What is this?"), 12)
-        assert shown == expected["choices"][0]["message"]["content"]
+        assert shown == expected["choices"][0]["message"]["content"].lstrip()
         expect(page.locator("#figures")).to_contain_text(f"{expected['usage']['prompt_tokens']} tokens in")
         counts = {name: page.locator(f".span.{name}").count() for name in ("encode", "transfer", "prefill", "decode")}
         assert counts["transfer"] == counts["encode"] + 1 > 8 and counts["prefill"] > 1 and counts["decode"] == 1

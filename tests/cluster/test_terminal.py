@@ -45,7 +45,7 @@ def test_watch_goes_on_until_ctrl_c_and_adds_rates(cluster):
         triptych("status", "--watch", "--url", cluster.url), stdout=subprocess.PIPE, text=True
     ) as watch:
         rows = (line.split() for line in watch.stdout if line.startswith("decode-"))
-        assert (next(rows)[-1], next(rows)[-2:]) == ("-", ["0", "tok/s"])
+        assert (next(rows)[-1], next(rows)[-2:]) == ("-", ["0.0", "tok/s"])
         watch.send_signal(signal.SIGINT)
         assert watch.wait(30) == 0
 
@@ -58,6 +58,8 @@ def test_chat_gives_the_apis_answer(cluster, tmp_path):
     assert result.stdout == shown(expected) + "\n" and "--max-tokens" in result.stderr
     piped = run(cluster, "chat", "--image", image, "--video", clip, *GREEDY, input="Wie spät?\r\n".encode("utf-8-sig"))
     assert piped.stdout == result.stdout
+    both = run(cluster, "chat", "Sum up.", *GREEDY, input="A report.\n")
+    assert both.stdout == shown(answer(cluster, user("A report.\n\nSum up."))) + "\n"
 
 
 def test_chat_names_what_is_wrong(cluster, tmp_path):
@@ -77,11 +79,11 @@ def test_a_conversation_remembers_its_turns(cluster, tmp_path):
     first = answer(cluster, user(picture(711), "One"))
     second = answer(cluster, [*user(picture(711), "One"), {"role": "assistant", "content": first}, *user("Two")])
     keyboard, terminal = pty.openpty()
-    os.write(keyboard, f"/image /absent\n/image '{image}'\nOne\nTwo\n/reset\nTwo\n\x04".encode())
+    os.write(keyboard, f"/image /absent\n/help\n/image '{image}'\nOne\nTwo\n/reset\nTwo\n\x04".encode())
     result = subprocess.run(
         triptych("chat", "--url", cluster.url, *GREEDY), stdin=terminal, capture_output=True, text=True
     )
     os.close(keyboard), os.close(terminal)
     afresh = answer(cluster, user("Two"))
-    assert result.stdout == f"> > > {shown(first)}\n> {shown(second)}\n> > {shown(afresh)}\n> \n"
+    assert result.stdout == f"> > > > {shown(first)}\n> {shown(second)}\n> > {shown(afresh)}\n> \n"
     assert result.returncode == 0 and "No such file" in result.stderr

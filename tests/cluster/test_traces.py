@@ -21,7 +21,12 @@ def cluster(tiny_vlm):
         logs = ["--log-format", "json", "--log-level", "debug"]
         flags = ["--dtype", "float32", "--device", "cpu", "--threads", 1, *logs]
         cluster.start_roles(
-            [(role, *flags) for role in ("encode", "prefill", "decode", "decode")], *logs, "--otlp-endpoint", url
+            [(role, *flags) for role in ("encode", "prefill", "decode", "decode")],
+            *logs,
+            "--node-wait-s",
+            1,
+            "--otlp-endpoint",
+            url,
         )
         cluster.spans = spans
         yield cluster
@@ -101,6 +106,23 @@ def test_a_failover_shows_in_the_trace_the_log_and_the_metrics(cluster):
     assert any(line["level"] == "warning" and "resuming" in line["message"] for line in lines(cluster, trace))
     metrics = Scrape(cluster.http.get("/metrics"))
     assert metrics.total("failovers_total") == metrics.total("failovers_total", cause="decode") == 1
+
+
+def test_a_stream_that_loses_its_last_node_is_a_failure_with_a_timeline(cluster):
+    trace, node = traced(cluster), cluster.node("decode")
+    with cluster.stream(user("Go on."), 1500, ignore_eos=True, return_timeline=True) as chunks:
+        next(chunks)
+        os.kill(node["pid"], signal.SIGKILL)
+        *_, last = chunks
+    assert f"nothing answers at {node['address']}" in last["error"]["message"]
+    assert any("interrupted" in span["facts"] for span in last["timeline"])
+    eventually(lambda: ("warning", 503) in [(line["level"], line.get("status")) for line in lines(cluster, trace)])
+    metrics = Scrape(cluster.http.get("/metrics"))
+    assert (metrics.total("requests_total", status="503"), metrics.total("refusals_total"), metrics.total("ready")) == (
+        1,
+        0,
+        0,
+    )
 
 
 def test_a_router_that_ends_sends_its_last_spans(cluster):

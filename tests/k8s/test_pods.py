@@ -172,9 +172,18 @@ def test_a_replica_replaces_another_under_load_with_no_restart(fleet):
     assert old.process.wait(30) == 0
 
 
+def test_routers_stay_in_their_service_while_a_role_is_missing(fleet):
+    (encode,) = (pod for pod in fleet.namespace.pods if pod.role == "encode")
+    encode.terminate()
+    assert encode.process.wait(30) == 0
+    fleet.namespace.remove(encode)
+    eventually(lambda: all(not addresses(router, "encode") for router in fleet.routers))
+    assert all(pod.passes("readiness") for pod in fleet.namespace.pods) and chat(fleet.routers[0], HELLO)["choices"]
+
+
 def test_every_pod_logs_only_json_and_ends_cleanly(fleet):
     for pod in fleet.namespace.pods:
         pod.terminate()
-    assert [pod.process.wait(30) for pod in fleet.namespace.pods] == [0] * 5
+    assert [pod.process.wait(30) for pod in fleet.namespace.pods] == [0] * 4
     for pod in fleet.namespace.pods:
         assert {json.loads(line)["level"] for line in pod.log.read_text().splitlines()} <= {"info", "warning"}

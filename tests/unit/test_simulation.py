@@ -88,6 +88,17 @@ def test_a_node_that_is_busy_with_a_long_step_is_not_taken_for_dead():
     (world := World(0, [1, 1, 1], step_s=lambda _: 60 * bool(world.loop.time() > 0.5))).run(scenario())
 
 
+def test_a_node_whose_step_hangs_asks_to_be_restarted():
+    async def scenario():
+        answer, server = ask(world), world.processes["prefill-0"].server
+        await asyncio.sleep(899)
+        assert isinstance(answer.exception(), RequestError) and server.ailment() is None
+        await asyncio.sleep(2)
+        assert "a step has run" in server.ailment() and world.processes["decode-0"].server.ailment() is None
+
+    (world := World(0, [1, 1, 1], step_s=lambda _: 1000 * bool(world.loop.time() >= 0.5))).run(scenario())
+
+
 def test_without_a_node_a_request_waits_a_bounded_time():
     async def scenario():
         world.kill("decode-0")

@@ -18,13 +18,15 @@ from triptych.options import fail
 from triptych.terminal.remote import DEFAULT_URL, Key, Remote, Url, printable
 
 _KINDS = ("image", "video", "audio")
-_HELP = "/image, /video or /audio FILE adds a file to your next message. /reset forgets all. Ctrl-D ends."
+_HELP = "/image, /video or /audio FILE adds a file to your next message. /reset forgets all. /exit or Ctrl-D ends."
 _Sources = Annotated[list[str] | None, typer.Option(metavar="FILE|URL", help="May be repeated.")]
 _Part = dict[str, Any]
 
 
 def chat(
-    prompt: Annotated[str | None, typer.Argument(help="Without it, a conversation, or the text of a pipe.")] = None,
+    prompt: Annotated[
+        str | None, typer.Argument(help="It follows the text of a pipe. With neither, a conversation.")
+    ] = None,
     image: _Sources = None,
     video: _Sources = None,
     audio: _Sources = None,
@@ -47,7 +49,8 @@ def chat(
         talk = _Conversation(remote, {"model": name, "max_tokens": max_tokens, "temperature": temperature}, system)
         if prompt is None and sys.stdin.isatty():
             return _converse(talk, parts)
-        talk.ask(parts, sys.stdin.buffer.read().decode("utf-8-sig").strip() if prompt is None else prompt)
+        piped = "" if sys.stdin.isatty() else sys.stdin.buffer.read().decode("utf-8-sig").strip()
+        talk.ask(parts, "\n\n".join(filter(None, (piped, prompt))))
     except TriptychError as error:
         fail(printable(error.message))
     except UnicodeError as error:
@@ -89,8 +92,12 @@ def _converse(talk: _Conversation, media: list[_Part]) -> None:
             return typer.echo()
         command, _, source = line.partition(" ")
         try:
+            if line == "/exit":
+                return None
             if line == "/reset":
                 talk.turns, media = [], []
+            elif line.startswith("/") and not source:
+                typer.echo(_HELP, err=True)
             elif command.startswith("/") and command[1:] in _KINDS:
                 media.append(_media(command[1:], source.strip().strip("'\"")))
             elif line:

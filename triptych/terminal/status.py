@@ -1,6 +1,7 @@
 """`triptych status`."""
 
 import time
+from collections import deque
 from contextlib import suppress
 from typing import Annotated
 
@@ -16,7 +17,7 @@ from triptych.client import TriptychError
 from triptych.options import fail
 from triptych.terminal.remote import DEFAULT_URL, UNWRAPPED, Key, Remote, Url, printable
 
-_PERIOD_S = 1
+_PERIOD_S, _AVERAGED = 1, 5
 
 
 def status(
@@ -48,14 +49,16 @@ def status(
 
 def _watch(remote: Remote, console: Console) -> None:
     """It outlasts a router's restart."""
-    done_before, before_s = dict[str, int](), 0.0
+    history = deque[tuple[float, dict[str, int]]](maxlen=_AVERAGED)
     with Live(console=console, auto_refresh=False) as live:
         while True:
             try:
                 fleet, now_s = remote.fleet(), time.monotonic()
                 done = {node.id: _done(node) for node in fleet.nodes}
-                rates = {id_: (done[id_] - done_before[id_]) / (now_s - before_s) for id_ in done.keys() & done_before}
-                view, done_before, before_s = _report(fleet, remote.obstacle(), rates), done, now_s
+                before_s, before = history[0] if history else (now_s, {})
+                history.append((now_s, done))
+                rates = {id_: (done[id_] - before[id_]) / (now_s - before_s) for id_ in done.keys() & before}
+                view = _report(fleet, remote.obstacle(), rates)
             except TriptychError as error:
                 view = Group(_line(error.message, "red"))
             if console.is_terminal:
@@ -73,7 +76,7 @@ def _report(fleet: FleetDescription, obstacle: str | None, rates: dict[str, floa
     head = [_line(f"Not ready: {obstacle}", "bold red") if obstacle else _line("Ready", "bold green")]
     for model in fleet.models:
         state = f"{model.state}: {model.error}" if model.error else model.state
-        head.append(_line(f"{model.name}@{model.revision[:12]} is {state}", "red" if model.error else ""))
+        head.append(_line(f"{model.name}@{model.revision[:12]}: {state}", "red" if model.error else ""))
     head += [_line(fleet.registry_error, "red")] if fleet.registry_error else []
     nodes = sorted(fleet.nodes, key=lambda node: list(Role).index(Role(node.role)))
     rows = [_row(node, rates, len(fleet.models) > 1) for node in nodes]
@@ -99,7 +102,7 @@ def _row(node: NodeDescription, rates: dict[str, float] | None, with_model: bool
     }
     if rates is not None:
         unit = "pieces/s" if node.role == Role.ENCODE else "tok/s"
-        row["RATE"] = f"{rates[node.id]:.0f} {unit}" if node.id in rates else "-"
+        row["RATE"] = f"{rates[node.id]:.1f} {unit}" if node.id in rates else "-"
     if with_model:
         row["MODEL"] = ",".join(f"{model.name}@{model.revision[:12]}" for model in node.models) or "-"
     return row

@@ -1,5 +1,5 @@
 # A threshold is what one replica should have. An empty queue does not show that a replica is spare, so encode and
-# prefill also keep enough to be busy at most 80% of the time.
+# prefill also keep enough to be busy at most 70% of the time.
 apiVersion: keda.sh/v1alpha1
 kind: ScaledObject
 metadata: {name: triptych-encode}
@@ -16,7 +16,7 @@ spec:
       metadata:
         serverAddress: http://prometheus-operated.monitoring:9090
         query: sum(rate(triptych_step_seconds_sum{namespace="triptych", role="encode"}[2m]))
-        threshold: "0.8"
+        threshold: "0.7"
         ignoreNullValues: "false"
 ---
 apiVersion: keda.sh/v1alpha1
@@ -35,7 +35,7 @@ spec:
       metadata:
         serverAddress: http://prometheus-operated.monitoring:9090
         query: sum(rate(triptych_step_seconds_sum{namespace="triptych", role="prefill"}[2m]))
-        threshold: "0.8"
+        threshold: "0.7"
         ignoreNullValues: "false"
 ---
 apiVersion: keda.sh/v1alpha1

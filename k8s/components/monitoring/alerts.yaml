@@ -17,6 +17,17 @@ spec:
           labels: {severity: critical}
           annotations:
             summary: No router can serve a request. triptych status says what is missing.
+        - alert: TriptychProcessDown
+          expr: up == 0 and on (job) triptych_ready
+          for: 10m
+          labels: {severity: warning}
+          annotations:
+            summary: "{{ $labels.instance }} does not answer."
+        - alert: TriptychRestarting
+          expr: changes(process_start_time_seconds{role=~"router|encode|prefill|decode"}[30m]) > 2
+          labels: {severity: warning}
+          annotations:
+            summary: "A process of the {{ $labels.role }} role keeps restarting."
         - alert: TriptychErrors
           expr: >-
             sum by (job) (rate(triptych_requests_total{status=~"5.."}[5m]))
@@ -32,17 +43,17 @@ spec:
           annotations:
             summary: Queues are full. Add nodes to the role whose queue time is longest.
         - alert: TriptychFailovers
-          expr: sum by (job, cause) (increase(triptych_failovers_total[5m])) > 0
+          expr: sum by (job, cause) (increase(triptych_failovers_total{cause!="drain"}[5m])) > 0
           for: 15m
           labels: {severity: warning}
           annotations:
             summary: "Requests keep being resumed after faults of this kind: {{ $labels.cause }}."
         - alert: TriptychNodeStuck
-          expr: triptych_running{role!="prefill"} > 0 unless rate(triptych_step_seconds_count[5m]) > 0
-          for: 5m
-          labels: {severity: warning}
+          expr: triptych_step_age_seconds > 120
+          for: 1m
+          labels: {severity: critical}
           annotations:
-            summary: "A node of the {{ $labels.role }} role has work, but ends no step."
+            summary: "A node of the {{ $labels.role }} role has been in one step for minutes."
         - alert: TriptychSlowFirstToken
           expr: >-
             histogram_quantile(0.95, sum by (job, model, le) (
@@ -54,7 +65,7 @@ spec:
         - alert: TriptychSlowTokens
           expr: >-
             histogram_quantile(0.99, sum by (job, model, le) (
-            rate(triptych_time_between_tokens_seconds_bucket[5m]))) > 0.25
+            rate(triptych_time_between_tokens_seconds_bucket{priority!="background"}[5m]))) > 0.25
           for: 10m
           labels: {severity: warning}
           annotations:
@@ -72,8 +83,8 @@ spec:
           annotations:
             summary: "{{ $labels.role }} nodes keep preempting requests for memory."
         - alert: TriptychFallback
-          expr: max by (job, role) (triptych_fallbacks) > 0
+          expr: max by (job, role) (triptych_fallbacks{kind="other"}) > 0
           for: 10m
           labels: {severity: info}
           annotations:
-            summary: "A node of the {{ $labels.role }} role settled for less, such as TCP for RDMA. See triptych status."
+            summary: "A node of the {{ $labels.role }} role settled for less, such as slower kernels. See triptych status."
