@@ -15,7 +15,7 @@ test: .venv/.installed-dev
 	$(BIN)/pytest -n $(WORKERS) $(ARGS)
 
 test-slow: .venv/.installed-dev
-	$(BIN)/pytest -n $(WORKERS) -m slow $(ARGS)
+	$(BIN)/pytest -n $(WORKERS) -m 'slow and not vllm and not gpu' $(ARGS)
 
 test-vllm: .venv/.installed-dev .venv-vllm/.installed
 	$(BIN)/pytest -n $(WORKERS) -m vllm $(ARGS)

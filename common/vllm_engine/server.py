@@ -140,6 +140,7 @@ async def _watch_ranks(children: list[psutil.Process]) -> None:
     log.error("a rank of vLLM is frozen")
     for rank in ranks:
         rank.kill()
+    _exit_with_rank()  # before a step that was waiting for it crashes
 
 
 def _exit_with_rank() -> None:

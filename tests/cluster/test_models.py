@@ -86,6 +86,7 @@ def processes(cluster, revision):
     return [psutil.Process(n["pid"]) for n in cluster.nodes() if revision in [m["revision"] for m in n["models"]]]
 
 
+@pytest.mark.slow
 def test_a_cluster_that_starts_from_its_registry_changes_revision_without_failing_a_request(configure):
     with Cluster(None, api_key="admin") as cluster, ThreadPoolExecutor(3) as pool:
         cluster.up("--config", path := configure("true"))
@@ -150,6 +151,10 @@ def test_a_load_that_fails_leaves_the_fleet_as_it_was(configure, tiny_vlm):
             call(cluster, "load_model", cluster.model)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "engine", ["torch", pytest.param("vllm", marks=[pytest.mark.vllm, pytest.mark.exhaustive])], indirect=True
+)
 def test_routers_and_restarted_nodes_agree_and_an_unload_drains(configure, tiny_vlm, reference, engine):
     flags, ports = ["--config", configure("false")], {role: free_port() for role in ("encode", "prefill", "decode")}
     addresses, photo = [f"127.0.0.1:{port}" for port in ports.values()], user(picture(50))

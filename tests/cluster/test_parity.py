@@ -24,12 +24,14 @@ class Layout:
 
 
 ON_TORCH = [Layout("torch", transport, count) for count in (1, 2) for transport in ("shm", "tcp", "nixl")]
-ON_VLLM = [Layout("vllm", "shm", ranks=(2, 2)), Layout("vllm", "tcp", 2), Layout("vllm", "nixl", ranks=(2, 1))]
+ON_VLLM = [
+    pytest.param(Layout("vllm", "shm", ranks=(2, 2)), marks=[pytest.mark.vllm, pytest.mark.exhaustive]),
+    pytest.param(Layout("vllm", "tcp", 2), marks=[pytest.mark.vllm, pytest.mark.exhaustive]),
+    pytest.param(Layout("vllm", "nixl", ranks=(2, 1)), marks=pytest.mark.vllm),
+]
 
 
-@pytest.fixture(
-    scope="module", params=ON_TORCH + [pytest.param(each, marks=pytest.mark.vllm) for each in ON_VLLM], ids=str
-)
+@pytest.fixture(scope="module", params=ON_TORCH + ON_VLLM, ids=str)
 def cluster(request, tiny_vlm):
     layout = request.param
     common = ["--dtype", "float32", "--device", "cpu", "--transport", layout.transport, "--threads", 1]

@@ -5,6 +5,7 @@ import os
 import pty
 import signal
 import subprocess
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
@@ -41,9 +42,9 @@ def test_status_lists_the_fleet(cluster):
 
 
 def test_watch_goes_on_until_ctrl_c_and_adds_rates(cluster):
-    with subprocess.Popen(
-        triptych("status", "--watch", "--url", cluster.url), stdout=subprocess.PIPE, text=True
-    ) as watch:
+    command = triptych("status", "--watch", "--url", cluster.url)
+    as_in_foreground = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)  # a shell's background jobs ignore it
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, preexec_fn=as_in_foreground) as watch:
         rows = (line.split() for line in watch.stdout if line.startswith("decode-"))
         assert (next(rows)[-1], next(rows)[-2:]) == ("-", ["0.0", "tok/s"])
         watch.send_signal(signal.SIGINT)

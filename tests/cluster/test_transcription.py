@@ -141,9 +141,9 @@ def test_the_wrong_route_or_body_is_named(cluster):
 
 
 def test_the_terminal_and_the_page_transcribe(cluster, tmp_path):
-    (path := tmp_path / "talk.wav").write_bytes(espeak(SENTENCES[0]))
+    (path := tmp_path / "talk.wav").write_bytes(audio(speech(SENTENCES[0])))
     text = cluster.openai.audio.transcriptions.create(model=cluster.model, file=path).text
-    assert "weather" in text and run(cluster, "chat", "--audio", path).stdout == text + "\n"
+    assert "to the park" in text and run(cluster, "chat", "--audio", path).stdout == text + "\n"
     with opened(cluster.url) as page:
         expect(page.get_by_role("status")).to_have_text("Ready")
         page.locator("#files").set_input_files(path)

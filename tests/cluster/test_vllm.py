@@ -1,6 +1,5 @@
 """What only nodes on vLLM have: its options, its ranks, and its own copy of real weights."""
 
-import subprocess
 from pathlib import Path
 
 import psutil
@@ -9,7 +8,7 @@ from huggingface_hub.constants import HF_HUB_CACHE
 from PIL import Image
 
 from support import tiny
-from support.cluster import Cluster, eventually, free_port, is_gone, triptych
+from support.cluster import Cluster, eventually, free_port, is_gone
 from support.media import user
 from support.reference import Reference
 from triptych.bench.inputs import sample_photographs
@@ -27,9 +26,9 @@ pytestmark = pytest.mark.vllm
     ],
 )
 def test_what_it_cannot_do_is_named(tiny_vlm, flags, cause):
-    command = triptych("prefill", "--engine", "vllm", "--model", tiny_vlm, "--port", free_port(), *flags)
-    result = subprocess.run(command, capture_output=True, text=True)
-    assert result.returncode == 1 and cause in result.stderr and "Traceback" not in result.stderr
+    with Cluster(tiny_vlm, engine="vllm") as cluster:
+        cluster.start("prefill", "--port", free_port(), *flags)
+        assert cluster.processes[0].wait(200) == 1 and cause in cluster.log() and "Traceback" not in cluster.log()
 
 
 def test_a_taken_side_channel_port_is_named(tiny_vlm):
@@ -53,6 +52,7 @@ def test_decode_never_gets_kv_that_it_would_misread(tiny_vlm):
         assert len({node["models"][0]["kv_format"] for node in cluster.nodes() if node["engine"]}) == 3
 
 
+@pytest.mark.exhaustive
 def test_a_node_and_its_ranks_end_together(tiny_vlm):
     with Cluster(tiny_vlm, engine="vllm") as cluster:
         for role in ("prefill", "decode"):

@@ -26,6 +26,7 @@ def device(request, monkeypatch):
     return request.param
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "config", [{}, {"num_key_value_heads": 4, "head_dim": 8}, {"num_attention_heads": 6, "head_dim": 80}], ids=str
 )
