@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from common.node.metrics import NodeMetrics
-from common.node.protocol import Role, Timed, Work
+from common.node.protocol import FailureKind, Role, Timed, Work
 from common.telemetry.logs import about
 from common.transfer.outbox import Delivery
 
@@ -69,10 +69,12 @@ class Journal:
             facts: dict[str, int | str] = {"transport": transport, "bytes": delivery.size_bytes}
             self._tell(Timed(attempt, "transfer", delivery.last_part_s, now_s, now_s, facts))
 
-    def fail(self, attempt: int, kind: str) -> None:
+    def fail(self, attempt: int, kind: FailureKind) -> None:
         """The reason may quote the prompt, and so goes only to the router."""
         if visit := self._visits.get(attempt):
-            log.warning("could not go on with a request", extra=about(visit.request_id, cause=kind))
+            # A hand-off also breaks when the peer hears of a cancel first. Only the router can tell, and it warns.
+            level = logging.DEBUG if kind is FailureKind.TRANSFER else logging.WARNING
+            log.log(level, "could not go on with a request", extra=about(visit.request_id, cause=kind))
 
     def leave(self, attempt: int) -> None:
         if visit := self._visits.pop(attempt, None):
