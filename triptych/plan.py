@@ -1,14 +1,12 @@
 """Works out the processes of a local cluster: their ports, and their shares of cores and memory."""
 
-import socket
-from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
 
 from common.errors import StartupError
 from common.models.checkpoint import Checkpoint
 from common.models.registry import read_registry
-from common.node.address import Address
+from common.node.address import Address, reserve_port
 from common.node.protocol import Role
 from common.node.resources import usable_cores, usable_memory_bytes
 from common.node.settings import Settings
@@ -55,7 +53,7 @@ def plan_cluster(settings: UpSettings, checkpoint: Checkpoint | None) -> list[Ch
     if settings.kv_cache_size is None and not seated:
         kv_nodes = (settings.prefill + settings.decode) * settings.tensor_parallel_size
         shared["kv_cache_size"] = int(usable_memory_bytes() * _KV_MEMORY_SHARE / kv_nodes)
-    ports = _free_ports(sum(counts.values()))
+    ports = [reserve_port(_LOOPBACK) for _ in range(sum(counts.values()))]
     nodes = [str(Address(_LOOPBACK, port)) for port in ports]
     children = [Child("router", ["router", *_flags(RouterSettings, shared | {"node": nodes})])]
     for role, (kind, nice) in _ROLES.items():
@@ -76,8 +74,3 @@ def _flags(kind: type[Settings], values: dict[str, Any]) -> list[str]:
         if values[name] is not None and (values[name] != field.default or name == "model")
         for value in (values[name] if isinstance(values[name], list) else [values[name]])
     ]
-
-
-def _free_ports(count: int) -> list[int]:
-    with ExitStack() as stack:
-        return [stack.enter_context(socket.create_server((_LOOPBACK, 0))).getsockname()[1] for _ in range(count)]

@@ -38,6 +38,18 @@ def is_loopback(host: str) -> bool:
         raise StartupError(f"cannot listen on {host}: {error.strerror}") from error
 
 
+def reserve_port(host: str = "127.0.0.1") -> int:
+    """A port for a process that will take seconds to start.
+
+    It is left in TIME_WAIT, so that for a minute the kernel gives it only to a server that asks for it by number.
+    """
+    with Address(host, 0).listen() as server:
+        port: int = server.getsockname()[1]
+        with socket.create_connection((own_host(host), port)):
+            server.accept()[0].close()
+    return port
+
+
 def own_host(listening_on: str) -> str:
     """Where a process on the same machine connects."""
     return {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(listening_on, listening_on)

@@ -14,7 +14,7 @@ from contextlib import suppress
 import msgspec
 
 from common.models.identity import ModelId
-from common.node.address import Address
+from common.node.address import reserve_port
 from common.node.process import GUEST_VARIABLE, LAUNCHER_VARIABLE, node_command, with_settings
 from common.node.protocol import GuestStatus, Role
 from common.node.roster import Entry, State
@@ -76,8 +76,7 @@ class Guests:
 
     def _start(self, guest: Guest) -> None:
         entry, name = guest.entry, self._environment.get(LAUNCHER_VARIABLE, self._role)
-        with Address(self._settings.host, 0).listen() as probe:
-            guest.port = probe.getsockname()[1]
+        guest.port = reserve_port(self._settings.host)
         own = {"model": entry.source, "revision": entry.model.revision, "port": guest.port}
         values = dict(self._settings) | own | dict.fromkeys(("kv_port", "metrics_port", "registry")) | entry.settings
         environment = with_settings(self._environment, values) | {

@@ -7,7 +7,7 @@ from urllib.parse import quote
 
 import pytest
 
-from support.cluster import free_port
+from common.node.address import reserve_port
 from support.media import data_url, image_part, picture, saved, user
 
 
@@ -89,7 +89,7 @@ def test_tiny_and_thin_images(cluster, size):
     ],
 )
 def test_a_bad_url_names_its_part(cluster, site, url, cause):
-    response = cluster.post(user(picture(74), "and", image_part(url.format(site=site.url, closed=free_port()))))
+    response = cluster.post(user(picture(74), "and", image_part(url.format(site=site.url, closed=reserve_port()))))
     error = response.json()["error"]
     assert (response.status_code, error["param"]) == (400, "messages[0].content[2]")
     assert cause in error["message"]

@@ -10,8 +10,9 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 
+from common.node.address import reserve_port
 from support import tiny
-from support.cluster import Cluster, eventually, free_port, frozen, is_gone, triptych
+from support.cluster import Cluster, eventually, frozen, is_gone, triptych
 from support.media import picture, user
 from triptych.client import Client, TriptychError
 
@@ -156,7 +157,7 @@ def test_a_load_that_fails_leaves_the_fleet_as_it_was(configure, tiny_vlm):
     "engine", ["torch", pytest.param("vllm", marks=[pytest.mark.vllm, pytest.mark.exhaustive])], indirect=True
 )
 def test_routers_and_restarted_nodes_agree_and_an_unload_drains(configure, tiny_vlm, reference, engine):
-    flags, ports = ["--config", configure("false")], {role: free_port() for role in ("encode", "prefill", "decode")}
+    flags, ports = ["--config", configure("false")], {role: reserve_port() for role in ("encode", "prefill", "decode")}
     addresses, photo = [f"127.0.0.1:{port}" for port in ports.values()], user(picture(50))
     with Cluster(tiny_vlm, api_key="admin", engine=engine) as first, Cluster(tiny_vlm, api_key="admin") as second:
         for role, port in ports.items():

@@ -12,8 +12,9 @@ import pytest
 import zmq
 
 from common.node import protocol
+from common.node.address import reserve_port
 from common.node.trust import Trust, _key_pair
-from support.cluster import Cluster, eventually, free_port
+from support.cluster import Cluster, eventually
 from support.media import data_url, image_part, picture, user
 
 SECRET, KEY, CANARY = "the secret of this cluster", "the-key-of-this-cluster", "CANARY"
@@ -95,7 +96,7 @@ def test_the_key_guards_every_route_but_the_probes(cluster):
 
 def test_media_urls_are_checked_by_host_and_by_address(cluster):
     for host, cause in {"localhost": "--media-hosts", "127.0.0.1": "--media-networks"}.items():
-        assert cause in cluster.post(user(image_part(f"http://{host}:{free_port()}/"))).text
+        assert cause in cluster.post(user(image_part(f"http://{host}:{reserve_port()}/"))).text
 
 
 def test_keys_prompts_and_media_stay_out_of_the_log(cluster):

@@ -10,8 +10,9 @@ from types import SimpleNamespace
 
 import pytest
 
+from common.node.address import reserve_port
 from support.clips import moving, video, video_part
-from support.cluster import free_port, triptych
+from support.cluster import triptych
 from support.media import picture, user
 from support.terminal import run
 from triptych.terminal.remote import printable
@@ -36,7 +37,7 @@ def test_status_lists_the_fleet(cluster):
         [(node := cluster.node(role))["id"], node["address"], "ready"] for role in ("encode", "prefill", "decode")
     ]
     assert len(json.loads(run(cluster, "status", "--json").stdout)["nodes"]) == 3
-    for url, cause in {f"http://127.0.0.1:{free_port()}": "refused", "localhost:1": "http://"}.items():
+    for url, cause in {f"http://127.0.0.1:{reserve_port()}": "refused", "localhost:1": "http://"}.items():
         result = run(SimpleNamespace(url=url), "status")
         assert result.exit_code == 1 and cause in result.stderr
 

@@ -7,8 +7,9 @@ import pytest
 from huggingface_hub.constants import HF_HUB_CACHE
 from PIL import Image
 
+from common.node.address import reserve_port
 from support import tiny
-from support.cluster import Cluster, eventually, free_port, is_gone
+from support.cluster import Cluster, eventually, is_gone
 from support.media import user
 from support.reference import Reference
 from triptych.bench.inputs import sample_photographs
@@ -27,15 +28,15 @@ pytestmark = pytest.mark.vllm
 )
 def test_what_it_cannot_do_is_named(tiny_vlm, flags, cause):
     with Cluster(tiny_vlm, engine="vllm") as cluster:
-        cluster.start("prefill", "--port", free_port(), *flags)
+        cluster.start("prefill", "--port", reserve_port(), *flags)
         assert cluster.processes[0].wait(200) == 1 and cause in cluster.log() and "Traceback" not in cluster.log()
 
 
 def test_a_taken_side_channel_port_is_named(tiny_vlm):
-    port = free_port()
+    port = reserve_port()
     with Cluster(tiny_vlm, engine="vllm") as cluster:
         for role in ("prefill", "decode"):
-            cluster.start(role, "--port", free_port(), "--kv-port", port)
+            cluster.start(role, "--port", reserve_port(), "--kv-port", port)
         eventually(lambda: any(process.poll() == 1 for process in cluster.processes))
         assert f"cannot listen on 127.0.0.1:{port}" in cluster.log()
 
@@ -56,7 +57,7 @@ def test_decode_never_gets_kv_that_it_would_misread(tiny_vlm):
 def test_a_node_and_its_ranks_end_together(tiny_vlm):
     with Cluster(tiny_vlm, engine="vllm") as cluster:
         for role in ("prefill", "decode"):
-            cluster.start(role, "--port", free_port(), "--tensor-parallel-size", 2, "--kv-cache-size", "4MiB")
+            cluster.start(role, "--port", reserve_port(), "--tensor-parallel-size", 2, "--kv-cache-size", "4MiB")
         eventually(lambda: cluster.log().count("ready on") == 2, timeout_s=280)
         prefill, decode = (psutil.Process(process.pid) for process in cluster.processes)
         children = prefill.children(recursive=True) + decode.children(recursive=True)
@@ -70,7 +71,7 @@ def test_real_weights_in_different_folders_equal_the_reference_and_an_option_pas
     whole, reference = {"do_image_splitting": False}, Reference(tiny.SMOLVLM)
     messages = user(Image.open(sample_photographs()[1]), "What animal is this?")
     exact, engine = ["--dtype", "float32", "--device", "cpu"], ["--kv-cache-size", "256MiB", "--max-model-len", 512]
-    folder, ports = f"models--{tiny.SMOLVLM.replace('/', '--')}", [free_port() for _ in range(3)]
+    folder, ports = f"models--{tiny.SMOLVLM.replace('/', '--')}", [reserve_port() for _ in range(3)]
     (tmp_path / folder).symlink_to(Path(HF_HUB_CACHE, folder))
     with Cluster(tiny.SMOLVLM, engine="vllm") as cluster:
         cluster.start("encode", "--port", ports[0], *exact)

@@ -16,6 +16,7 @@ import httpx
 import openai
 import psutil
 
+from common.node.address import reserve_port
 from support.forked import ForkedCommand, fork_server
 
 HELD = ("running", "waiting", "rooms", "kv_blocks_used", "embedding_pages_used")
@@ -29,13 +30,6 @@ def triptych(*arguments):
 
 def _server_for(engine):
     return fork_server(_VLLM_PYTHON if engine == "vllm" else sys.executable, engine)
-
-
-def free_port():
-    """It is left in TIME_WAIT, so that for a minute the kernel gives it only to a server that asks for it."""
-    with socket.create_server(("127.0.0.1", 0)) as server, socket.create_connection(server.getsockname()):
-        server.accept()[0].close()
-        return server.getsockname()[1]
 
 
 def eventually(condition, timeout_s=60):
@@ -54,11 +48,19 @@ def is_gone(process):
         return True
 
 
+def _has_stopped(pid):
+    """After SIGSTOP, threads run on until the one that takes the signal has had a core."""
+    with suppress(FileNotFoundError, ProcessLookupError):  # a thread has just ended
+        states = [path.read_text().rpartition(") ")[2][0] for path in Path(f"/proc/{pid}/task").glob("*/stat")]
+        return set(states) <= {"T", "Z"}
+
+
 @contextmanager
 def frozen(*nodes):
     for node in nodes:
         os.kill(node["pid"], signal.SIGSTOP)
     try:
+        eventually(lambda: all(_has_stopped(node["pid"]) for node in nodes))
         yield
     finally:
         for node in nodes:
@@ -77,7 +79,7 @@ class Cluster:
         self._prints_log = prints_log
         self.model = str(model)
         self._model_flags = ["--model", self.model] if model else []
-        self.port = free_port()
+        self.port = reserve_port()
         self.url = f"http://127.0.0.1:{self.port}"
         headers = {"Authorization": f"Bearer {api_key}"} if api_key else {}
         self.http = httpx.Client(base_url=self.url, headers=headers, timeout=200, trust_env=False)
@@ -118,7 +120,7 @@ class Cluster:
         """Start each (role, *flags) with its own command, and a router in front of them."""
         addresses = []
         for role, *own in nodes:
-            port = free_port()
+            port = reserve_port()
             self.start(role, "--port", port, *own)
             addresses.append(f"127.0.0.1:{port}")
         self.start_router(addresses, *flags)

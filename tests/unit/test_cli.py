@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 
 from common.errors import StartupError
+from common.node.address import reserve_port
 from router.settings import RouterSettings
-from support.cluster import free_port
 from triptych.options import flag, load_settings
 from triptych.settings import UpSettings
 
@@ -40,7 +40,7 @@ def test_bad_settings_are_named(tmp_path):
 
 def test_an_unsupported_architecture_is_named_at_start(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps({"model_type": "gpt2", "architectures": ["GPT2LMHeadModel"]}))
-    assert "unsupported architecture GPT2LMHeadModel" in refusal("up", "--model", tmp_path, "--port", free_port())
+    assert "unsupported architecture GPT2LMHeadModel" in refusal("up", "--model", tmp_path, "--port", reserve_port())
 
 
 def test_a_taken_port_is_named():
