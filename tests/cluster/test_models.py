@@ -6,6 +6,7 @@ import signal
 import subprocess
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 
 import psutil
 import pytest
@@ -159,12 +160,13 @@ def test_a_load_that_fails_leaves_the_fleet_as_it_was(configure, tiny_vlm):
 def test_routers_and_restarted_nodes_agree_and_an_unload_drains(configure, tiny_vlm, reference, engine):
     flags, ports = ["--config", configure("false")], {role: reserve_port() for role in ("encode", "prefill", "decode")}
     addresses, photo = [f"127.0.0.1:{port}" for port in ports.values()], user(picture(50))
-    with Cluster(tiny_vlm, api_key="admin", engine=engine) as first, Cluster(tiny_vlm, api_key="admin") as second:
+    with Cluster(tiny_vlm, api_key="admin", engine=engine) as first, ExitStack() as stack:
         for role, port in ports.items():
             first.start(role, "--port", port, *flags)
         first.start_router(addresses, *flags, "--node-wait-s", 200)
         progress = asyncio.run(load_beside_one_who_gives_up(first, "eyes"))
         assert progress[0].done < progress[-1].done == progress[-1].total == 4
+        second = stack.enter_context(Cluster(tiny_vlm, api_key="admin"))  # not earlier: its port is kept for a minute
         second.start_router(addresses, *flags, "--node-wait-s", 200)
         for model in ("eyes", first.model):
             reference.check(second.chat(photo, model=model), photo, 16)
