@@ -80,7 +80,8 @@ class Fleet:
     async def complete(self):
         async def sees_all():
             for member in (*self.nodes, *self.routers):
-                assert member.process.poll() is None, f"{member} ended by itself"
+                status = member.process.poll()
+                assert status is None, f"{member} ended by itself, with {status}:\n{self.cluster.log()[-10_000:]}"
             return [[node["state"] for node in view] for view in await self._views()] == [["ready"] * 6] * 2
 
         await until(sees_all, "both routers to see every node")
