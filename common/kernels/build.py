@@ -17,7 +17,7 @@ class KernelsUnavailableError(Exception):
     """The native kernels cannot run this model here. The message says why."""
 
 
-def load_library(name: str, defines: Sequence[str] = ()) -> ctypes.CDLL:
+def load_library(name: str, defines: Sequence[str] = (), mode: int = ctypes.DEFAULT_MODE) -> ctypes.CDLL:
     source = Path(__file__).with_name(name)
     command = [*shlex.split(os.environ.get("CC", "cc")), *_FLAGS, *defines]
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "triptych"
@@ -32,7 +32,7 @@ def load_library(name: str, defines: Sequence[str] = ()) -> ctypes.CDLL:
                 built = Path(folder, library.name)
                 _run([*command, "-shared", str(source), "-o", str(built), "-lm"])
                 built.replace(library)
-        return ctypes.CDLL(str(library))
+        return ctypes.CDLL(str(library), mode)
     except OSError as error:
         raise KernelsUnavailableError(f"they could not be built: {error}") from error
 

@@ -17,7 +17,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.nixl import base_worker, metad
 from vllm.v1.sample import sampler
 
 from common.engine.memory import default_pool_bytes
-from common.transfer.nixl_agent import calm_other_agents
+from common.transfer.nixl_agent import calm_other_agents, survive_dead_readers
 from common.vllm_engine.rank_inbox import RankInbox
 from common.vllm_engine.rank_messages import RankSetup
 
@@ -59,10 +59,11 @@ class RankExtension:
     """vLLM mixes this into its worker class."""
 
     def triptych_prepare(self: Any, setup: bytes | None) -> None:
+        """Runs after the weights are loaded, and before anything is compiled or the KV pool is sized."""
         # It ranks the chosen token, which we do not report, and compiling it at first use stalls every stream.
         sampler.batched_count_greater_than = lambda logprobs, _: logprobs.new_zeros(len(logprobs), dtype=torch.int64)
-        """Runs after the weights are loaded, and before anything is compiled or the KV pool is sized."""
         calm_other_agents()
+        survive_dead_readers()
         if self.parallel_config.world_size > 1:
             _make_killable()
         base_worker.compute_nixl_compatibility_hash = _hash_without_path
