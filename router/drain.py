@@ -10,6 +10,8 @@ from router.fleet import Fleet
 
 log = logging.getLogger(__name__)
 
+STRAGGLER_S = 2
+"""How long a request that comes too late may take to arrive, and still be told so."""
 _LAST_WORDS_S = 0.3
 
 

@@ -18,14 +18,15 @@ from common.telemetry.port import serve_metrics
 from common.transfer import segments
 from router.api.app import create_app
 from router.clients.keys import Keyring
-from router.drain import Drain
+from router.drain import STRAGGLER_S, Drain
 from router.fleet import Fleet
 from router.service import Service
 from router.settings import RouterSettings
 
 log = logging.getLogger(__name__)
 
-_GRACE_S = 1
+_GRACE_S = STRAGGLER_S + 1
+_POLL_S = 0.02
 _FLUSH_S = 2
 _MAX_FRAME_BYTES = 16 << 20  # the native API carries only text
 _KEEP_ALIVE_S = 75  # longer than clients and proxies keep an idle connection, so that they close it first
@@ -39,13 +40,26 @@ class _Server(uvicorn.Server):
         super().__init__(config)
         self._drain = drain
         self._loop = asyncio.get_running_loop()
+        self._is_hurried = False
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         asyncio.run_coroutine_threadsafe(self._leave(sig), self._loop)
 
     async def _leave(self, sig: int) -> None:
-        await self._drain.run(at_once=sig != signal.SIGTERM or self._drain.has_begun)
+        self._is_hurried = sig != signal.SIGTERM or self._drain.has_begun
+        await self._drain.run(at_once=self._is_hurried)
         self.should_exit = True
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        """uvicorn would also reset a new connection, whose first request is on its way."""
+        for server in self.servers:
+            server.close()
+        deadline_s = self._loop.time() + STRAGGLER_S
+        while not self._is_hurried and self._loop.time() < deadline_s:
+            await asyncio.sleep(_POLL_S)
+            if all(getattr(connection, "cycle", True) for connection in self.server_state.connections):
+                break
+        await super().shutdown(sockets)
 
 
 async def serve(settings: RouterSettings) -> None:

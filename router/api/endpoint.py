@@ -13,7 +13,7 @@ from starlette.types import Message, Receive, Scope, Send
 
 from router.api.admission import Admission
 from router.api.errors import error_response
-from router.drain import cut_short
+from router.drain import STRAGGLER_S, cut_short
 from router.errors import RequestError
 from router.service import Service
 from router.telemetry.record import CLIENT_LEFT, recording
@@ -55,6 +55,8 @@ class Endpoint(ABC, Generic[Body]):
             return send(message)
 
         try:
+            if self.service.drain.has_begun:
+                await _discard_body(request)
             self.service.drain.check()
             with self.service.drain.holding() as is_over, ExitStack() as held:
                 with self.admission.place(request.state.caller.claim(None)):
@@ -82,6 +84,14 @@ def parse_json(text: str | bytearray) -> Any:
         return msgspec.json.decode(text)
     except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
         raise RequestError(f"the message is not valid JSON: {error}") from error
+
+
+async def _discard_body(request: Request) -> None:
+    """To close on a client that is still sending would reset the connection, and lose the reply."""
+    with suppress(TimeoutError):
+        async with asyncio.timeout(STRAGGLER_S):
+            async for _ in request.stream():
+                pass
 
 
 async def _disconnected(receive: Receive) -> None:

@@ -47,6 +47,36 @@ def test_a_router_takes_no_new_work_and_finishes_what_it_has(cluster, router, re
     assert leaving.processes[0].wait(30) == 0
 
 
+def test_an_upload_hears_that_the_router_is_draining(cluster, router):
+    leaving = router()
+    with frozen(cluster.node("decode")), leaving.abandoned(HELLO):
+        eventually(lambda: cluster.node("prefill")["running"])
+        leaving.processes[0].terminate()
+        eventually(lambda: leaving.http.get("/ready").status_code == 503)
+        assert status_of_upload(socket.create_connection(("127.0.0.1", leaving.port), 60)) == b"503"
+
+
+def test_a_connection_that_was_opened_just_before_sigterm_gets_an_answer(router):
+    leaving = router()
+    client = socket.create_connection(("127.0.0.1", leaving.port), 60)
+    leaving.processes[0].terminate()
+    eventually(lambda: not accepts(leaving.port))
+    assert status_of_upload(client) == b"503" and leaving.processes[0].wait(30) == 0
+
+
+def status_of_upload(client, size=16 << 20):
+    """As a proxy does, this writes all before it reads. The body is more than the kernel buffers."""
+    with client:
+        client.sendall(b"POST /v1/chat/completions HTTP/1.1\r\nHost: 127.0.0.1\r\nContent-Length: %d\r\n\r\n" % size)
+        client.sendall(b" " * size)
+        return client.makefile("rb").readline().split()[1]
+
+
+def accepts(port):
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
+
+
 def test_a_drain_that_runs_out_of_time_tells_every_request(cluster, router):
     leaving = router("--drain-timeout-s", 0.1, "--media-networks", "127.0.0.1")
     with socket.create_server(("127.0.0.1", 0)) as site, ThreadPoolExecutor(1) as pool:
