@@ -8,6 +8,7 @@ import sys
 from importlib import import_module
 from pathlib import Path
 
+_INHERITED = set(os.environ)  # from whichever test started this server
 _FOR_TORCH = [
     "router.server",
     *(f"{role}_node.server" for role in ("encode", "prefill", "decode")),
@@ -64,6 +65,8 @@ def run(arguments, log_path, environment, host_pid):
     log = os.open(log_path, os.O_WRONLY | os.O_APPEND)
     for source, target in ((os.open(os.devnull, os.O_RDONLY), 0), (log, 1), (log, 2)):
         os.dup2(source, target)
+    for name in _INHERITED - environment.keys():
+        os.environ.pop(name, None)
     os.environ |= environment
     for kind in ("net", "ipc", "mnt") if host_pid else ():
         assert ctypes.CDLL(None).setns(os.open(f"/proc/{host_pid}/ns/{kind}", os.O_RDONLY), 0) == 0
