@@ -61,19 +61,16 @@ def test_interactive_work_takes_the_kv_of_background_work_which_resumes_with_the
     def has_decode():
         return any(node["state"] == "ready" for node in cluster.nodes("decode"))
 
-    def is_preempted():
-        return sum(node["counters"].get("preemptions", 0) for node in cluster.nodes()) > before
-
     for _ in range(5):  # on a slow host, the router may give the frozen node up before the urgent request is in
         with ThreadPoolExecutor(5) as pool, frozen(cluster.node("decode")):
             # 4 x 39 of the pool's 160 blocks, so they never preempt each other
             background = [pool.submit(cluster.tokens, each, 100, **fields) for each in messages]
             eventually(lambda: cluster.node("prefill")["running"] == 4 or not has_decode())
             urgent = pool.submit(cluster.chat, user("b " * 1500), 8, priority="interactive")
-            eventually(lambda: is_preempted() or not has_decode())
+            eventually(lambda: preemptions(cluster) > before or not has_decode())
         assert urgent.result() and [each.result() for each in background] == alone
         cluster.settle()
-        if is_preempted():
+        if preemptions(cluster) > before:
             break
     assert preemptions(cluster) > before
 
