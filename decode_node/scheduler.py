@@ -2,10 +2,13 @@
 
 from dataclasses import dataclass, field
 
-from common.engine.blocks import BlockPool, blocks_for
+from common.engine.blocks import BLOCK_TOKENS, BlockPool, blocks_for
+from common.engine.prefix import BlockKeys, reusable_blocks
 from common.scheduling.claim import ANYONE, Claim, Priority
 from common.scheduling.line import Line
 from common.scheduling.memory import by_right, can_all_finish
+
+_ALONE_TOKENS = 256
 
 
 @dataclass(eq=False)
@@ -14,17 +17,26 @@ class Sequence:
     arrival_ns: int
     tokens: list[int]
     prefilled: int
-    """How many tokens' KV comes from prefill."""
+    """How many tokens it came with."""
     final_length: int
     blocks: list[int] = field(default_factory=list)
+    keys: BlockKeys = field(default_factory=BlockKeys)
+    computed: int = 0
+    """Tokens whose KV exists."""
     has_kv: bool = False
+    """Whether it waits for none from a prefill node."""
+    step_tokens: int = 0
     claim: Claim = ANYONE
     is_resumed: bool = False
 
     @property
     def can_run(self) -> bool:
-        """It needs both its KV and the token that prefill sampled. Either may come first."""
-        return self.has_kv and len(self.tokens) > self.prefilled
+        """After a hand-off it needs both its KV and the token that prefill sampled. Either may come first."""
+        return self.has_kv and len(self.tokens) > self.computed
+
+    @property
+    def is_streaming(self) -> bool:
+        return len(self.tokens) > self.prefilled
 
     @property
     def blocks_to_come(self) -> int:
@@ -55,26 +67,37 @@ class DecodeScheduler:
     def admit(self) -> list[Sequence]:
         admitted = []
         while (sequence := self._next()) and self._has_room(sequence, []):
-            sequence.blocks = self.pool.take(blocks_for(sequence.prefilled + 1)) or []
+            prefix = self._match(sequence)
+            sequence.blocks = self.pool.take(blocks_for(sequence.prefilled + 1), prefix) or []
+            sequence.computed = len(prefix) * BLOCK_TOKENS
             self.line.admit(sequence)
             self.running.append(sequence)
             admitted.append(sequence)
         return admitted
 
+    def receive(self, sequence: Sequence) -> None:
+        """Prefill has confirmed the KV."""
+        sequence.has_kv = True
+        self._advance(sequence, sequence.prefilled)
+
     def evict(self) -> list[Sequence]:
         """Background sequences that must give their place to an Interactive one."""
         return self.line.evict(self._has_room)
 
-    def plan(self, least: Priority = Priority.BACKGROUND) -> tuple[list[Sequence], list[Sequence]]:
+    def plan(
+        self, least: Priority = Priority.BACKGROUND, beside_tokens: int = _ALONE_TOKENS
+    ) -> tuple[list[Sequence], list[Sequence]]:
         """The batch, and the sequences that were released to make room for it.
 
         There is none while all work is below `least`, counting those that wait for the running ones to finish.
         Only one that has had a token is preempted, so every attempt makes progress. An Interactive one never is:
-        it sits the step out.
+        it sits the step out. Prompts get `beside_tokens` together while somebody is streaming.
         """
         ready = [sequence for sequence in self.running if sequence.can_run and sequence not in self.line.evicted]
         if all(sequence.claim.priority < least for sequence in (*ready, *self.line.heads().values())):
             return [], []
+        prompts = sorted((sequence for sequence in ready if not sequence.is_streaming), key=self.line.rank)
+        ready = [sequence for sequence in ready if sequence.is_streaming]
         if sum(sequence.needs_block for sequence in ready) > self.pool.available:
             ready = by_right(sorted(ready, key=lambda each: each.arrival_ns), lambda each: each.claim)
         batch, preempted = [], []
@@ -86,14 +109,22 @@ class DecodeScheduler:
                 if sequence not in preempted:
                     sequence.blocks += self.pool.take(1) or []
             if not sequence.needs_block:
+                sequence.step_tokens = 1
                 batch.append(sequence)
+        budget = min(beside_tokens, _ALONE_TOKENS) if batch else _ALONE_TOKENS
+        for sequence in prompts:
+            sequence.step_tokens = min(budget, sequence.prefilled - sequence.computed)
+            budget -= sequence.step_tokens
+        batch += [sequence for sequence in prompts if sequence.step_tokens]
         self._in_step = dict.fromkeys(batch, False)
         return batch, preempted
 
-    def apply(self) -> list[Sequence]:
+    def apply(self, succeeded: bool = True) -> list[Sequence]:
         """End the step. Returns the sequences of its batch that were not released meanwhile."""
         batch, self._in_step = self._in_step, {}
         for sequence, released in batch.items():
+            if succeeded:
+                self._advance(sequence, sequence.computed + sequence.step_tokens)
             if released:
                 self.pool.release(sequence.blocks)
         return [sequence for sequence, released in batch.items() if not released]
@@ -107,6 +138,15 @@ class DecodeScheduler:
         else:
             self.pool.release(sequence.blocks)
 
+    def _match(self, sequence: Sequence) -> list[int]:
+        return self.pool.match(sequence.keys.extend(sequence.tokens)[: reusable_blocks(sequence.prefilled)])
+
+    def _advance(self, sequence: Sequence, computed: int) -> None:
+        """Answers are cached like prompts, because the next turn's prompt holds them."""
+        for index in range(sequence.computed // BLOCK_TOKENS, computed // BLOCK_TOKENS):
+            self.pool.publish(sequence.blocks[index], sequence.keys.extend(sequence.tokens)[index])
+        sequence.computed = computed
+
     def _next(self) -> Sequence | None:
         """An Interactive sequence that only has to wait for other Interactive ones does not hold up the rest."""
         head = self.line.next()
@@ -118,11 +158,16 @@ class DecodeScheduler:
         """Each holder keeps one block spare, so that admission preempts nobody."""
         count, gone = blocks_for(sequence.prefilled + 1), set(leaving)
         staying = [other for other in self.running if other not in gone]
-        available = self.pool.available + sum(len(other.blocks) for other in leaving)
         spare = sum(other.blocks_to_come > 0 for other in staying)
-        return len(staying) < self._max_batch and count + spare <= available and self._is_safe(sequence, count)
+        released = [block for other in leaving for block in other.blocks]
+        return (
+            len(staying) < self._max_batch
+            and self.pool.fits(count + spare, self._match(sequence), released)
+            and self._is_safe(sequence, count)
+        )
 
     def _is_safe(self, sequence: Sequence, count: int) -> bool:
+        """A block that several share counts for each, which errs on the safe side."""
         if not sequence.is_interactive:
             return True
         others = (other for other in self.running if other.is_interactive and other is not sequence)

@@ -10,13 +10,15 @@ import msgspec
 from common.engine.blocks import BLOCK_TOKENS, BlockPool, blocks_for
 from common.engine.compute import Compute
 from common.engine.engine import Engine
+from common.engine.prefix import BlockKeys
 from common.engine.sampler import Sampler
 from common.engine.span import Span
 from common.models.checkpoint import Checkpoint
 from common.models.weights import Weights
-from common.node.protocol import AttemptMessage, Decode, FailureKind, Load, Role, Start
+from common.node.protocol import AttemptMessage, Decode, Decoding, FailureKind, Load, LocalPrefill, Role, Start
 from common.node.server import NodeServer, OverloadedError
 from common.scheduling.claim import by_priority
+from common.scheduling.pace import CALIBRATED_PROMPT_TOKENS, tokens_beside_streams
 from common.transfer.device import exit_if_faulted
 from common.transfer.messages import Ticket
 from decode_node.scheduler import DecodeScheduler, Sequence
@@ -29,14 +31,16 @@ _CALIBRATED_BATCH = 8
 
 @dataclass
 class _Request:
-    work: Decode
+    work: Decoding
     sequence: Sequence
-    ticket: Ticket
+    ticket: Ticket | None
     sampler: Sampler
 
     def span(self) -> Span:
-        tokens, blocks, delta = self.sequence.tokens, self.sequence.blocks, self.work.position_delta
-        return Span(tokens, len(tokens) - 1, len(tokens), blocks, self.sampler, position_delta=delta)
+        sequence = self.sequence
+        end = sequence.computed + sequence.step_tokens
+        sampler, delta = self.sampler if end == len(sequence.tokens) else None, self.work.position_delta
+        return Span(sequence.tokens, sequence.computed, end, sequence.blocks, sampler, position_delta=delta)
 
 
 class DecodeServer(NodeServer):
@@ -58,12 +62,13 @@ class DecodeServer(NodeServer):
 
     def calibrate(self) -> None:
         self._engine.calibrate(self.meter, [(1, 1), (min(_CALIBRATED_BATCH, self.max_batch), 1)])
+        self._engine.calibrate(self.prompt_meter, [(1, 1), (1, CALIBRATED_PROMPT_TOKENS)])
 
     def handle(self, message: AttemptMessage, frames: list[memoryview]) -> None:
         request = self._requests.get(message.attempt)
-        if isinstance(message, Decode) and request is None:
+        if isinstance(message, Decoding) and request is None:
             self._add(message)
-        elif isinstance(message, Start) and request and len(request.sequence.tokens) == request.sequence.prefilled:
+        elif isinstance(message, Start) and request and request.ticket and not request.sequence.is_streaming:
             if message.token >= self._engine.shape.vocabulary:
                 raise ValueError("the first token is outside the vocabulary")
             self._append(request, message.token)
@@ -72,14 +77,15 @@ class DecodeServer(NodeServer):
 
     def drop(self, attempt: int, reason: str) -> None:
         if request := self._requests.pop(attempt, None):
-            self.inbox.leave(request.ticket.bootstrap_room, reason)
+            if request.ticket:
+                self.inbox.leave(request.ticket.bootstrap_room, reason)
             self._scheduler.release(request.sequence)
 
     async def step(self) -> bool:
         self._admit()
         for sequence in self._scheduler.evict():
             self.preempt(sequence.attempt)
-        batch, preempted = self._scheduler.plan(self.least_priority)
+        batch, preempted = self._scheduler.plan(self.least_priority, tokens_beside_streams(self.prompt_meter.pace))
         for sequence in preempted:
             del self._requests[sequence.attempt]
             self.preempt(sequence.attempt)
@@ -91,16 +97,23 @@ class DecodeServer(NodeServer):
         except Exception as error:
             log.exception("a step failed")
             exit_if_faulted(self._engine.compute.device)
-            for sequence in self._scheduler.apply():
+            for sequence in self._scheduler.apply(succeeded=False):
                 self.fail(sequence.attempt, FailureKind.INTERNAL, f"its step failed: {error!r}")
             return True
-        self.counters.update(steps=1, tokens_computed=len(batch))
-        self.note_step(len(batch), started_s, max(sequence.claim.priority for sequence in batch))
-        drawn = dict(zip(batch, zip(tokens, self._engine.logprobs, strict=True), strict=True))
+        size = sum(sequence.step_tokens for sequence in batch)
+        self.counters.update(steps=1, tokens_computed=size)
+        self.note_step(size, started_s, max(sequence.claim.priority for sequence in batch), size > len(batch))
+        due = (sequence for sequence, span in zip(batch, spans, strict=True) if span.sampler)
+        drawn = dict(zip(due, zip(tokens, self._engine.logprobs, strict=True), strict=True))
         emitted = []
         for sequence in self._scheduler.apply():
+            if sequence.is_streaming:
+                self.journal.step(sequence.attempt, started_s)
+            else:
+                self.journal.step(sequence.attempt, started_s, Role.PREFILL, tokens=sequence.step_tokens)
+            if sequence not in drawn:
+                continue
             request, (token, logprobs) = self._requests[sequence.attempt], drawn[sequence]
-            self.journal.step(sequence.attempt, started_s)
             if token is None:
                 self.fail(sequence.attempt, FailureKind.INTERNAL, "the model's logits are not finite")
             else:
@@ -115,28 +128,29 @@ class DecodeServer(NodeServer):
             running=len(scheduler.running),
             waiting=len(scheduler.line.waiting),
             kv_blocks_used=scheduler.pool.used,
+            kv_blocks_cached=scheduler.pool.cached,
             kv_blocks_total=scheduler.pool.total,
         )
 
     def backlog(self) -> list[int]:
         return by_priority((request.work.claim.priority, 1) for request in self._requests.values())
 
-    def _add(self, work: Decode) -> None:
-        if not work.is_resumed and not self._scheduler.line.has_room(work.claim, self.settings.max_waiting):
+    def _add(self, work: Decoding) -> None:
+        is_local = isinstance(work, LocalPrefill)
+        if not (is_local or work.is_resumed or self._scheduler.line.has_room(work.claim, self.settings.max_waiting)):
             raise OverloadedError
         work.check(self._engine.shape.vocabulary, self._engine.max_tokens)
-        try:
-            ticket = msgspec.msgpack.decode(work.ticket, type=Ticket)
-        except msgspec.DecodeError as error:
-            raise ValueError(f"the KV ticket is not from a torch engine: {error}") from error
-        work.check_room(ticket)
+        ticket = _read_ticket(work) if isinstance(work, Decode) else None
         final_length = work.prompt_tokens + work.sampling.max_tokens
         sequence = Sequence(work.attempt, work.arrival_ns, work.token_ids, len(work.token_ids), final_length)
-        sequence.claim, sequence.is_resumed = work.claim, work.is_resumed
+        sequence.claim, sequence.is_resumed, sequence.has_kv = work.claim, work.is_resumed, is_local
+        sequence.keys = BlockKeys(self.salt, work.marks)
         sampler = Sampler.of(work.sampling, work.prompt_tokens, self._engine.grammars)
         self._requests[work.attempt] = _Request(work, sequence, ticket, sampler)
         self._scheduler.add(sequence)
         self._admit()
+        if is_local and not sequence.blocks:
+            self.decline(work.attempt)
 
     def _append(self, request: _Request, token: int) -> None:
         tokens = request.sequence.tokens
@@ -146,18 +160,35 @@ class DecodeServer(NodeServer):
 
     def _admit(self) -> None:
         for sequence in self._scheduler.admit():
-            try:
-                self._pull(sequence)
-            except ValueError as error:
-                self.fail(sequence.attempt, FailureKind.INVALID, str(error))
+            request = self._requests[sequence.attempt]
+            if request.ticket:
+                self._pull(sequence, request.ticket)
+            elif isinstance(request.work, LocalPrefill) and request.work.suits(sequence.computed):
+                self.note_local_prefill(sequence.attempt, sequence.computed)
+            else:
+                self.decline(sequence.attempt)
 
-    def _pull(self, sequence: Sequence) -> None:
+    def _pull(self, sequence: Sequence, ticket: Ticket) -> None:
         def on_closed(failure: str | None) -> None:
             if failure:
                 self.fail(sequence.attempt, FailureKind.TRANSFER, f"the KV did not arrive: {failure}")
             else:
-                sequence.has_kv = True
+                self._scheduler.receive(sequence)
                 self.changed()
 
-        ticket, blocks = self._requests[sequence.attempt].ticket, sequence.blocks[: blocks_for(sequence.prefilled)]
-        self.pull(ticket, self._engine.kv, blocks, self._scheduler.pool, on_closed)
+        self.counters["tokens_not_pulled"] += sequence.computed
+        cached = sequence.computed // BLOCK_TOKENS
+        lacking = sequence.blocks[cached : blocks_for(sequence.prefilled)]
+        try:
+            self.pull(ticket, self._engine.kv, lacking, self._scheduler.pool, on_closed, cached)
+        except ValueError as error:
+            self.fail(sequence.attempt, FailureKind.INVALID, str(error))
+
+
+def _read_ticket(work: Decode) -> Ticket:
+    try:
+        ticket = msgspec.msgpack.decode(work.ticket, type=Ticket)
+    except msgspec.DecodeError as error:
+        raise ValueError(f"the KV ticket is not from a torch engine: {error}") from error
+    work.check_room(ticket)
+    return ticket

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import msgspec
 import numpy as np
@@ -9,7 +10,7 @@ import numpy as np
 from common.engine.compute import Compute
 from common.models.checkpoint import Checkpoint
 from common.models.weights import Weights
-from common.node.protocol import AttemptMessage, Decode, FailureKind, Load, Role, Start
+from common.node.protocol import AttemptMessage, Decode, Decoding, FailureKind, Load, LocalPrefill, Role, Start
 from common.node.server import OverloadedError
 from common.scheduling.claim import by_priority
 from common.transfer.inbox import Destination
@@ -21,8 +22,9 @@ from decode_node.settings import DecodeSettings
 
 @dataclass
 class _Request:
-    work: Decode
-    handoff: Handoff
+    work: Decoding
+    handoff: Handoff | None
+    """None if this node computes the prompt."""
     next_index: int = 0
     """In the request's output. 0 until prefill's token has come."""
     has_kv: bool = False
@@ -44,7 +46,9 @@ class VllmDecodeServer(VllmServer):
         request = self._requests.get(message.attempt)
         if isinstance(message, Decode) and request is None:
             self._add(message)
-        elif isinstance(message, Start) and request and not request.next_index:
+        elif isinstance(message, LocalPrefill) and request is None:
+            self._add_local(message)
+        elif isinstance(message, Start) and request and request.handoff and not request.next_index:
             self._start(request, message.token)
         else:
             raise ValueError(f"a decode node did not expect {type(message).__name__}")
@@ -52,16 +56,25 @@ class VllmDecodeServer(VllmServer):
     def drop(self, attempt: int, reason: str) -> None:
         if request := self._requests.pop(attempt, None):
             self.holdings.give_back(request.work.claim)
-            self.inbox.leave(request.handoff.room.bootstrap_room, reason)
+            if request.handoff:
+                self.inbox.leave(request.handoff.room.bootstrap_room, reason)
             self.command(partial(self.engine.remove, attempt))
 
     def apply(self, report: Report) -> None:
-        for attempt in (*report.failed, *report.stalled):
-            self.fail(
-                attempt, FailureKind.TRANSFER, "the KV did not arrive: vLLM could not read it; see that node's log"
-            )
+        for attempt, cached_tokens in report.accepted.items():
+            self.note_local_prefill(attempt, cached_tokens)
+        for attempt in (*report.failed, *report.stalled, *report.declined):
+            if (request := self._requests.get(attempt)) and request.handoff:
+                reason = "the KV did not arrive: vLLM could not read it; see that node's log"
+                self.fail(attempt, FailureKind.TRANSFER, reason)
+            elif attempt in report.failed:
+                self.fail(attempt, FailureKind.INTERNAL, "vLLM failed it")
+            elif attempt in report.declined:
+                self.decline(attempt)
+            else:  # the cache has lost its media since it was accepted
+                self.preempt(attempt)
         for attempt in (*report.received, *report.tokens):  # a prompt that was cached here needs no read
-            if (request := self._requests.get(attempt)) and not request.has_kv:
+            if (request := self._requests.get(attempt)) and request.handoff and not request.has_kv:
                 request.has_kv = True
                 self.inbox.landed(request.handoff.room.bootstrap_room)
         emitted = []
@@ -99,17 +112,27 @@ class VllmDecodeServer(VllmServer):
         self._requests[work.attempt] = _Request(work, handoff)
         self.holdings.take(work.claim)
 
+    def _add_local(self, work: LocalPrefill) -> None:
+        work.check(self.engine.vocabulary, self.engine.max_tokens)
+        request = _Request(work, None, len(work.token_ids) - work.prompt_tokens, has_kv=True)
+        self._requests[work.attempt] = request
+        self.holdings.take(work.claim)
+        self._submit(request, work.token_ids, None)
+
     def _start(self, request: _Request, token: int) -> None:
-        work, token_ids = request.work, [*request.work.token_ids, token]
+        work = request.work
+        assert isinstance(work, Decode) and request.handoff
         if token >= self.engine.vocabulary:
             raise ValueError("the first token is outside the vocabulary")
-        request.next_index = len(token_ids) - work.prompt_tokens
+        request.next_index = len(work.token_ids) + 1 - work.prompt_tokens
         if not work.sampling.finish_reason(token, request.next_index):
-            positions = np.tile(np.arange(len(token_ids)) + work.position_delta, (3, 1))  # only the last is used
-            max_tokens = work.sampling.max_tokens - request.next_index
-            connector = request.handoff.connector.as_parameters(work.source.host)
-            job = Job(work, token_ids, max_tokens, request.handoff.places, positions, connector)
-            self.command(partial(self.engine.add, job))
+            self._submit(request, [*work.token_ids, token], request.handoff.connector.as_parameters(work.source.host))
+
+    def _submit(self, request: _Request, token_ids: list[int], connector: dict[str, Any] | None) -> None:
+        work = request.work
+        positions = np.tile(np.arange(len(token_ids)) + work.position_delta, (3, 1))  # right after the media only
+        job = Job(work, token_ids, work.sampling.max_tokens - request.next_index, work.marks, positions, connector)
+        self.command(partial(self.engine.add, job))
 
     def _room_closed(self, attempt: int, failure: str | None) -> None:
         if failure:

@@ -7,10 +7,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from common import wire
+from common.engine.prefix import Mark, check_layout, mark
 from common.errors import TooLargeError
 from common.node.protocol import Prefill
 from common.transfer.messages import Ticket
-from prefill_node.prompt import Piece, check_layout
+from prefill_node.prompt import Piece
 
 
 @dataclass(frozen=True)
@@ -21,6 +22,11 @@ class Media:
     @property
     def pieces(self) -> list[Piece]:
         return list(self.tickets)
+
+    @property
+    def marks(self) -> list[Mark]:
+        ranges = ((piece.key, each) for piece in self.tickets for each in piece.ranges)
+        return [mark(key, each.start, each.stop, self.mrope_positions) for key, each in ranges]
 
     @property
     def page_count(self) -> int:
@@ -45,7 +51,7 @@ def _read_pieces(work: Prefill, inputs: wire.MultimodalInputs) -> dict[Piece, Ti
         except msgspec.ValidationError as error:
             raise ValueError(f"an item lacks a valid encode_handshake: {error}") from error
         tickets[Piece(key, [range(first, last + 1) for first, last in item.offsets or []])] = ticket
-    check_layout(list(tickets), len(work.token_ids))
+    check_layout((each for piece in tickets for each in piece.ranges or [range(0)]), len(work.token_ids))
     return tickets
 
 

@@ -1,14 +1,9 @@
-"""A prompt on its way through prefill, and the keys that its blocks are cached under."""
+"""A prompt on its way through prefill."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-import msgspec
-import numpy as np
-from blake3 import blake3
-from numpy.typing import NDArray
-
-from common.engine.blocks import BLOCK_TOKENS, embedding_pages
+from common.engine.blocks import embedding_pages
 from common.scheduling.claim import ANYONE, Claim
 
 
@@ -60,31 +55,3 @@ class Prompt:
         """How many tokens can be computed before the first missing piece."""
         limit = next((piece.ranges[0].start for piece in self.missing()), len(self.tokens))
         return max(0, limit - self.computed)
-
-
-def check_layout(pieces: list[Piece], tokens: int) -> None:
-    end = 0
-    for piece in pieces:
-        for positions in piece.ranges or [range(0)]:
-            if not end <= positions.start < positions.stop <= tokens:
-                raise ValueError("item offsets must be in order, apart, not empty, and inside the prompt")
-            end = positions.stop
-
-
-def block_keys(
-    salt: bytes, tokens: list[int], pieces: list[Piece], mrope_positions: NDArray[np.int64] | None = None
-) -> list[bytes]:
-    """A key for each full block. It covers all tokens, media and positions up to the block's end."""
-    media: dict[int, list[tuple[bytes, int, int]]] = {}
-    for piece in pieces:
-        for positions in piece.ranges:
-            for index in range(positions.start // BLOCK_TOKENS, (positions.stop - 1) // BLOCK_TOKENS + 1):
-                media.setdefault(index, []).append((piece.key, positions.start, positions.stop))
-    keys, key = [], salt
-    for index in range(len(tokens) // BLOCK_TOKENS):
-        block = slice(index * BLOCK_TOKENS, (index + 1) * BLOCK_TOKENS)
-        # The same frames at another rate have other positions. Text before the first piece has the usual ones.
-        places = mrope_positions[:, block].tobytes() if mrope_positions is not None and index in media else None
-        key = blake3(msgspec.msgpack.encode((key, tokens[block], media.get(index), places))).digest()
-        keys.append(key)
-    return keys

@@ -4,6 +4,7 @@ from collections import Counter
 from dataclasses import dataclass
 
 from common.engine.blocks import BLOCK_TOKENS, BlockPool, blocks_for
+from common.engine.prefix import reusable_blocks
 from common.scheduling.claim import Priority
 from common.scheduling.line import Line
 from common.scheduling.turns import Turns, step_tokens
@@ -112,8 +113,7 @@ class PrefillScheduler:
             self._free_embeddings(prompt)
 
     def _match(self, prompt: Prompt) -> list[int]:
-        reusable = (len(prompt.tokens) - 1) // BLOCK_TOKENS  # the last token is computed, for its logits
-        prefix = self.pool.match(prompt.block_keys[:reusable])
+        prefix = self.pool.match(prompt.block_keys[: reusable_blocks(len(prompt.tokens))])
         prompt.computed = len(prefix) * BLOCK_TOKENS
         return prefix
 

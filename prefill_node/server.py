@@ -10,6 +10,7 @@ import msgspec
 from common.engine.blocks import BLOCK_TOKENS, BlockPool
 from common.engine.compute import Compute
 from common.engine.engine import Engine
+from common.engine.prefix import BlockKeys
 from common.engine.sampler import Sampler
 from common.engine.sampling_params import Logprobs
 from common.engine.span import Span
@@ -22,7 +23,7 @@ from common.transfer.device import exit_if_faulted
 from common.transfer.embeddings import EmbeddingPool, pool_pages
 from prefill_node.inputs import Media, read_media
 from prefill_node.kv_rooms import KvRooms
-from prefill_node.prompt import Piece, Prompt, block_keys
+from prefill_node.prompt import Piece, Prompt
 from prefill_node.scheduler import Chunk, PrefillScheduler
 from prefill_node.settings import PrefillSettings
 
@@ -52,7 +53,6 @@ class PrefillServer(NodeServer):
         self._embeddings = await self.on_compute_thread(partial(EmbeddingPool, pages, width, dtype, compute.device))
         load = partial(Engine, checkpoint, weights, compute, settings, chunk_tokens=chunk_tokens)
         self._engine = engine = await self.on_compute_thread(load)
-        self._salt = msgspec.msgpack.encode((checkpoint.id, compute.dtype_name, weights.digest))
         self._scheduler = PrefillScheduler(BlockPool(engine.blocks), BlockPool(pages), chunk_tokens)
         self._rooms = KvRooms(self, engine.kv)
         self.transports.register(self._embeddings)
@@ -70,7 +70,7 @@ class PrefillServer(NodeServer):
         message.check(self._engine.shape.vocabulary, self._engine.max_tokens)
         media = read_media(message, frames, self._embeddings.count)
         self._rooms.open(message)
-        keys = block_keys(self._salt, message.token_ids, media.pieces, media.mrope_positions)
+        keys = BlockKeys(self.salt, media.marks).extend(message.token_ids)
         prompt = Prompt(message.attempt, message.arrival_ns, message.token_ids, media.pieces, keys)
         prompt.claim, prompt.is_resumed = message.claim, message.is_resumed
         self._requests[message.attempt] = _Request(message, prompt, media)

@@ -5,10 +5,10 @@ from functools import partial
 from typing import Any
 
 import msgspec
-from blake3 import blake3
 
 from common.engine.blocks import BlockPool
 from common.engine.compute import Compute
+from common.engine.prefix import Mark
 from common.engine.sampling_params import Logprobs
 from common.models.checkpoint import Checkpoint
 from common.models.weights import Weights
@@ -18,12 +18,11 @@ from common.scheduling.claim import by_priority
 from common.scheduling.line import Line
 from common.transfer.embeddings import pool_pages
 from common.transfer.outbox import Delivery
-from common.vllm_engine.job import Handoff, Job, Place, Remote, Report
+from common.vllm_engine.job import Handoff, Job, Remote, Report
 from common.vllm_engine.rank_messages import RankSetup
 from common.vllm_engine.server import VllmServer
 from prefill_node.inputs import Media, read_media
 from prefill_node.kv_rooms import KvRooms
-from prefill_node.prompt import Piece
 from prefill_node.ranks import Ranks
 from prefill_node.settings import PrefillSettings
 
@@ -32,7 +31,7 @@ from prefill_node.settings import PrefillSettings
 class _Request:
     work: Prefill
     media: Media
-    places: list[Place]
+    marks: list[Mark]
     asked: set[int] = field(default_factory=set)
     is_submitted: bool = False
     is_computed: bool = False
@@ -68,7 +67,9 @@ class VllmPrefillServer(VllmServer):
             raise OverloadedError
         message.check(self.engine.vocabulary, self.engine.max_tokens)
         media = read_media(message, frames, self._pages.total)
-        request = _Request(message, media, [_place(piece, media) for piece in media.pieces])
+        if any(len(piece.ranges) != 1 for piece in media.pieces):
+            raise ValueError("on vLLM, an item's rows must lie together in the prompt")
+        request = _Request(message, media, media.marks)
         self._rooms.open(message)
         self._requests[message.attempt] = request
         self.holdings.take(message.claim)
@@ -137,12 +138,12 @@ class VllmPrefillServer(VllmServer):
     def _submit(self, request: _Request) -> None:
         request.is_submitted = True
         work, connector = request.work, {"do_remote_decode": True} if request.work.kv else None
-        job = Job(work, work.token_ids, 1, request.places, request.media.mrope_positions, connector)
+        job = Job(work, work.token_ids, 1, request.marks, request.media.mrope_positions, connector)
         self.command(partial(self.engine.add, job))
 
     def _ask(self, request: _Request, computed: int) -> None:
         attempt, media = request.work.attempt, request.media
-        needed = [i for i, place in enumerate(request.places) if place.stop > computed and i not in request.asked]
+        needed = [i for i, mark in enumerate(request.marks) if mark.stop > computed and i not in request.asked]
         if needed:
             self.reply(Need(attempt, needed, self._ranks.count))
         for index in needed:
@@ -178,7 +179,7 @@ class VllmPrefillServer(VllmServer):
         if cached_tokens:
             self.journal.found_cached(work.attempt, tokens=cached_tokens)
         if work.kv and connector:
-            ticket = msgspec.msgpack.encode(Handoff(work.kv, request.places, msgspec.convert(connector, Remote)))
+            ticket = msgspec.msgpack.encode(Handoff(work.kv, msgspec.convert(connector, Remote)))
             self._rooms.offer(work, [], last=True)
         self.reply(Admitted(work.attempt, cached_tokens, ticket))
         self.emit([(work.attempt, len(work.token_ids) - work.prompt_tokens, token, logprobs)])
@@ -198,11 +199,3 @@ class VllmPrefillServer(VllmServer):
         self._pages.release(pages)
         self._admit()
         self.changed()
-
-
-def _place(piece: Piece, media: Media) -> Place:
-    if len(piece.ranges) != 1:
-        raise ValueError("on vLLM, an item's rows must lie together in the prompt")
-    start, stop = piece.ranges[0].start, piece.ranges[0].stop
-    positions = b"" if media.mrope_positions is None else media.mrope_positions[:, start:stop].tobytes()
-    return Place(blake3(msgspec.msgpack.encode((piece.key, stop - start, positions))).hexdigest(), start, stop)

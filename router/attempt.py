@@ -1,37 +1,25 @@
-"""One try at a request, on one choice of nodes and with its own rooms."""
+"""One try at a request, on one route and with its own rooms."""
 
-import asyncio
-import logging
-import secrets
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
-import msgspec
-import numpy as np
+from msgspec.structs import asdict
 
 from common import wire
-from common.engine.sampling_params import Logprobs, SamplingParams
+from common.engine.sampling_params import Logprobs
 from common.node import protocol
-from common.node.protocol import AttemptMessage, FailureKind, Role
-from common.scheduling.claim import Claim
+from common.node.protocol import AttemptMessage, FailureKind
 from common.transfer import segments
-from common.transfer.arena import memory_domain
-from common.transfer.messages import Ticket, Transport, new_room
-from common.transfer.transports import choose_transport
+from common.transfer.messages import Ticket, new_room
 from router.errors import RequestError
-from router.fleet import Team
+from router.mailbox import Mailbox
 from router.node import Node
-from router.placement import place_decode, place_pieces, place_prompt
-from router.request import Piece, Prompt
+from router.pieces import Placed, prefill_inputs
+from router.request import Prompt
+from router.routing import Route, Routing
+from router.settings import ServingSettings
 from router.telemetry.watch import Watch
-
-log = logging.getLogger(__name__)
-
-Drawn = tuple[int, Logprobs | None]
-
-_AFFINITY_TOKENS = 64
 
 
 class PreemptedError(Exception):
@@ -46,89 +34,53 @@ class InterruptedAttemptError(Exception):
         self.suspects = suspects
 
 
-@dataclass(frozen=True)
-class _Placed:
-    piece: Piece
-    position: int
-    encoder: Node
-    ticket: Ticket
-
-    def item(self, **fields: Any) -> wire.MultimodalDataItem:
-        piece, short_hash = self.piece, int.from_bytes(self.piece.key[:8])
-        offsets = [(self.position, self.position + piece.rows - 1)]
-        return wire.MultimodalDataItem(
-            piece.modality, short_hash, piece.modality.pad_value(short_hash), offsets, **fields
-        )
-
-
 class Attempt:
-    """Sends the prompt and the output so far to prefill at once. Call `close` however it ends."""
+    """Sends `work`, which holds the prompt and the output so far, at once. Call `close` however it ends."""
 
     def __init__(
         self,
-        team: Team,
+        work: protocol.Generation,
         prompt: Prompt,
-        output: list[int],
-        sampling: SamplingParams,
-        arrival_ns: int,
-        claim: Claim,
-        transport: Transport,
-        is_resumed: bool,
+        route: Route,
+        routing: Routing,
+        settings: ServingSettings,
         watch: Watch,
     ) -> None:
-        self._watch = watch
+        self.tokens = Mailbox(settings.stall_timeout_s)
         self.cached_tokens = 0
-        self._id = secrets.randbits(63)
-        self._transport = transport
-        self._position_delta = prompt.position_delta
-        self._first_index = self._next_index = len(output)
-        self._events: asyncio.Queue[Drawn | Exception] = asyncio.Queue()  # at most max_tokens long
+        self._id, self._work, self._prompt = work.attempt, work, prompt
+        self._route, self._prefill, self._decode = route, route.prefill, route.decode
+        self._routing = routing
+        self._transport = settings.transport
+        self._watch = watch
+        self._output = work.token_ids[work.prompt_tokens :]
+        self._first_index = len(self._output)
         self._assigned: Counter[Node] = Counter()
+        self._queued: tuple[Node, int] | None = None
         self._used: set[Node] = set()
+        self._by_room: dict[int, Placed] = {}
+        self._offered: list[Placed] = []
         self._segments: list[wire.ShmTensorHandle] = []
-        self._terms: dict[str, Any] = {"claim": claim, "is_resumed": is_resumed}
-        self._terms |= {"request_id": watch.record.id, "is_traced": bool(watch.record.timeline)}
-        token_ids, prompt_tokens = prompt.token_ids + output, len(prompt.token_ids)
-        self._work = protocol.Generation(
-            self._id, prompt.model, token_ids, prompt_tokens, sampling, arrival_ns, **self._terms
-        )
-        keys = [piece.key for _, piece in prompt.pieces]
-        self._prefill, self._decode, encoders = _place(team, prompt, has_decode=len(output) + 1 < sampling.max_tokens)
-        for node in filter(None, (self._prefill, self._decode, *encoders)):
-            node.assigned += 1
-            self._assigned[node] += 1
-        self.front = {self._prefill, *encoders}
+        self._is_local = False
+        self.front = {self._prefill, *route.encoders}
         """The nodes on which the first token depends."""
-        self._pieces = [
-            _Placed(piece, position, encoder, Ticket(*encoder.address, new_room()))
-            for (position, piece), encoder in zip(prompt.pieces, encoders, strict=True)
-        ]
-        self._by_room = {placed.ticket.bootstrap_room: placed for placed in self._pieces}
-        items = [placed.item(encode_handshake=msgspec.structs.asdict(placed.ticket)) for placed in self._pieces]
-        kv = Ticket(*self._prefill.address, new_room()) if self._decode else None
-        work = protocol.Prefill(**msgspec.structs.asdict(self._work), piece_keys=keys, kv=kv)
-        self._submit(self._prefill, work, wire.encode(_inputs(items, prompt, len(output))))
-
-    async def next_token(self, timeout_s: float) -> Drawn:
-        if self._events.empty():
-            timeout = RequestError(f"no token came for {timeout_s:g} s", status=504, code="stalled")
-            timer = asyncio.get_running_loop().call_later(timeout_s, self._events.put_nowait, timeout)
-            try:
-                event = await self._events.get()
-            finally:
-                timer.cancel()
+        if self._decode:
+            self._assign(self._decode)
+        if self._decode and route.local_tokens:
+            self._prefill_locally(self._decode, route.local_tokens)
         else:
-            event = self._events.get_nowait()
-        if isinstance(event, Exception):
-            raise event
-        return event
+            self._prefill_remotely()
 
     def end(self, cause: Exception) -> None:
         """The nodes hear of it at once: a client that has stopped reading must not keep memory that others await."""
-        self._events.put_nowait(cause)
+        self.tokens.put(cause)
         self.close()
 
     def close(self) -> None:
+        if self._decode in self._used and self._decode and len(self._output) > self._first_index + 1:
+            self._routing.note_kv(self._prompt, self._output[:-1], self._decode)
+        self.tokens.close()
+        self._queue(None)
         for node in list(self._assigned):
             self._unassign(node)
         for node in self._used:
@@ -141,12 +93,14 @@ class Attempt:
 
     def on_message(self, node: Node, message: AttemptMessage) -> None:
         match message:
-            case protocol.Need():
-                self._offer(message)
             case protocol.Admitted():
                 self._on_admitted(message)
+            case protocol.Need():
+                self._offer(message)
             case protocol.Miss(room=room) if room in self._by_room:
                 self._send_features(self._by_room[room])
+            case protocol.Declined() if self._is_local:
+                self._prefill_remotely()
             case protocol.Timed():
                 self._watch.on_timed(node, message)
             case protocol.Preempted():
@@ -162,108 +116,98 @@ class Attempt:
                 self.end(error)
 
     def on_token(self, index: int, token: int, logprobs: Logprobs | None) -> None:
-        if index != self._next_index:
-            self.end(InterruptedAttemptError(f"token {index} came in place of {self._next_index}", []))
+        if index != len(self._output):
+            self.end(InterruptedAttemptError(f"token {index} came in place of {len(self._output)}", []))
             return
-        self._next_index += 1
-        self._events.put_nowait((token, logprobs))
-        self._watch.on_token()
         if index == self._first_index:
-            for placed in self._pieces:
-                self._unassign(placed.encoder)
-            if self._decode:
-                self._decode.send(protocol.Start(self._id, token))
+            self._on_first_token(token)
         elif index == self._first_index + 1:
             self._unassign(self._prefill)
+        self._output.append(token)
+        self.tokens.put((token, logprobs))
+        self._watch.on_token()
 
     def on_lost(self, node: Node, reason: str) -> None:
         if node in self._assigned:  # else it has done its part
             self.end(InterruptedAttemptError(f"{node} {reason}", [node]))
 
+    def _prefill_locally(self, decode: Node, tokens: int) -> None:
+        self._is_local, self.front = True, {decode}
+        self._queue((decode, tokens))
+        cached_tokens = len(self._work.token_ids) - self._routing.max_local_tokens
+        self._submit(decode, protocol.LocalPrefill(**self._for_decode(), cached_tokens=cached_tokens))
+
+    def _prefill_remotely(self) -> None:
+        prompt, route = self._prompt, self._route
+        self._is_local = False
+        self._queue((route.prefill, route.prefill_tokens))
+        for node in (route.prefill, *route.encoders):
+            self._assign(node)
+        pieces = [
+            Placed(piece, position, encoder, Ticket(*encoder.address, new_room()))
+            for (position, piece), encoder in zip(prompt.pieces, route.encoders, strict=True)
+        ]
+        self._by_room = {placed.ticket.bootstrap_room: placed for placed in pieces}
+        kv = Ticket(*route.prefill.address, new_room()) if self._decode else None
+        work = protocol.Prefill(**asdict(self._work), piece_keys=[placed.piece.key for placed in pieces], kv=kv)
+        self._submit(route.prefill, work, wire.encode(prefill_inputs(pieces, prompt, self._first_index)))
+
     def _offer(self, need: protocol.Need) -> None:
-        needed = set(need.pieces)
-        for index, placed in enumerate(self._pieces):
+        needed, work = set(need.pieces), self._work
+        terms = {name: getattr(work, name) for name in ("claim", "is_resumed", "request_id", "is_traced")}
+        for index, (room, placed) in enumerate(self._by_room.items()):
             if index in needed:
-                piece, room = placed.piece, placed.ticket.bootstrap_room
-                model = self._work.model
-                offer = protocol.Offer(self._id, model, piece.key, piece.rows, room, need.consumers, **self._terms)
+                piece = placed.piece
+                self._offered.append(placed)
+                offer = protocol.Offer(self._id, work.model, piece.key, piece.rows, room, need.consumers, **terms)
                 self._submit(placed.encoder, offer)
 
     def _on_admitted(self, admitted: protocol.Admitted) -> None:
         """Decode hears of an attempt only now. Otherwise each pool could fill with what the other has queued."""
         self.cached_tokens = admitted.cached_tokens
-        if self._decode:
-            work = msgspec.structs.asdict(self._work)
-            decode = protocol.Decode(
-                **work, ticket=admitted.ticket, position_delta=self._position_delta, source=self._prefill.address
-            )
-            self._submit(self._decode, decode)
+        if self._decode and not self._is_local:
+            work = protocol.Decode(**self._for_decode(), ticket=admitted.ticket, source=self._prefill.address)
+            self._submit(self._decode, work)
 
-    def _send_features(self, placed: _Placed) -> None:
-        encoder, ticket = placed.encoder, placed.ticket
+    def _on_first_token(self, token: int) -> None:
+        self._queue(None)
+        if self._decode and not self._is_local:
+            self._decode.send(protocol.Start(self._id, token))
+        for encoder in self._route.encoders:
+            self._unassign(encoder)
+        for placed in self._offered:
+            self._routing.note_piece(placed.piece.key, placed.encoder)
+        self._routing.note_kv(self._prompt, self._output, (self._is_local and self._decode) or self._prefill)
+
+    def _send_features(self, placed: Placed) -> None:
         try:
-            handle = self._share(placed.piece.features, encoder)
+            handle = placed.share(self._transport)
         except (ValueError, OSError) as error:
-            self.end(RequestError(f"cannot send features to {encoder}: {error}", status=500))
+            self.end(RequestError(f"cannot send features to {placed.encoder}: {error}", status=500))
             return
-        item = placed.item(feature_shm=handle) if handle else placed.item(feature=placed.piece.features)
-        request_id = f"{self._id:x}-{placed.position}"
-        request = wire.EncodeRequest(request_id=request_id, items=[item], **msgspec.structs.asdict(ticket))
-        encoder.send(protocol.Features(self._id), wire.encode(request))
+        self._segments += [handle] if handle else []
+        placed.encoder.send(protocol.Features(self._id), wire.encode(placed.request(self._id, handle)))
 
-    def _share(self, features: wire.Tensor, encoder: Node) -> wire.ShmTensorHandle | None:
-        settings = self._transport, encoder.status.transport  # a router has no pool for NIXL to read
-        transports = [Transport.TCP if setting is Transport.NIXL else setting for setting in settings]
-        can_share = memory_domain() is not None and memory_domain() == encoder.status.memory_domain
-        if choose_transport(transports[0], transports[1], can_share) is Transport.TCP:
-            return None
-        try:
-            self._segments.append(segments.publish(features))
-        except OSError as error:
-            if Transport.SHM in transports:
-                raise
-            log.warning("sending features over tcp, because /dev/shm cannot take them: %s", error)
-            return None
-        return self._segments[-1]
+    def _for_decode(self) -> dict[str, Any]:
+        return asdict(self._work) | {"marks": self._prompt.marks, "position_delta": self._prompt.position_delta}
+
+    def _queue(self, queued: tuple[Node, int] | None) -> None:
+        """Say which node has how many of the prompt's tokens still to compute."""
+        for entry, sign in ((self._queued, -1), (queued, +1)):
+            if entry:
+                entry[0].assigned_tokens += sign * entry[1]
+        self._queued = queued
+
+    def _assign(self, node: Node) -> None:
+        node.assigned += 1
+        self._assigned[node] += 1
 
     def _unassign(self, node: Node) -> None:
         node.assigned -= self._assigned.pop(node, 0)
 
-    def _submit(self, node: Node, work: protocol.Work, frames: list[wire.Frame] | None = None) -> None:
+    def _submit(self, node: Node, work: protocol.Work, frames: Sequence[wire.Frame] = ()) -> None:
         self._used.add(node)
         node.attempts[self._id] = self
-        node.send(work, frames or ())
+        node.send(work, frames)
         if node.lost and node in self._assigned:  # since it was chosen, so this request is not the cause
             self.end(InterruptedAttemptError(f"{node} {node.lost}", []))
-
-
-def _place(team: Team, prompt: Prompt, has_decode: bool) -> tuple[Node, Node | None, list[Node]]:
-    """Prefill, decode and each piece's encoder. Pairs whose transfer has lately failed are the last resort."""
-
-    def loads(nodes: dict[str, Node]) -> dict[str, int]:
-        return {id_: node.load for id_, node in nodes.items()}
-
-    encoders, prefills, decoders = (team.nodes[role] for role in (Role.ENCODE, Role.PREFILL, Role.DECODE))
-    peers = [nodes for nodes, is_needed in ((encoders, prompt.pieces), (decoders, has_decode)) if is_needed]
-    connected = {id_: node for id_, node in prefills.items() if all(map(node.reachable, peers))}
-    prefill = prefills[place_prompt(_affinity(prompt), loads(connected or prefills))]
-    decode = decoders[place_decode(loads(prefill.reachable(decoders) or decoders))] if has_decode else None
-    ids = place_pieces([piece.key for _, piece in prompt.pieces], loads(prefill.reachable(encoders) or encoders))
-    return prefill, decode, [encoders[id_] for id_ in ids]
-
-
-def _inputs(items: list[wire.MultimodalDataItem], prompt: Prompt, output_tokens: int) -> wire.MultimodalInputs:
-    if prompt.mrope_positions is None:
-        return wire.MultimodalInputs(items)
-    later = np.arange(output_tokens) + len(prompt.token_ids) + prompt.position_delta
-    positions = np.hstack([prompt.mrope_positions, np.tile(later, (3, 1))])
-    return wire.MultimodalInputs(
-        items,
-        mrope_positions=wire.Tensor("int64", positions.shape, positions.data),
-        mrope_position_delta_scalar=prompt.position_delta,
-    )
-
-
-def _affinity(prompt: Prompt) -> bytes:
-    """What a follow-up question has in common with the turns before it."""
-    return prompt.pieces[0][1].key if prompt.pieces else msgspec.msgpack.encode(prompt.token_ids[:_AFFINITY_TOKENS])

@@ -69,8 +69,6 @@ class Choices:
         arrival_ns = request.terms.arrival_ns + choice.index
         async with aclosing(self._generator.tokens(answer, sampling, arrival_ns, choice.booking)) as tokens:
             async for token, logprobs in tokens:
-                if len(answer.token_ids) == 1:
-                    model.ledger.note_computed(answer.prompt)
                 reason = sampling.finish_reason(token, len(answer.token_ids))
                 text = "" if reason == "stop" else detokenizer.add(token)
                 text = stops.add(text + detokenizer.flush(), last=True) if reason else stops.add(text, last=False)

@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import cached_property
 
 from common.models.identity import ModelId
 from common.node.address import Address
@@ -15,6 +16,7 @@ from common.node.protocol import HostedModel, Role
 from common.node.trust import ANYBODY, Trust
 from router.errors import RequestError
 from router.node import Node
+from router.placement import Ring
 
 log = logging.getLogger(__name__)
 
@@ -30,7 +32,11 @@ class Team:
     nodes: dict[Role, dict[str, Node]]
     max_tokens: int
 
-    @property
+    @cached_property
+    def rings(self) -> dict[Role, Ring]:
+        return {role: Ring(nodes) for role, nodes in self.nodes.items()}
+
+    @cached_property
     def decode_kv_tokens(self) -> int:
         return min(node.status.outlook.kv_tokens for node in self.nodes[Role.DECODE].values())
 

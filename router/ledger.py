@@ -1,7 +1,7 @@
 """The work that this router has admitted for a model, and whether more can meet its deadline."""
 
 import time
-from collections import OrderedDict, deque
+from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
 from statistics import fmean
@@ -12,11 +12,9 @@ from router.deadlines import Booking, objection
 from router.errors import RequestError
 from router.fleet import Team
 from router.forecast import Situation, Stage
-from router.request import Prompt
 
 _REPORTED_AFTER_S = 0.06
 _USUAL_LENGTH, _LENGTHS_KEPT, _LENGTHS_TRUSTED = 256, 200, 20
-_SEEN_KEPT, _PREFIX_TOKENS = 512, 128
 
 
 class Ledger:
@@ -24,7 +22,6 @@ class Ledger:
         self._bookings: set[Booking] = set()
         self._lengths: deque[int] = deque(maxlen=_LENGTHS_KEPT)
         self._usual_length = _USUAL_LENGTH
-        self._seen: OrderedDict[int, None] = OrderedDict()
 
     def expected_length(self, max_tokens: int) -> int:
         """What 19 in 20 recent answers stayed within."""
@@ -35,18 +32,6 @@ class Ledger:
             self._lengths.append(tokens)
             usual = sorted(self._lengths)[len(self._lengths) * 19 // 20]
             self._usual_length = usual if len(self._lengths) >= _LENGTHS_TRUSTED else max(usual, _USUAL_LENGTH)
-
-    def uncached(self, prompt: Prompt) -> tuple[int, int]:
-        """The rows and tokens that are new, as far as this router can tell."""
-        rows = sum(piece.rows for _, piece in prompt.pieces if hash(piece.key) not in self._seen)
-        return rows, len(prompt.token_ids) - _PREFIX_TOKENS * sum(key in self._seen for key in _prefixes(prompt))
-
-    def note_computed(self, prompt: Prompt) -> None:
-        for key in (*(hash(piece.key) for _, piece in prompt.pieces), *reversed(_prefixes(prompt))):
-            self._seen[key] = None
-            self._seen.move_to_end(key)
-        while len(self._seen) > _SEEN_KEPT:
-            self._seen.popitem(last=False)
 
     @contextmanager
     def booked(self, bookings: list[Booking], team: Team) -> Iterator[None]:
@@ -94,11 +79,3 @@ class Ledger:
 
 def _backlog(team: Team, role: Role, least: Priority) -> int:
     return sum(sum(node.status.outlook.backlog[least:]) for node in team.nodes[role].values())
-
-
-def _prefixes(prompt: Prompt) -> list[int]:
-    keys, key = [], 0
-    for end in range(_PREFIX_TOKENS, len(prompt.token_ids), _PREFIX_TOKENS):
-        pieces = [piece.key for position, piece in prompt.pieces if end - _PREFIX_TOKENS <= position < end]
-        keys.append(key := hash((key, *prompt.token_ids[end - _PREFIX_TOKENS : end], *pieces)))
-    return keys

@@ -11,7 +11,7 @@ from common.engine.sampling_params import Logprobs
 from common.models.identity import ModelId
 from common.node.address import Address
 from common.node.link import Link
-from common.node.protocol import DRAINING, AttemptMessage, HostedModel, Hush, Message, Models, Status, Tokens
+from common.node.protocol import DRAINING, AttemptMessage, HostedModel, Hush, Message, Models, Role, Status, Tokens
 from common.node.trust import Trust
 from common.wire import Frame
 
@@ -51,6 +51,9 @@ class Node:
         self.attempts: dict[int, Subscriber] = {}
         self.assigned = 0
         """Requests or pieces that this router has here. A status would report them too late for a burst."""
+        self.assigned_tokens = 0
+        """Likewise, the prompt tokens that are yet to be computed."""
+        self._others = self._others_tokens = 0  # of other routers, as of the last status
         self._cut_until_s = WeakKeyDictionary[Node, float]()
         self._hushes = 0
         self._told: Models | None = None
@@ -60,7 +63,11 @@ class Node:
 
     @property
     def load(self) -> int:
-        return max(self.assigned, self.status.load.running + self.status.load.waiting)
+        return self.assigned + self._others
+
+    @property
+    def queued_tokens(self) -> int:
+        return self.assigned_tokens + self._others_tokens
 
     @property
     def seat(self) -> tuple[str, str | None]:
@@ -76,9 +83,9 @@ class Node:
         self._cut_until_s[peer] = time.monotonic() + _CUT_REMEMBERED_S
 
     def reachable(self, peers: dict[str, "Node"]) -> dict[str, "Node"]:
-        if not self._cut_until_s:
+        if max(self._cut_until_s.values(), default=0) <= (now_s := time.monotonic()):
             return peers
-        return {id_: peer for id_, peer in peers.items() if self._cut_until_s.get(peer, 0) <= time.monotonic()}
+        return {id_: peer for id_, peer in peers.items() if self._cut_until_s.get(peer, 0) <= now_s}
 
     def hush(self, change: int) -> None:
         was_on, self._hushes = bool(self._hushes), self._hushes + change
@@ -125,6 +132,9 @@ class Node:
         elif isinstance(message, Status):
             is_news = not self.has_answered or _holdings(message) != _holdings(self.status)
             self.status, self.has_answered = message, True
+            self._others = max(0, message.load.running + message.load.waiting - self.assigned)
+            if message.role is Role.PREFILL:
+                self._others_tokens = max(0, sum(message.outlook.backlog) - self.assigned_tokens)
             if is_news:
                 self._on_status(self)
         elif isinstance(message, AttemptMessage) and message.attempt in self.attempts:

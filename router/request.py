@@ -3,16 +3,19 @@
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import IO, Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
+from common.engine.prefix import Mark, mark
 from common.models.family import Grid
 from common.models.identity import ModelId
 from common.scheduling.claim import Claim
 from common.wire import Modality, Tensor
 from router.clients.limits import Limits
+from router.whereabouts import prefix_keys
 
 
 @dataclass(frozen=True)
@@ -127,6 +130,22 @@ class Prompt:
     pieces: list[tuple[int, Piece]]
     """Each with the position of its first row."""
     mrope_positions: NDArray[np.int64] | None = None
+
+    @property
+    def media_end(self) -> int:
+        return self.pieces[-1][0] + self.pieces[-1][1].rows if self.pieces else 0
+
+    @property
+    def piece_keys(self) -> list[tuple[int, bytes]]:
+        return [(position, piece.key) for position, piece in self.pieces]
+
+    @cached_property
+    def prefix_keys(self) -> list[int]:
+        return prefix_keys(self.model, self.token_ids, self.piece_keys)
+
+    @cached_property
+    def marks(self) -> list[Mark]:
+        return [mark(piece.key, start, start + piece.rows, self.mrope_positions) for start, piece in self.pieces]
 
     @property
     def position_delta(self) -> int:

@@ -104,7 +104,8 @@ class Service:
                 each: list[Choice] = []
                 for prompt in prompts:
                     sampling = _sampling(request, model, len(prompt.token_ids), team, grammar)
-                    each += _choices(request, model, prompt, sampling, len(each))
+                    uncached = self._generator.routing.uncached(team, prompt)
+                    each += _choices(request, model, prompt, sampling, uncached, len(each))
                 prompt_tokens = sum(len(choice.answer.prompt.token_ids) for choice in each[:: request.n])
                 permit.raise_to(prompt_tokens + sum(request.max_tokens or c.booking.output_tokens for c in each))
                 team = await self._fleet.wait_for_team(model.id, needs_encoder=bool(each[0].answer.prompt.pieces))
@@ -172,10 +173,15 @@ def _sampling(
 
 
 def _choices(
-    request: ChatRequest, model: ChatModel, prompt: Prompt, sampling: SamplingParams, first_index: int
+    request: ChatRequest,
+    model: ChatModel,
+    prompt: Prompt,
+    sampling: SamplingParams,
+    uncached: tuple[int, int],
+    first_index: int,
 ) -> list[Choice]:
     """The first keeps the request's seed, so it is the same answer whatever `n` is."""
-    terms, (rows, tokens) = request.terms, model.ledger.uncached(prompt)
+    terms, (rows, tokens) = request.terms, uncached
     length = sampling.max_tokens if request.ignore_eos else model.ledger.expected_length(sampling.max_tokens)
     choices = []
     for number in range(request.n):

@@ -43,6 +43,9 @@ class ServingSettings(Settings):
     media_buffer_size: ByteSize = Field(
         ByteSize(4 << 30), gt=0, description="Size of the cut media of all requests in progress. Default: 4GiB."
     )
+    local_prefill_tokens: int = Field(
+        256, ge=0, description="Most new tokens of text that a decode node may prefill itself. 0 for none."
+    )
     node_wait_s: float = Field(30, ge=0, description="Time that a request waits for a missing role.")
     stall_timeout_s: float = Field(
         600, gt=0, description="Time that a request may go without a token, or a client without reading."

@@ -20,6 +20,7 @@ class _Visit:
     queued_s: float
     work_s: float = 0
     steps: int = 0
+    is_decoding: bool = False
 
 
 class Journal:
@@ -40,8 +41,8 @@ class Journal:
         if visit := self._visits.get(attempt):
             visit.queued_s = time.monotonic()
 
-    def step(self, attempt: int, started_s: float, **facts: int) -> None:
-        """Of decode's steps only the first is told. The router sees the tokens of the others."""
+    def step(self, attempt: int, started_s: float, kind: Role | None = None, /, **facts: int) -> None:
+        """`kind` is the node's role unless given. Of decoding steps only the first is told."""
         visit = self._visits.get(attempt)
         if visit is None:
             return
@@ -51,8 +52,10 @@ class Journal:
             self._metrics.queue.observe(started_s - visit.queued_s)
             if visit.is_traced:
                 self._tell(Timed(attempt, "queue", visit.queued_s, started_s, now_s, {}))
-        if visit.is_traced and not (visit.steps and self._role is Role.DECODE):
-            self._tell(Timed(attempt, self._role, started_s, now_s, now_s, {**facts}))
+        kind = kind or self._role
+        if visit.is_traced and not visit.is_decoding:
+            self._tell(Timed(attempt, kind, started_s, now_s, now_s, {**facts}))
+        visit.is_decoding = kind is Role.DECODE
         visit.steps += 1
         visit.work_s += now_s - started_s
 

@@ -12,16 +12,22 @@ from common.telemetry.families import SECONDS, Family, snapshot
 from common.transfer.messages import WITHOUT_RDMA
 
 _PREEMPTIONS = {"preemptions": ("preemptions", "Requests that gave their memory to others, to be resumed.")}
-_TOKENS = {"tokens_computed": ("computed_tokens", "Tokens that the language model ran on.")}
+_TOKENS = {
+    "tokens_computed": ("computed_tokens", "Tokens that the language model ran on."),
+    "tokens_cached": ("prefix_cache_hit_tokens", "Prompt tokens found in the cache."),
+}
 _COUNTERS = {
     Role.ENCODE: {
         "pieces_encoded": ("encoded_pieces", "Pieces that the tower ran on."),
         "cache_hits": ("embedding_cache_hit_pieces", "Pieces that were answered from the cache."),
     },
-    Role.PREFILL: {"tokens_cached": ("prefix_cache_hit_tokens", "Prompt tokens found in the cache.")}
+    Role.PREFILL: _TOKENS | _PREEMPTIONS,
+    Role.DECODE: {
+        "local_prefills": ("local_prefills", "Prompts that a decode node computed itself."),
+        "tokens_not_pulled": ("handoff_skipped_tokens", "Tokens whose KV was cached here, and so not sent."),
+    }
     | _TOKENS
     | _PREEMPTIONS,
-    Role.DECODE: _TOKENS | _PREEMPTIONS,
 }
 _BACKLOGS = {
     Role.ENCODE: ("triptych_queued_embedding_rows", "Rows of embeddings that are yet to be encoded."),

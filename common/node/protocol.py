@@ -8,6 +8,7 @@ from typing import Annotated
 
 import msgspec
 
+from common.engine.prefix import Mark, check_layout
 from common.engine.sampling_params import Logprobs, SamplingParams
 from common.models.identity import ModelId
 from common.node.address import Address
@@ -80,6 +81,10 @@ class Outlook(msgspec.Struct):
     max_batch: int = 0
     kv_tokens: int = 0
     """What the KV pool holds. Routers read it from decode nodes."""
+    prompt_pace: Pace = []
+    """Of a decode node's steps with prompt tokens, by all their tokens."""
+    handoff_s: float = 0
+    """What a consumer has lately needed after a room's last part."""
 
 
 class GuestStatus(msgspec.Struct, frozen=True):
@@ -192,7 +197,7 @@ class Need(AttemptMessage):
 
 
 class Admitted(AttemptMessage):
-    """From prefill, before the first token: a decode node can now ask for the KV."""
+    """From the node that prefills, before the first token. If that is a prefill node, decode can now ask for the KV."""
 
     cached_tokens: int
     ticket: bytes
@@ -218,12 +223,20 @@ class Features(AttemptMessage):
     """To encode, followed by an `EncodeRequest` with one item."""
 
 
-class Decode(Generation):
-    """To decode: reserve blocks and pull the KV."""
+class Decoding(Generation):
+    marks: list[Mark]
+    position_delta: Annotated[int, msgspec.Meta(ge=-(2**31), lt=2**31)]
+    """How far the rotary position of a token after the media lies from its index. M-RoPE makes them differ."""
+
+    def check(self, vocabulary: int, max_tokens: int) -> None:
+        super().check(vocabulary, max_tokens)
+        check_layout(self.marks, self.prompt_tokens)
+
+
+class Decode(Decoding):
+    """To decode: reserve blocks, and pull the KV that the cache lacks."""
 
     ticket: bytes
-    position_delta: Annotated[int, msgspec.Meta(ge=-(2**31), lt=2**31)]
-    """How far the rotary position of a generated token lies from its index. M-RoPE makes them differ."""
     source: Address
     """The prefill node, as the router knows it."""
 
@@ -231,6 +244,20 @@ class Decode(Generation):
         """The ticket comes from a node, which must not send another to any address that it likes."""
         if (room.bootstrap_host, room.bootstrap_port) != self.source:
             raise ValueError("the KV ticket names an address that is not its prefill node's")
+
+
+class LocalPrefill(Decoding):
+    """To decode: prefill this yourself, if you can begin at once and your cache has its media."""
+
+    cached_tokens: int
+    """The cache must have this many too, or the work is not worth doing here."""
+
+    def suits(self, cached_tokens: int) -> bool:
+        return cached_tokens >= max([self.cached_tokens, *(each.stop for each in self.marks)])
+
+
+class Declined(AttemptMessage):
+    """From decode: give it to a prefill node. Nothing is held for it here."""
 
 
 class Start(AttemptMessage):
@@ -283,6 +310,7 @@ class Cancel(AttemptMessage):
 Message = (
     (Hello | Ping | Reset | Status | Models | Hush | Inspect | Inspection | Timed)
     | (Prefill | Need | Admitted | Offer | Miss | Features | Decode | Start | Tokens | Preempted | Failed | Cancel)
+    | (LocalPrefill | Declined)
     | (Ask | Part | Ack | Confirm | Fail)
 )
 

@@ -48,6 +48,7 @@ T = TypeVar("T")
 OnClosed = Callable[[str | None], None]
 
 _RESTED_AFTER_S = 1
+_HANDOFF_SMOOTHING, _LONGEST_HANDOFF_S = 0.2, 1  # a longer one has waited for a frozen peer
 _RECALIBRATED_AFTER_S = 1, 4, 16  # and up to twice that, so that the nodes of a host take turns
 _LONGEST_RECALIBRATION_S = 4  # a request would have to wait for it
 
@@ -60,6 +61,8 @@ class NodeServer(BaseNode, ABC):
     role: ClassVar[Role]
     transports: Transports
     inbox: Inbox
+    salt: bytes
+    """What KV depends on besides its prompt."""
     kv_format: str | None = None
     max_batch = kv_tokens = 0
 
@@ -67,6 +70,9 @@ class NodeServer(BaseNode, ABC):
         super().__init__(self.role, settings)
         self.counters: Counter[str] = Counter()
         self.meter = PaceMeter()
+        self.prompt_meter = PaceMeter()
+        """Of a decode node's steps that have prompt tokens in them."""
+        self._handoff_s = 0.0
         self.journal = Journal(self.role, self.metrics, self.reply)
         self._outbox: Outbox | None = None
         self._model: HostedModel | None = None
@@ -130,9 +136,9 @@ class NodeServer(BaseNode, ABC):
         is_hushed = self._hushers and time.monotonic() < self._background_due_s
         return Priority.NORMAL if is_hushed else Priority.BACKGROUND
 
-    def note_step(self, size: int, started_s: float, priority: Priority) -> None:
+    def note_step(self, size: int, started_s: float, priority: Priority, has_prompts: bool = False) -> None:
         now_s = time.monotonic()
-        self.meter.record(size, now_s - started_s)
+        (self.prompt_meter if has_prompts else self.meter).record(size, now_s - started_s)
         self.metrics.step.observe(now_s - started_s)
         if priority is Priority.BACKGROUND:
             self._background_due_s = now_s + PATIENCE[priority] * (now_s - started_s)
@@ -149,6 +155,7 @@ class NodeServer(BaseNode, ABC):
             check_fit(settings, checkpoint)
         self.transports = self.open_transports(compute)
         self.inbox = Inbox(self.transports, settings.trust)
+        self.salt = msgspec.msgpack.encode((checkpoint.id, compute.dtype_name, weights.digest))
         max_tokens = await self.start(checkpoint, weights, compute)
         await self._calibrate()
         self._model = HostedModel(checkpoint.id, f"{compute.dtype_name} {weights.digest}", max_tokens, self.kv_format)
@@ -167,15 +174,16 @@ class NodeServer(BaseNode, ABC):
         started_s = time.monotonic()
         await self.on_compute_thread(self.calibrate)
         self._calibration_s = time.monotonic() - started_s
+        self._rest()
+
+    def _rest(self) -> None:
         self.meter.rest()
+        self.prompt_meter.rest()
+        self._publish_soon()
 
     async def _idle(self, was_hushed: bool) -> None:
-        def rest() -> None:
-            self.meter.rest()
-            self._publish_soon()
-
         loop = asyncio.get_running_loop()
-        timers = [loop.call_later(_RESTED_AFTER_S, rest)]
+        timers = [loop.call_later(_RESTED_AFTER_S, self._rest)]
         if was_hushed:
             timers.append(loop.call_later(self._background_due_s - time.monotonic(), self._changed.set))
         await self._changed.wait()
@@ -202,6 +210,8 @@ class NodeServer(BaseNode, ABC):
 
     def delivered(self, attempt: int | None, delivery: Delivery) -> None:
         self.counters["handoffs"] += 1
+        took_s = time.monotonic() - delivery.last_part_s
+        self._handoff_s += _HANDOFF_SMOOTHING * (min(took_s, _LONGEST_HANDOFF_S) - self._handoff_s)
         self.journal.delivered(attempt, delivery)
 
     def changed(self) -> None:
@@ -226,19 +236,31 @@ class NodeServer(BaseNode, ABC):
         self.counters["preemptions"] += 1
         self.reply(protocol.Preempted(attempt))
 
+    def note_local_prefill(self, attempt: int, cached_tokens: int) -> None:
+        self.counters.update(local_prefills=1, tokens_cached=cached_tokens)
+        if cached_tokens:
+            self.journal.found_cached(attempt, tokens=cached_tokens)
+        self.reply(protocol.Admitted(attempt, cached_tokens, b""))
+
+    def decline(self, attempt: int) -> None:
+        self.reply(protocol.Declined(attempt))
+        self._end(attempt, "it goes to a prefill node")
+
     def fail(self, attempt: int, kind: FailureKind, reason: str, room: int | None = None) -> None:
         self.reply(protocol.Failed(attempt, kind, reason, room))
         self.journal.fail(attempt, kind)
         self._end(attempt, reason)
 
-    def pull(self, ticket: Ticket, into: Pages, pages: list[int], owner: BlockPool, on_closed: OnClosed) -> None:
+    def pull(
+        self, ticket: Ticket, into: Pages, pages: list[int], owner: BlockPool, on_closed: OnClosed, skipped: int = 0
+    ) -> None:
         """Fill pages that were taken from `owner`. It gets them back only once no late write can land in them."""
 
         def on_settled() -> None:
             owner.release(pages)
             self.changed()
 
-        self.inbox.pull(ticket, Destination(into, pages, on_closed, on_settled))
+        self.inbox.pull(ticket, Destination(into, pages, on_closed, on_settled), skipped)
         owner.hold(pages)
 
     def _receive(self, peer: bytes, message: Message, frames: list[memoryview]) -> None:
@@ -310,5 +332,7 @@ class NodeServer(BaseNode, ABC):
             transports=sorted(self.transports.used),
             load=msgspec.structs.replace(self.load(), rooms=rooms),
             counters=dict(self.counters),
-            outlook=Outlook(self.meter.pace, self.backlog(), self.max_batch, self.kv_tokens),
+            outlook=Outlook(
+                self.meter.pace, self.backlog(), self.max_batch, self.kv_tokens, self.prompt_meter.pace, self._handoff_s
+            ),
         )

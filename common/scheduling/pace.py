@@ -6,6 +6,9 @@ from dataclasses import dataclass
 Pace = list[tuple[float, float]]
 """Size and seconds, by size."""
 
+CALIBRATED_PROMPT_TOKENS = 64
+
+_STALL_S, _LEAST_PROMPT_TOKENS = 0.05, 32
 _SMOOTHING = 0.1
 _BEST_DRIFT = 1.02  # so that one lucky step is forgotten
 _MOST_DRIFT = 1.5  # so that a long busy spell is too
@@ -52,3 +55,9 @@ def seconds(pace: Pace, size: float) -> float:
         return pace[0][1]
     (low, low_s), (high, high_s) = pace[index - 1 : index + 1]
     return low_s + (high_s - low_s) * (size - low) / (high - low)
+
+
+def tokens_beside_streams(prompt_pace: Pace) -> int:
+    """How many prompt tokens a decode node adds to a step that streams are waiting for."""
+    size, step_s = prompt_pace[-1] if prompt_pace else (0, 0)
+    return max(_LEAST_PROMPT_TOKENS, int(_STALL_S * size / step_s) if step_s else 0)

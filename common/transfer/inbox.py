@@ -60,8 +60,8 @@ class Inbox:
     def __len__(self) -> int:
         return len(self._pulls)
 
-    def pull(self, ticket: Ticket, destination: Destination) -> None:
-        """If this raises ValueError, neither callback is called."""
+    def pull(self, ticket: Ticket, destination: Destination, skipped: int = 0) -> None:
+        """Take all but the room's `skipped` first pages. If this raises ValueError, neither callback is called."""
         address, room = Address(ticket.bootstrap_host, ticket.bootstrap_port), ticket.bootstrap_room
         if room in self._pulls:
             raise ValueError(f"room {room} is in use")
@@ -71,7 +71,7 @@ class Inbox:
         source = self._sources[address]
         self._pulls[room] = _Pull(room, source, destination)
         copies = 0 if destination.pool else 1
-        source.consumer.ask(Ask(room, self._transports.reach), len(destination.pages), copies)
+        source.consumer.ask(Ask(room, self._transports.reach, skipped), len(destination.pages), copies)
 
     def landed(self, room: int) -> None:
         if pull := self._pulls.get(room):

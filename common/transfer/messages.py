@@ -3,6 +3,7 @@
 import re
 import secrets
 from enum import StrEnum
+from typing import Annotated
 
 import msgspec
 
@@ -90,6 +91,8 @@ class Ask(RoomMessage):
     """Consumer: send me what this room holds, now and later."""
 
     reach: Reach = Reach()
+    skipped: Annotated[int, msgspec.Meta(ge=0)] = 0
+    """So many first pages I have already."""
 
 
 class Part(RoomMessage):

@@ -14,6 +14,7 @@ class _Room:
     """How many consumers must confirm. None while they have come before the producer."""
     consumers: dict[bytes, State] = field(default_factory=dict)
     parts: list[Part] = field(default_factory=list)
+    to_skip: dict[bytes, int] = field(default_factory=dict)
 
 
 class Producer:
@@ -53,7 +54,7 @@ class Producer:
         if room := self._rooms.get(number):
             room.parts.append(Part(number, pages, last))
             for peer in room.consumers:
-                self._tell(room, peer, room.parts[-1])
+                self._send_part(room, peer, room.parts[-1])
 
     def abort(self, number: int, reason: str) -> None:
         """Fail the room for every consumer that has not finished, including those yet to come."""
@@ -96,12 +97,19 @@ class Producer:
             raise OutOfTurnError(f"a consumer sent {type(message).__name__}")
         room.consumers[peer] = advance(room.consumers.get(peer, State.IDLE), message)
         if isinstance(message, Ask):
+            room.to_skip[peer] = message.skipped
             for part in room.parts:
-                self._tell(room, peer, part)
+                self._send_part(room, peer, part)
             return
         self._tell(room, peer, Confirm(message.room))
         if sum(state is State.DONE for state in room.consumers.values()) == room.expected:
             self._close(message.room, None)
+
+    def _send_part(self, room: _Room, peer: bytes, part: Part) -> None:
+        skipped = min(room.to_skip[peer], len(part.pages))
+        room.to_skip[peer] -= skipped
+        if part.last or skipped < len(part.pages):
+            self._tell(room, peer, Part(part.room, part.pages[skipped:], part.last))
 
     def _tell(self, room: _Room, peer: bytes, message: RoomMessage) -> None:
         room.consumers[peer] = advance(room.consumers[peer], message)

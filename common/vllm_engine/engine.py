@@ -24,9 +24,9 @@ from vllm.v1.kv_cache_interface import FullAttentionSpec
 
 from common.engine.sampling_params import Logprobs, SamplingParams
 from common.models.identity import ModelId
-from common.node.protocol import Generation
+from common.node.protocol import Generation, LocalPrefill
 from common.scheduling.claim import Priority
-from common.scheduling.pace import PaceMeter
+from common.scheduling.pace import CALIBRATED_PROMPT_TOKENS, PaceMeter
 from common.vllm_engine.job import Job, Report
 from common.vllm_engine.rank import POSITIONS
 from common.vllm_engine.rank_messages import RankSetup
@@ -48,7 +48,7 @@ class VllmEngine:
         self._scheduler = self._core.scheduler
         self._pool = self._scheduler.kv_cache_manager.block_pool
         self._is_decode: bool = config.kv_transfer_config.is_kv_consumer
-        self._refused: list[int] = []
+        self._report = Report()
         self.blocks: int = self._pool.get_num_free_blocks()
         self._groups = self._scheduler.kv_cache_config.kv_cache_groups
         self._ranks: int = config.parallel_config.tensor_parallel_size
@@ -69,10 +69,10 @@ class VllmEngine:
             -(-tokens // spec.block_size) * spec.page_size_bytes * layers for spec, layers in specs
         )
 
-    def calibrate(self, model: ModelId, meter: PaceMeter) -> None:
+    def calibrate(self, model: ModelId, meter: PaceMeter, prompt_meter: PaceMeter) -> None:
         """vLLM compiles some operations at their first use, and for a single token again. Later runs give the pace."""
-        chunk_tokens = 2 if self._is_decode else min(self._scheduler.max_num_scheduled_tokens, self.max_tokens - 2)
-        for number, length in enumerate((2, 2, chunk_tokens)):
+        chunk_tokens = CALIBRATED_PROMPT_TOKENS if self._is_decode else self._scheduler.max_num_scheduled_tokens
+        for number, length in enumerate((2, 2, min(chunk_tokens, self.max_tokens - 2))):
             work = Generation(
                 number, model, [secrets.randbelow(self.vocabulary)] * length, length, SamplingParams(2), 0
             )
@@ -80,13 +80,13 @@ class VllmEngine:
             while self._scheduler.has_unfinished_requests():
                 started_s = time.monotonic()
                 if (size := self.step(Priority.BACKGROUND).tokens_computed) and number:
-                    meter.record(size, time.monotonic() - started_s)
+                    (prompt_meter if self._is_decode and size > 1 else meter).record(size, time.monotonic() - started_s)
             self.remove(work.attempt)
 
     def add(self, job: Job) -> None:
         request_id = str(job.work.attempt)
         if request_id in self._scheduler.requests:  # an ended attempt of this number still holds blocks
-            self._refused.append(job.work.attempt)
+            self._report.failed.append(job.work.attempt)
             return
         request = EngineCoreRequest(
             request_id=request_id,
@@ -99,10 +99,17 @@ class VllmEngine:
             cache_salt=None,
             data_parallel_rank=None,
         )
-        if self._is_decode:
+        prepared, wave = self._core.preprocess_add_request(request)
+        if isinstance(job.work, LocalPrefill):
+            cached_tokens = self._scheduler.kv_cache_manager.get_computed_blocks(prepared)[1]
+            if not (job.work.suits(cached_tokens) and self._scheduler.order.can_begin(prepared)):
+                self._report.declined.append(job.work.attempt)
+                return
+            self._report.accepted[job.work.attempt] = cached_tokens
+        elif self._is_decode:
             self._scheduler.unconfirmed.add(request_id)
         self._scheduler.pages[request_id] = {}
-        self._core.add_request(*self._core.preprocess_add_request(request))
+        self._core.add_request(prepared, wave)
         self._scheduler.order.add(self._scheduler.requests[request_id], job.work)
 
     def land(self, attempt: int, piece: int, pages: list[int]) -> None:
@@ -121,10 +128,10 @@ class VllmEngine:
         self._scheduler.unconfirmed.discard(request_id)
         self._scheduler.pages.pop(request_id, None)
 
-    def step(self, least: Priority) -> Report:
-        report = self._scheduler.report = Report(failed=self._refused)
-        self._refused = []
-        self._scheduler.order.least = least
+    def step(self, least: Priority, beside_tokens: int = CALIBRATED_PROMPT_TOKENS) -> Report:
+        report, self._report = self._report, Report()
+        self._scheduler.report, order = report, self._scheduler.order
+        order.least, order.beside_tokens = least, beside_tokens
         outputs, has_run = self._core.step_fn()
         self._core.post_step(has_run)
         for output in outputs[0].outputs if outputs and 0 in outputs else ():
@@ -163,8 +170,8 @@ def _meaning_of_kv(config: Any) -> str:
 
 def _features(job: Job) -> list[Any]:
     features = [
-        MultiModalFeatureSpec(None, "image", place.key, PlaceholderRange(place.start, place.stop - place.start))
-        for place in job.places
+        MultiModalFeatureSpec(None, "image", mark.key.hex(), PlaceholderRange(mark.start, mark.stop - mark.start))
+        for mark in job.marks
     ]
     if features and job.mrope_positions is not None:
         positions = MultiModalFieldElem(torch.tensor(job.mrope_positions), MultiModalBatchedField(keep_on_cpu=True))

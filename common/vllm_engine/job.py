@@ -7,20 +7,13 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
+from common.engine.prefix import Mark
 from common.engine.sampling_params import Logprobs
 from common.node.protocol import Generation
 from common.scheduling.claim import Priority
 from common.transfer.messages import Ticket
 
 _Count = Annotated[int, msgspec.Meta(ge=0, lt=2**31)]
-
-
-class Place(msgspec.Struct, frozen=True, array_like=True):
-    """A piece in a prompt. vLLM's prefix cache trusts `key`, so it covers the content and the positions."""
-
-    key: str
-    start: int
-    stop: int
 
 
 class Remote(msgspec.Struct):
@@ -41,17 +34,13 @@ class Remote(msgspec.Struct):
 
 
 class Handoff(msgspec.Struct):
-    """The ticket from prefill to decode. With bare token ids, decode's cache would take one image for another."""
+    """The ticket from prefill to decode."""
 
     room: Ticket
-    places: list[Place]
     connector: Remote
 
     def check(self, tokens: int, block_sizes: list[int | None]) -> None:
         """`block_sizes` has one for each group of layers, or None where only a window of the KV is kept."""
-        edges = [0, *(edge for place in self.places for edge in (place.start, place.stop)), tokens]
-        if edges != sorted(edges) or any(place.start == place.stop for place in self.places):
-            raise ValueError("the KV ticket's media does not lie in order inside the prompt")
         groups = self.connector.remote_block_ids
         is_whole = (
             not size or len(group) == -(-tokens // size) for group, size in zip(groups, block_sizes, strict=False)
@@ -65,7 +54,7 @@ class Job:
     work: Generation
     token_ids: list[int]
     max_tokens: int
-    places: list[Place]
+    marks: list[Mark]
     mrope_positions: NDArray[np.int64] | None
     connector: dict[str, Any] | None
     """For vLLM's NixlConnector."""
@@ -80,6 +69,9 @@ class Report:
     """With what the connector of a decode node needs to read the KV."""
     failed: list[int] = field(default_factory=list)
     preempted: list[int] = field(default_factory=list)
+    accepted: dict[int, int] = field(default_factory=dict)
+    """Prompts that a decode node will compute itself, with their cached tokens."""
+    declined: list[int] = field(default_factory=list)
     evicted: list[int] = field(default_factory=list)
     """They must make room for an Interactive request, and stay until they are removed."""
     received: list[int] = field(default_factory=list)

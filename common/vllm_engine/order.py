@@ -15,6 +15,8 @@ from common.scheduling.turns import Turns, step_tokens
 class Order:
     def __init__(self, scheduler: Any) -> None:
         self.least = Priority.BACKGROUND
+        self.beside_tokens = 0
+        """On decode, the prompt tokens that a step may have."""
         self.must_retry = False
         """Whether the last step was kept for a priority that turned out to have nothing to compute."""
         self._scheduler = scheduler
@@ -29,6 +31,12 @@ class Order:
         cost = 0 if work.is_resumed else request.num_tokens + request.max_tokens
         self._line.add(request, work.claim, cost, work.arrival_ns)
         self._claims[request] = work.claim
+
+    def can_begin(self, request: Any) -> bool:
+        """Whether a further request would get a place and blocks, after all that wait for them."""
+        waiting = [*self._scheduler.waiting, request]
+        blocks = sum(self._blocks(each.num_tokens + 1) for each in waiting) + len(self._scheduler.running)
+        return len(waiting) <= self._free_places and blocks <= self._pool.get_num_free_blocks()
 
     def top(self, request_ids: list[str]) -> Priority:
         requests = self._scheduler.requests
@@ -54,6 +62,8 @@ class Order:
         chunk_tokens = scheduler.max_num_scheduled_tokens
         if served and not self._is_decode:
             scheduler.max_num_scheduled_tokens = step_tokens(chunk_tokens, min(served))
+        elif self._is_decode:
+            scheduler.max_num_scheduled_tokens = min(chunk_tokens, len(self._claims) + self.beside_tokens)
         yield evicted
         scheduler.max_num_scheduled_tokens = chunk_tokens
         moved = {self._priority(request) for request, count in before.items() if request.num_computed_tokens > count}

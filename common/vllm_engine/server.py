@@ -21,7 +21,7 @@ from common.node.protocol import HEARTBEAT_S, Role
 from common.node.server import NodeServer
 from common.node.settings import KvSettings
 from common.scheduling.holdings import Holdings
-from common.scheduling.pace import PaceMeter
+from common.scheduling.pace import PaceMeter, tokens_beside_streams
 from common.transfer.messages import Transport
 from common.transfer.nixl_agent import rdma_shortfall
 from common.transfer.transports import Transports
@@ -72,7 +72,7 @@ class VllmServer(NodeServer):
             with TemporaryDirectory(prefix="triptych-") as sockets:  # the ranks need the names only to connect
                 os.environ["VLLM_RPC_BASE_PATH"] = sockets
                 engine = VllmEngine(config, ranks, self._side_channel, _exit_with_rank)
-                engine.calibrate(checkpoint.id, PaceMeter())  # it compiles meanwhile
+                engine.calibrate(checkpoint.id, PaceMeter(), PaceMeter())  # it compiles meanwhile
             return engine
 
         self._model_id = checkpoint.id
@@ -91,7 +91,7 @@ class VllmServer(NodeServer):
         return self.engine.max_tokens
 
     def calibrate(self) -> None:
-        self.engine.calibrate(self._model_id, self.meter)
+        self.engine.calibrate(self._model_id, self.meter, self.prompt_meter)
 
     def command(self, call: Callable[[], None], then: Callable[[], None] | None = None) -> None:
         """Run `call` on the compute thread before the next step, and `then` here after that step."""
@@ -106,19 +106,21 @@ class VllmServer(NodeServer):
         after, self._after_commands = self._after_commands, []
 
         least, started_s = self.least_priority, time.monotonic()
+        beside_tokens = tokens_beside_streams(self.prompt_meter.pace)
 
         def run() -> Report:
             for command in commands:
                 command()
-            return self.engine.step(least)
+            return self.engine.step(least, beside_tokens)
 
         report = await self.on_compute_thread(run)
         has_freed, self.blocks_used = report.blocks_used < self.blocks_used, report.blocks_used
         if report.tokens_computed:
             self.counters.update(steps=1, tokens_computed=report.tokens_computed)
-            self.note_step(report.tokens_computed, started_s, report.priority)
+            has_prompts = self.role is Role.DECODE and report.tokens_computed > len(report.scheduled)
+            self.note_step(report.tokens_computed, started_s, report.priority, has_prompts)
         for attempt, tokens in report.scheduled.items():
-            self.journal.step(attempt, started_s, tokens=tokens)
+            self.journal.step(attempt, started_s, Role.PREFILL if tokens > 1 else None, tokens=tokens)
         for attempt in report.evicted:
             self.preempt(attempt)
         self.apply(report)

@@ -11,6 +11,7 @@ import msgspec
 import pytest
 
 from common import wire
+from common.engine.prefix import mark
 from common.engine.sampling_params import SamplingParams
 from common.models.identity import piece_key
 from common.node import protocol
@@ -23,7 +24,7 @@ from support.session import session
 
 ROLES = ("encode", "prefill", "decode")
 SAMPLING = SamplingParams(4, 0.5, 0.9, 5, 1, True, 0.1, 0.1, 1.1, {7: 1.0}, frozenset([3]), (7, 8, 9), (8,), None, 2)
-TARGETS = ["offer", "features", "prefill", "inputs", "decode", "ticket", "start", "room"]
+TARGETS = ["offer", "features", "prefill", "inputs", "decode", "ticket", "start", "room", "local"]
 
 
 class Rogue:
@@ -54,7 +55,10 @@ class Rogue:
         self._send("encode", offer=protocol.Offer(attempt, model, key, tiny.ROWS, piece.bootstrap_room))
         self._send("encode", head=protocol.Features(attempt), features=features)
         self._send("prefill", prefill=protocol.Prefill(*common, [key], kv), inputs=inputs)
-        room = kv.bootstrap_room
+        room, marks = kv.bootstrap_room, [mark(key, 1, 1 + tiny.ROWS, None)]
+        if target == "local":
+            self._send("decode", local=protocol.LocalPrefill(attempt + 2**40, *common[1:], [], 0, 0))
+            self._gather("decode", self._patience_s)
         if target == "room":
             self._send("prefill", room=rng.choice([Ask(room), Ack(room), Fail(room, ""), Part(room, [0], True)]))
         replies = {type(reply): reply for reply in self._gather("prefill", self._patience_s)}
@@ -62,9 +66,8 @@ class Rogue:
             ticket = replies[protocol.Admitted].ticket
             self._ports.add(msgpack.unpackb(ticket).get("connector", {}).get("remote_port") if ticket != b"\xc0" else 0)
             ticket = self._change(ticket) if target == "ticket" else ticket
-            self._send(
-                "decode", decode=protocol.Decode(*common, ticket, 0, Address(kv.bootstrap_host, kv.bootstrap_port))
-            )
+            source = Address(kv.bootstrap_host, kv.bootstrap_port)
+            self._send("decode", decode=protocol.Decode(*common, marks, 0, ticket, source))
             self._send("decode", start=protocol.Start(attempt, 7))
             self._gather("decode", self._patience_s)
         for role, link in self.links.items():
@@ -141,6 +144,10 @@ def check_refusal(cluster, reference, target, change, cause):
     assert any(cause in failure.reason for failure in failures), failures
 
 
+def test_media_outside_the_prompt_is_refused(cluster, reference):
+    check_refusal(cluster, reference, "decode", setting(7, 0, 2, 99), "inside the prompt")
+
+
 def test_a_message_cannot_send_a_node_to_a_name_or_to_another_node(cluster, reference):
     check_refusal(cluster, reference, "inputs", setting(0, 0, 9, "bootstrap_host", "localhost"), "IPv6 address")
     path = ["room"] * (cluster.engine == "vllm")
@@ -155,7 +162,6 @@ def test_a_message_cannot_send_a_node_to_a_name_or_to_another_node(cluster, refe
         (("connector", "remote_block_ids", []), "not for a prompt"),
         (("connector", "remote_block_ids", [[1] * 9]), "not for a prompt"),
         (("connector", "tp_size", 0), "tp_size"),
-        (("places", 0, 2, 99), "inside the prompt"),
     ],
 )
 def test_a_ticket_that_would_crash_vllm_is_refused(cluster, reference, path, cause):

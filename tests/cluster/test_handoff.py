@@ -34,7 +34,7 @@ def prefilled(node, link, attempt, tokens):
 
 def start_decoding(link, prefill, tokens, ticket, first):
     link.send(
-        protocol.Decode(1, link.model, tokens, len(tokens), GREEDY, 0, ticket, 0, Address.parse(prefill["address"]))
+        protocol.Decode(1, link.model, tokens, len(tokens), GREEDY, 0, [], 0, ticket, Address.parse(prefill["address"]))
     )
     link.send(protocol.Start(1, first))
 

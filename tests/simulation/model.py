@@ -68,7 +68,8 @@ class Engine:
         self._slots, self._on_poison = self.kv.data.numpy().view(np.int64), max_batch and on_poison
 
     def calibrate(self, meter, steps):
-        pass
+        for count, tokens in steps:
+            meter.record(count * tokens, 0.01)
 
     def step(self, spans):
         tokens = []

@@ -31,9 +31,10 @@ class Schedule:
             chunk_tokens=rng.choice([7, 32, 200]),
             max_batch=rng.choice([2, 8]),
             encode_batch=rng.randint(1, 3),
+            local_prefill_tokens=rng.choice([0, 20, 256]),
             handover_after_s=rng.choice([0, 0.3, 10]),
         )
-        self._faulty, self._closings = set(), 0
+        self._faulty, self._closings, self._turns = set(), 0, []
 
     def run(self):
         self.world.run(self._play())
@@ -54,11 +55,15 @@ class Schedule:
         assert faults or not world.log, "a node that was only busy was given up"
         self.tally["messages"] += world.network.messages
         self.tally["resumptions"] += sum("resuming" in line for line in world.log)
-        self.tally["preemptions"] += sum(world.processes[name].server.counters["preemptions"] for name in world.nodes)
+        for name in ("preemptions", "local_prefills", "tokens_not_pulled"):
+            self.tally[name] += sum(world.processes[node].server.counters[name] for node in world.nodes)
         await world.spawn(world.routers[0], self._compare(self._prompt(rng), 4))  # the caches are sound too
 
     def _prompt(self, rng):
-        """From few enough parts that prompts share prefixes and pieces."""
+        """From few enough parts that prompts share prefixes and pieces. Some go on from an earlier answer."""
+        if self._turns and rng.random() < 0.4:
+            earlier = rng.choice(self._turns)
+            return Prompt(model.MODEL, earlier.token_ids + [3] * rng.randint(0, 5), earlier.pieces)
         tokens, pieces = [rng.randrange(2)] * rng.choice([1, 16, 21]), []
         for _ in range(rng.choice([0, 1, 3])):
             pieces.append((len(tokens), model.piece(rng.randrange(3), rng.choice([5, 16, 33]))))
@@ -69,6 +74,8 @@ class Schedule:
         output, expected = [], model.answer(prompt, max_tokens)
         try:
             await self.world.ask(prompt, max_tokens, output, **options)
+            if len(prompt.token_ids) + max_tokens < model.CONTEXT - 65:
+                self._turns.append(Prompt(model.MODEL, prompt.token_ids + output, prompt.pieces))
         finally:
             if output != expected[: len(output)]:
                 self.world.errors.append(f"a wrong answer: {output}, not {expected}")

@@ -108,7 +108,9 @@ class World(logging.Handler):
                 found.append(f"{name} still holds {load}")
         for name in self.routers:
             nodes = [node for node in self.processes[name].fleet.nodes if node.status.state == "ready"]
-            if len(nodes) != len(self.nodes) or any(node.assigned or node.attempts for node in nodes):
+            if len(nodes) != len(self.nodes) or any(
+                node.assigned or node.assigned_tokens or node.attempts for node in nodes
+            ):
                 found.append(f"{name} has given up a node, or still counts work")
         return found
 

@@ -6,13 +6,14 @@ from collections import Counter
 import pytest
 
 from common.engine.blocks import BlockPool
+from common.engine.prefix import BlockKeys
 from common.scheduling.claim import Claim, Priority
 from common.scheduling.holdings import Holdings
 from common.scheduling.line import Line
 from common.scheduling.turns import PATIENCE
 from decode_node.scheduler import DecodeScheduler, Sequence
 from encode_node.scheduler import EncodeScheduler
-from prefill_node.prompt import Prompt, block_keys
+from prefill_node.prompt import Prompt
 from prefill_node.scheduler import PrefillScheduler
 
 seeds = pytest.mark.parametrize("seed", range(25))
@@ -26,7 +27,7 @@ def serve(line):
 
 
 def prompt(number, length, claim):
-    made = Prompt(number, number, [number] * length, [], block_keys(b"", [number] * length, []))
+    made = Prompt(number, number, [number] * length, [], BlockKeys().extend([number] * length))
     made.claim = claim
     return made
 
@@ -131,7 +132,7 @@ def test_an_interactive_prompt_takes_the_next_step_alone_and_memory_only_from_ba
 
 def test_on_decode_nobody_waits_for_work_that_is_itself_held_back():
     def sequence(number, final_length, claim):
-        return Sequence(number, number, [0] * 9, 8, final_length, [], True, claim)
+        return Sequence(number, number, [0] * 9, 8, final_length, has_kv=True, claim=claim)
 
     scheduler = DecodeScheduler(BlockPool(12), max_batch=5)
     first, second, normal = sequence(1, 190, INTERACTIVE), sequence(2, 190, INTERACTIVE), sequence(3, 20, NORMAL)
@@ -153,19 +154,20 @@ def test_decode_finishes_every_priority_and_never_preempts_interactive_work(seed
     arrivals = [(number, rng.choice([BACKGROUND, NORMAL, INTERACTIVE])) for number in range(30)]
 
     def submit(number, length, final_length, claim, is_resumed):
-        tokens = [0] * (length + 1)
-        live[number] = Sequence(number, number, tokens, length, final_length, [], True, claim, is_resumed)
+        tokens = [number % 3] * (length + 1)  # so that they share blocks
+        live[number] = Sequence(number, number, tokens, length, final_length, claim=claim, is_resumed=is_resumed)
         scheduler.add(live[number])
 
     for _ in range(10_000):
         if arrivals and rng.random() < 0.05:
             number, claim = arrivals.pop(0)
             submit(number, rng.randint(1, 60), rng.randint(70, 190), claim, False)
-        scheduler.admit()
+        for sequence in scheduler.admit():
+            scheduler.receive(sequence)
         evicted = scheduler.evict()
         batch, released = scheduler.plan()
-        held = [block for sequence in scheduler.running for block in sequence.blocks]
-        assert len(held) == len(set(held)) and not any(sequence.needs_block for sequence in batch)
+        held = Counter(block for sequence in scheduler.running for block in sequence.blocks)
+        assert all(not sequence.needs_block and held[sequence.blocks[-1]] == 1 for sequence in batch)
         for sequence in scheduler.apply():
             sequence.tokens.append(0)
             if len(sequence.tokens) == sequence.final_length:

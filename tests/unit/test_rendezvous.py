@@ -61,13 +61,14 @@ def test_every_side_ends_once_and_success_means_a_true_copy(seed):
     for _ in range(200):
         world = World(rng.randint(1, 3))
         producer, victim = world.producer, rng.choice(world.peers)
+        skipped = {peer: rng.randrange(4) for peer in world.peers}
         scripts = [
             [
                 lambda p=producer, w=world: p.open(ROOM, len(w.peers)),
                 lambda p=producer: p.offer(ROOM, [0, 1], last=False),
                 lambda p=producer: p.offer(ROOM, [2], last=True),
             ],
-            *([lambda c=consumer: c.ask(Ask(ROOM), 3)] for consumer in world.consumers.values()),
+            *([lambda c=world.consumers[p], n=n: c.ask(Ask(ROOM, skipped=n), 3 - n)] for p, n in skipped.items()),
         ]
         fault = rng.choice([None, "abort", "leave"])
         if fault == "abort":
@@ -79,7 +80,7 @@ def test_every_side_ends_once_and_success_means_a_true_copy(seed):
 
         assert len(producer) == 0 and not any(map(len, world.consumers.values()))
         assert all(result in ([None], ["cancelled"] if fault else [None]) for result in world.results.values())
-        assert all(world.copies[peer] == ["a", "b", "c"] for peer in world.peers if world.results[peer] == [None])
+        assert all(world.copies[p] == ["a", "b", "c"][n:] for p, n in skipped.items() if world.results[p] == [None])
 
 
 def opened(consumers, expected=1, pages=3):

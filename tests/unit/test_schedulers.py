@@ -5,11 +5,11 @@ import random
 import pytest
 
 from common.engine.blocks import BLOCK_TOKENS, BlockPool
+from common.engine.prefix import BlockKeys, check_layout, mark
 from decode_node.scheduler import DecodeScheduler, Sequence
 from encode_node.scheduler import BATCH_ROWS, EncodeScheduler
-from prefill_node.prompt import Piece, Prompt, block_keys, check_layout
+from prefill_node.prompt import Piece, Prompt
 from prefill_node.scheduler import PrefillScheduler
-from router.placement import place_pieces, place_prompt
 
 seeds = pytest.mark.parametrize("seed", range(25))
 
@@ -19,7 +19,8 @@ def slot(blocks, position):
 
 
 def make_prompt(number, tokens, pieces=()):
-    return Prompt(number, number, tokens, list(pieces), block_keys(b"", tokens, list(pieces)))
+    marks = [mark(piece.key, each.start, each.stop, None) for piece in pieces for each in piece.ranges]
+    return Prompt(number, number, tokens, list(pieces), BlockKeys(b"", marks).extend(tokens))
 
 
 def random_prompt(rng, number):
@@ -88,57 +89,66 @@ def test_a_short_prompt_does_not_wait_for_a_long_one():
     assert {chunk.prompt.attempt: chunk.end for chunk in scheduler.plan()} == {1: 44, 2: 20}
 
 
-@pytest.mark.parametrize("ranges", [[], [range(3, 3)], [range(-1, 2)], [range(5, 11)], [range(0, 4), range(3, 6)]])
+@pytest.mark.parametrize("ranges", [[range(3, 3)], [range(-1, 2)], [range(5, 11)], [range(0, 4), range(3, 6)]])
 def test_bad_offsets_are_refused(ranges):
     with pytest.raises(ValueError, match="offsets"):
-        check_layout([Piece(b"a", ranges)], 10)
+        check_layout(ranges, 10)
 
 
 @seeds
-def test_decode_finishes_everything_in_a_small_pool(seed):
+def test_decode_finishes_everything_in_a_small_pool_on_its_own_history(seed):
     rng = random.Random(seed)
     scheduler, memory = DecodeScheduler(BlockPool(10), max_batch=4), {}
-    live, preemptions = {}, 0
+    live, local, preemptions, hits = {}, set(), 0, 0
 
-    def submit(number, length, final_length):
-        live[number] = Sequence(number, number, [number] * length, length, final_length)
+    def submit(number, tokens, final_length):
+        live[number] = Sequence(number, number, list(tokens), len(tokens), final_length, has_kv=rng.random() < 0.3)
+        (local.add if live[number].has_kv else local.discard)(number)
         scheduler.add(live[number])
 
+    def write(sequence, end):
+        blocks = {sequence.blocks[p // BLOCK_TOKENS] for p in range(sequence.computed, end)}
+        assert not any(blocks & set(other.blocks) for other in scheduler.running if other is not sequence)
+        memory.update({slot(sequence.blocks, p): sequence.tokens[: p + 1] for p in range(sequence.computed, end)})
+
     def append(sequence):
-        sequence.tokens.append(sequence.attempt)
+        sequence.tokens.append(sequence.attempt % 2)
         if len(sequence.tokens) == sequence.final_length:
             scheduler.release(live.pop(sequence.attempt))
 
     def transfer():
-        scheduler.admit()
+        cached = sum(sequence.computed for sequence in scheduler.admit())
         for sequence in list(scheduler.running):
             if not sequence.has_kv and rng.random() < 0.5:
-                memory.update({slot(sequence.blocks, p): sequence.attempt for p in range(sequence.prefilled)})
-                sequence.has_kv = True
-            if len(sequence.tokens) == sequence.prefilled and rng.random() < 0.5:
+                write(sequence, sequence.prefilled)
+                scheduler.receive(sequence)
+            if sequence.attempt not in local and not sequence.is_streaming and rng.random() < 0.5:
                 append(sequence)
+        return cached
 
     for number in range(20):
-        submit(number, rng.randint(1, 40), rng.randint(60, 160))
+        submit(number, [rng.randrange(2)] * rng.randint(1, 40), rng.randint(60, 160))
     for _ in range(5000):
-        transfer()
-        batch, preempted = scheduler.plan()
-        assert len(scheduler.running) <= 4
+        hits += transfer()
+        batch, preempted = scheduler.plan(beside_tokens=7)
+        prompt_tokens = sum(sequence.step_tokens for sequence in batch if not sequence.is_streaming)
+        assert len(scheduler.running) <= 4 and (prompt_tokens <= 7 or not any(each.is_streaming for each in batch))
         for sequence in preempted:
-            assert all(other.arrival_ns < sequence.arrival_ns for other in batch)
-            submit(sequence.attempt, len(sequence.tokens), sequence.final_length)
+            assert all(other.arrival_ns < sequence.arrival_ns for other in batch if other.is_streaming)
+            submit(sequence.attempt, sequence.tokens, sequence.final_length)
             preemptions += 1
         if batch and rng.random() < 0.005:
             scheduler.release(live.pop(rng.choice(batch).attempt))
             transfer()
         for sequence in batch:
-            memory[slot(sequence.blocks, len(sequence.tokens) - 1)] = sequence.attempt
-            assert all(memory[slot(sequence.blocks, p)] == sequence.attempt for p in range(len(sequence.tokens)))
+            write(sequence, end := sequence.computed + sequence.step_tokens)
+            assert all(memory[slot(sequence.blocks, p)] == sequence.tokens[: p + 1] for p in range(end))
         for sequence in scheduler.apply():
-            append(sequence)
+            if sequence.computed == len(sequence.tokens):
+                append(sequence)
         if not live:
             break
-    assert not live and preemptions > 0
+    assert not live and preemptions > 0 and hits > 0
     assert scheduler.pool.used == 0
 
 
@@ -194,16 +204,3 @@ def test_an_encode_batch_is_bounded_by_its_rows():
     while batch := scheduler.plan():
         batches.append([room for piece in batch for room in scheduler.apply(piece, True)])
     assert batches == [[0], [1, 2], [3]]
-
-
-@seeds
-def test_pieces_are_spread_evenly_and_the_same_way_each_time(seed):
-    rng = random.Random(seed)
-    keys = [rng.randbytes(32) for _ in range(13)]
-    loads = dict.fromkeys("abc", 0)
-    placed = place_pieces(keys + keys[:2], loads)
-    assert placed[13:] == placed[:2]
-    assert max(placed[:13].count(node) for node in loads) == 5
-    assert place_pieces(keys, dict.fromkeys("cba", 0)) == placed[:13]
-    assert set(place_pieces(keys, {"a": 100, "b": 0})) == {"b"}
-    assert place_prompt(keys[0], {"a": 5, "b": 0}) == "b"
