@@ -87,7 +87,7 @@ class EncodeServer(NodeServer):
         return self._scheduler.backlog()
 
     def _peer_lost(self, peer: bytes) -> None:
-        if peer in self._watchers:  # a router, which may have died between writing features and sending them
+        if peer in self._publisher:  # a router, which may have died between writing features and sending them
             asyncio.get_running_loop().call_later(segments.ABANDONED_AFTER_S + 1, segments.sweep)
         super()._peer_lost(peer)
 

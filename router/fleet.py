@@ -12,7 +12,7 @@ from functools import cached_property
 from common.models.identity import ModelId
 from common.node.address import Address
 from common.node.link import REFUSED
-from common.node.protocol import HostedModel, Role
+from common.node.protocol import STATUS_DELAY_S, HostedModel, Role
 from common.node.trust import ANYBODY, Trust
 from router.errors import RequestError
 from router.node import Node
@@ -23,6 +23,8 @@ log = logging.getLogger(__name__)
 _RESOLVE_PERIOD_S = 2
 _RECONNECT_DELAY_S = 0.1
 _MAX_NAMED = 5
+_EAGER_NODES = 16  # a larger fleet shares the rate of statuses that these would send
+_REFRESH_S = 0.1
 
 
 @dataclass(frozen=True)
@@ -87,6 +89,11 @@ class Fleet:
         finally:
             for node in hushed:
                 node.hush(-1)
+
+    async def refresh(self) -> None:
+        """Get the present figures of those nodes that send theirs only now and then."""
+        if answers := [node.watch(node.status_period_s) for node in self.nodes if node.status_period_s]:
+            await asyncio.wait(answers, timeout=_REFRESH_S)
 
     def close(self, cause: RequestError) -> None:
         """End every attempt, and every wait for nodes."""
@@ -187,6 +194,11 @@ class Fleet:
         self._refusing &= wanted.keys()
         for address in sorted(wanted.keys() - self._nodes.keys()):
             self._nodes[address] = Node(address, wanted[address], self._on_status, self._on_lost, self._trust)
+        doublings = ((len(self._nodes) - 1) // _EAGER_NODES).bit_length() if self._nodes else 0
+        period_s = STATUS_DELAY_S * 2**doublings if doublings else 0
+        for node in self._nodes.values():
+            if node.status_period_s != period_s:
+                node.watch(period_s)
 
     def _on_status(self, node: Node) -> None:
         log.debug("%s is %s", node, node.status.state)

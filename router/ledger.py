@@ -61,9 +61,10 @@ class Ledger:
         def stage(role: Role, backlog: int) -> Stage:
             return Stage([node.status.outlook.pace for node in team.nodes[role].values()], backlog)
 
-        unreported = [booking for booking in ahead if now_s - booking.booked_s < _REPORTED_AFTER_S]
         tokens = fmean(booking.prompt_tokens + booking.output_tokens for booking in (*ahead, *new))
         decoders = team.nodes[Role.DECODE].values()
+        reported_after_s = _REPORTED_AFTER_S + next(iter(decoders)).status_period_s
+        unreported = [booking for booking in ahead if now_s - booking.booked_s < reported_after_s]
         capacity = min(int(team.decode_kv_tokens / tokens), *(node.status.outlook.max_batch for node in decoders))
         front = {node.seat for role in (Role.ENCODE, Role.PREFILL) for node in team.nodes[role].values()}
         lower = _backlog(team, Role.DECODE, Priority.BACKGROUND) - _backlog(team, Role.DECODE, priority)

@@ -1,5 +1,6 @@
 """One session with one node, and the attempts that use it."""
 
+import asyncio
 import time
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
@@ -11,7 +12,18 @@ from common.engine.sampling_params import Logprobs
 from common.models.identity import ModelId
 from common.node.address import Address
 from common.node.link import Link
-from common.node.protocol import DRAINING, AttemptMessage, HostedModel, Hush, Message, Models, Role, Status, Tokens
+from common.node.protocol import (
+    DRAINING,
+    AttemptMessage,
+    HostedModel,
+    Hush,
+    Message,
+    Models,
+    Role,
+    Status,
+    Tokens,
+    Watch,
+)
 from common.node.trust import Trust
 from common.wire import Frame
 
@@ -55,6 +67,8 @@ class Node:
         """Likewise, the prompt tokens that are yet to be computed."""
         self._others = self._others_tokens = 0  # of other routers, as of the last status
         self._cut_until_s = WeakKeyDictionary[Node, float]()
+        self.status_period_s = 0.0
+        self._next_status: asyncio.Future[None] | None = None
         self._hushes = 0
         self._told: Models | None = None
         self._on_status = on_status
@@ -91,6 +105,13 @@ class Node:
         was_on, self._hushes = bool(self._hushes), self._hushes + change
         if was_on != bool(self._hushes):
             self._link.send(Hush(not was_on))
+
+    def watch(self, period_s: float) -> asyncio.Future[None]:
+        """Done at the next status, which the node sends at once."""
+        self.status_period_s = period_s
+        self._link.send(Watch(period_s))
+        self._next_status = self._next_status or asyncio.get_running_loop().create_future()
+        return self._next_status
 
     def tell(self, models: Models) -> None:
         if models != self._told:
@@ -130,11 +151,14 @@ class Node:
                 if subscriber := self.attempts.get(attempt):  # else the attempt is over, and the token is late
                     subscriber.on_token(index, token, logprobs)
         elif isinstance(message, Status):
-            is_news = not self.has_answered or _holdings(message) != _holdings(self.status)
+            is_news = not self.has_answered or message.holdings != self.status.holdings
             self.status, self.has_answered = message, True
             self._others = max(0, message.load.running + message.load.waiting - self.assigned)
             if message.role is Role.PREFILL:
                 self._others_tokens = max(0, sum(message.outlook.backlog) - self.assigned_tokens)
+            if self._next_status:
+                self._next_status.set_result(None)
+                self._next_status = None
             if is_news:
                 self._on_status(self)
         elif isinstance(message, AttemptMessage) and message.attempt in self.attempts:
@@ -145,7 +169,3 @@ class Node:
         self._on_lost(self, reason)
         for subscriber in list(self.attempts.values()):
             subscriber.on_lost(self, reason)
-
-
-def _holdings(status: Status) -> object:
-    return status.state, status.models, status.roster, status.guests

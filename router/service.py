@@ -77,7 +77,8 @@ class Service:
             is_ready = True
         return await scrape(self._fleet, Trust(self._settings.cluster_secret), is_ready, self.catalog.current())
 
-    def describe_fleet(self) -> dict[str, Any]:
+    async def describe_fleet(self) -> dict[str, Any]:
+        await self._fleet.refresh()
         return {
             "models": self.catalog.describe(),
             **self.loader.describe(),

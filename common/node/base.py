@@ -16,6 +16,7 @@ from common.node.inspection import inspect
 from common.node.listener import Listener
 from common.node.metrics import NodeMetrics
 from common.node.protocol import Message, Role
+from common.node.publisher import Publisher
 from common.node.roster import State
 from common.node.settings import NodeSettings
 from common.telemetry.families import exposition
@@ -24,7 +25,6 @@ from common.transfer.arena import memory_domain
 
 log = logging.getLogger(__name__)
 
-_STATUS_DELAY_S = 0.04
 _DRAIN_POLL_S, _IDLE_CHECKS = 0.05, 3
 _HUNG_AFTER_S = 900  # by then its requests have met the default --stall-timeout-s
 
@@ -34,9 +34,6 @@ class BaseNode:
         self._role = role
         self._settings = settings
         self._id = f"{role}-{secrets.token_hex(4)}"
-        self._watchers: set[bytes] = set()
-        self._published: protocol.Status | None = None
-        self._status_due = False
         self._is_draining = False
         self.metrics = NodeMetrics()
         if not (settings.cluster_secret or settings.allow_insecure or is_loopback(settings.host)):
@@ -44,8 +41,9 @@ class BaseNode:
                 f"anyone who reaches {settings.host} could use this node and read its prompts. Give all routers and "
                 "nodes the same TRIPTYCH_CLUSTER_SECRET, or pass --allow-insecure"
             )
-        self._host = Host(role, settings, self._publish_soon)
         self._listener = Listener(Address(settings.host, settings.port), self._receive, self._peer_lost, settings.trust)
+        self._publisher = Publisher(self._status, self._listener.send)
+        self._host = Host(role, settings, self._publisher.publish_soon)
 
     async def run(self) -> None:
         """Serve until SIGTERM, and then drain."""
@@ -69,7 +67,7 @@ class BaseNode:
         log.info("draining")
         self._is_draining = True
         self._host.dismiss_guests()
-        self._publish()
+        self._publisher.publish()
         await asyncio.sleep(_DRAIN_POLL_S)  # or routers could take the end for a crash
         with suppress(TimeoutError):
             async with asyncio.timeout(self._settings.handover_after_s):
@@ -89,10 +87,8 @@ class BaseNode:
         await asyncio.Future()
 
     def _receive(self, peer: bytes, message: Message, frames: list[memoryview]) -> None:
-        if isinstance(message, protocol.Hello) and message.watch:
-            self._watchers.add(peer)
-            self._listener.send(peer, self._status())
-        elif isinstance(message, protocol.Models):
+        self._publisher.receive(peer, message)
+        if isinstance(message, protocol.Models):
             self._host.receive(peer, message)
         elif isinstance(message, protocol.Inspect):
             self._listener.send(peer, self._inspection())
@@ -126,7 +122,7 @@ class BaseNode:
         return f"lacks {', '.join(missing)}" if missing else None
 
     def _peer_lost(self, peer: bytes) -> None:
-        self._watchers.discard(peer)
+        self._publisher.peer_lost(peer)
         self._host.peer_lost(peer)
 
     def _is_idle(self) -> bool:
@@ -149,15 +145,3 @@ class BaseNode:
 
     def _state(self, usual: str) -> str:
         return protocol.DRAINING if self._is_draining else usual
-
-    def _publish_soon(self) -> None:
-        if not self._status_due:
-            self._status_due = True
-            asyncio.get_running_loop().call_later(_STATUS_DELAY_S, self._publish)
-
-    def _publish(self) -> None:
-        self._status_due = False
-        if (status := self._status()) != self._published:
-            self._published = status
-            for peer in self._watchers:
-                self._listener.send(peer, status)

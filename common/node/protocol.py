@@ -20,6 +20,7 @@ from common.transfer.messages import Ack, Ask, Confirm, Fail, Part, Ticket, Tran
 from common.wire import WireError
 
 HEARTBEAT_S = 0.5
+STATUS_DELAY_S = 0.04
 DRAINING = "draining"
 REQUEST_ID = r"[A-Za-z0-9_.:-]{1,160}"
 
@@ -39,6 +40,12 @@ class Hello(_Message):
 
     watch: bool
     """Whether to send `Status` now and on every change."""
+
+
+class Watch(_Message):
+    """To a node: send `Status` now, and from then on for its figures alone at most this often."""
+
+    period_s: Annotated[float, msgspec.Meta(ge=0)]
 
 
 class Ping(_Message):
@@ -118,6 +125,10 @@ class Status(_Message):
     counters: dict[str, int] = {}
     outlook: Outlook = msgspec.field(default_factory=Outlook)
     has_metrics_port: bool = False
+
+    @property
+    def holdings(self) -> object:
+        return self.state, self.models, self.roster, self.guests
 
 
 class Inspect(_Message):
@@ -308,7 +319,7 @@ class Cancel(AttemptMessage):
 
 
 Message = (
-    (Hello | Ping | Reset | Status | Models | Hush | Inspect | Inspection | Timed)
+    (Hello | Watch | Ping | Reset | Status | Models | Hush | Inspect | Inspection | Timed)
     | (Prefill | Need | Admitted | Offer | Miss | Features | Decode | Start | Tokens | Preempted | Failed | Cancel)
     | (LocalPrefill | Declined)
     | (Ask | Part | Ack | Confirm | Fail)

@@ -123,7 +123,7 @@ class NodeServer(BaseNode, ABC):
             self._changed.clear()
             if self._must_calibrate:
                 await self._calibrate_again()
-            self._publish_soon()
+            self._publisher.publish_soon()
             was_hushed = self.least_priority is not Priority.BACKGROUND
             self.metrics.step_began_s = time.monotonic()
             has_worked, self.metrics.step_began_s = await self.step(), None
@@ -179,7 +179,7 @@ class NodeServer(BaseNode, ABC):
     def _rest(self) -> None:
         self.meter.rest()
         self.prompt_meter.rest()
-        self._publish_soon()
+        self._publisher.publish_soon()
 
     async def _idle(self, was_hushed: bool) -> None:
         loop = asyncio.get_running_loop()
@@ -217,7 +217,7 @@ class NodeServer(BaseNode, ABC):
     def changed(self) -> None:
         """Say that there may be work to plan and a status to publish."""
         self._changed.set()
-        self._publish_soon()
+        self._publisher.publish_soon()
 
     def reply(self, message: AttemptMessage) -> None:
         if owner := self._owners.get(message.attempt):

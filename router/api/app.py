@@ -77,7 +77,7 @@ def create_app(service: Service, keyring: Keyring, settings: ServingSettings) ->
 
     @app.get("/v1/fleet")
     async def fleet() -> Response:
-        return JSONResponse(service.describe_fleet())
+        return JSONResponse(await service.describe_fleet())
 
     @app.get("/openapi.json")
     async def openapi() -> Response:

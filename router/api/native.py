@@ -110,7 +110,7 @@ class NativeConnection:
             case [("Inference", fields)]:
                 return await self._infer(request, Inference.model_validate(fields, strict=True))
             case [("DescribeFleet", None)]:
-                return {"FleetDescription": self._service.describe_fleet()}
+                return {"FleetDescription": await self._service.describe_fleet()}
             case [("LoadModel" | "UnloadModel" as verb, fields)]:
                 self._caller.check_admin()
                 model, change = ModelRef.model_validate(fields), loader.load if verb == "LoadModel" else loader.unload

@@ -126,7 +126,7 @@ def test_on_separate_devices_the_measured_costs_decide(streams, handoff_s, is_lo
     async def scenario():
         prefill, decode = world.processes["router-0"].fleet.nodes[1:]
         for node in (prefill, decode):
-            world.processes[f"{node.status.role}-0"].server._publish = lambda: None
+            world.processes[f"{node.status.role}-0"].server._publisher.publish = lambda: None
         await asyncio.sleep(0.1)
         decode.status.device, decode.assigned = "another", streams
         decode.status.outlook.prompt_pace = prefill.status.outlook.pace = [(1, 0.01), (64, 0.05)]

@@ -1,14 +1,19 @@
 """Sends one streamed chat completion and records when its text arrived."""
 
 import json
+from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import cycle, pairwise
 from time import perf_counter
 from typing import Any
 
 import httpx
 
 from triptych.bench.inputs import BenchError
+
+
+class OverloadedError(BenchError):
+    """The server has no room for the request."""
 
 
 class RefusedError(Exception):
@@ -22,6 +27,7 @@ class Timing:
     ended_s: float
     prompt_tokens: int
     output_tokens: int
+    text: str
 
     @property
     def ttft_s(self) -> float:
@@ -50,14 +56,22 @@ class Client:
         return dict(sorted((node["role"], node["longest_step_s"]) for node in nodes if node.get("longest_step_s")))
 
     async def stream(
-        self, parts: list[str], max_tokens: int, priority: str | None = None, deadline_s: float | None = None
+        self,
+        parts: list[str],
+        max_tokens: int,
+        priority: str | None = None,
+        deadline_s: float | None = None,
+        earlier: Sequence[list[str]] = (),
     ) -> Timing:
-        """Send one user message. A part that is a data URL is an image, any other is text."""
+        """Send a user message after `earlier` ones and their answers. A part that is a data URL is an image."""
         headers = {"X-Triptych-Priority": priority} if priority else {}  # other servers ignore these
         headers |= {"X-Triptych-Deadline-S": str(deadline_s)} if deadline_s else {}
         body = {
             "model": self.model,
-            "messages": [{"role": "user", "content": [_content_part(part) for part in parts]}],
+            "messages": [
+                {"role": role, "content": [_content_part(part) for part in message]}
+                for role, message in zip(cycle(("user", "assistant")), [*earlier, parts])
+            ],
             "max_tokens": max_tokens,
             "temperature": 0,
             "ignore_eos": True,
@@ -65,25 +79,27 @@ class Client:
             "stream": True,
             "stream_options": {"include_usage": True},
         }
-        arrivals_s, usage = [], None
+        arrivals_s, usage, text = [], None, ""
         sent_s = perf_counter()
         async with self.http.stream("POST", "/v1/chat/completions", json=body, headers=headers) as response:
             if response.status_code == 429 and deadline_s:
                 raise RefusedError
             if response.status_code != 200:
-                raise BenchError(f"status {response.status_code}: {(await response.aread())[:300]!r}")
+                kind = OverloadedError if response.status_code in (429, 503) else BenchError
+                raise kind(f"status {response.status_code}: {(await response.aread())[:300]!r}")
             async for line in response.aiter_lines():
                 if not line.startswith("data:") or line.endswith("[DONE]"):
                     continue
                 chunk = json.loads(line.removeprefix("data:"))
                 if "error" in chunk:
                     raise BenchError(f"the stream failed: {chunk['error']}")
-                if chunk["choices"] and chunk["choices"][0]["delta"].get("content"):
+                if chunk["choices"] and (new := chunk["choices"][0]["delta"].get("content")):
+                    text += new
                     arrivals_s.append(perf_counter())
                 usage = chunk.get("usage") or usage
         if not arrivals_s or usage is None or usage["completion_tokens"] != max_tokens:
             raise BenchError(f"asked for {max_tokens} tokens, but got {len(arrivals_s)} chunks and usage {usage}")
-        return Timing(sent_s, arrivals_s, perf_counter(), usage["prompt_tokens"], max_tokens)
+        return Timing(sent_s, arrivals_s, perf_counter(), usage["prompt_tokens"], max_tokens, text)
 
 
 def _content_part(part: str) -> dict[str, Any]:

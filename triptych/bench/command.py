@@ -3,8 +3,9 @@
 import asyncio
 import secrets
 from enum import StrEnum
+from importlib.util import find_spec
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import msgspec
 import typer
@@ -14,10 +15,21 @@ from rich.progress import MofNCompleteColumn, Progress, TimeElapsedColumn
 
 class WorkloadName(StrEnum):
     IMAGES = "images"
+    SCREENSHOT = "screenshot"
+    TURNS = "turns"
     DECODE = "decode"
     MIXED = "mixed"
     PRIORITY = "priority"
     DEADLINE = "deadline"
+    SWEEP = "sweep"
+
+
+_SWEEP = "Sweep"
+_PLOT_ENDINGS = (".png", ".svg", ".pdf")
+
+
+def _positive(help_: str, show_default: bool | str = True) -> Any:
+    return typer.Option(min=1e-3, max=1e4, help=help_, show_default=show_default, rich_help_panel=_SWEEP)
 
 
 def bench(
@@ -40,8 +52,20 @@ def bench(
     model: Annotated[str | None, typer.Option(help="Model to ask for.", show_default="the first listed")] = None,
     tokenizer: Annotated[str | None, typer.Option(help="Its hub id or folder.", show_default="the model")] = None,
     api_key: Annotated[str | None, typer.Option(envvar="TRIPTYCH_API_KEY", help="The server's key.")] = None,
+    plot: Annotated[
+        Path | None, typer.Option(help="Draw it: a .png, .svg or .pdf file.", rich_help_panel=_SWEEP)
+    ] = None,
+    rate: Annotated[list[float] | None, _positive("Requests per second. Repeatable.", show_default="doubling")] = None,
+    rate_duration_s: Annotated[float, _positive("Time at each rate.")] = 40,
+    photo_share: Annotated[
+        float, typer.Option(min=0, max=1, help="Share of the requests that bring a new photo.", rich_help_panel=_SWEEP)
+    ] = 0.05,
+    chat_ttft_s: Annotated[float, _positive("Target for a chat's first token.")] = 1,
+    photo_ttft_s: Annotated[float, _positive("Target for a photo's first token.")] = 20,
+    gap_s: Annotated[float, _positive("Target for every gap between tokens.")] = 0.25,
 ) -> None:
     """Measure any OpenAI-compatible server."""
+    from triptych.bench.goodput import Sweep, Targets
     from triptych.bench.inputs import BenchError
     from triptych.bench.report import Result, table
     from triptych.bench.run import measure
@@ -49,26 +73,39 @@ def bench(
     errors = Console(stderr=True, markup=False)
     seed = secrets.randbits(32) if seed is None else seed
     columns = (*Progress.get_default_columns()[:2], MofNCompleteColumn(), TimeElapsedColumn())
-    results = []
+    results, workloads = [], [name.value for name in workload or WorkloadName]
+    plan = Sweep(rate or (), photo_share, rate_duration_s, Targets(chat_ttft_s, photo_ttft_s, gap_s))
     try:
         earlier = [r for path in compare or [] for r in msgspec.json.decode(path.read_bytes(), type=list[Result])]
+        if plot and (WorkloadName.SWEEP not in workloads or plot.suffix not in _PLOT_ENDINGS):
+            raise BenchError(f"--plot needs the sweep workload, and a file that ends in {' or '.join(_PLOT_ENDINGS)}")
+        if plot and not find_spec("matplotlib"):
+            raise BenchError("--plot needs matplotlib: install it, or Triptych's `bench` extra")
+        for path in filter(None, (json, plot)):
+            if not path.parent.is_dir():
+                raise BenchError(f"there is no folder {path.parent} to write {path.name} in")
         with Progress(*columns, console=errors, refresh_per_second=1) as progress:
             for target in url or ["http://127.0.0.1:8000"]:
                 label, _, address = target.rpartition("=")
                 run = measure(
                     address,
                     label=label or address,
-                    workloads=[name.value for name in workload or WorkloadName],
+                    workloads=workloads,
                     seed=seed,
                     model=model,
                     tokenizer=tokenizer,
                     api_key=api_key,
                     progress=progress,
+                    plan=plan,
                 )
                 results.append(asyncio.run(run))
         Console().print(table(results + earlier))
         if json:
             json.write_bytes(msgspec.json.format(msgspec.json.encode(results)) + b"\n")
+        if plot:
+            from triptych.bench.plot import draw
+
+            draw([result for result in results + earlier if result.sweep], plot)
     except (BenchError, OSError, msgspec.DecodeError) as error:
         errors.print(f"error: {error}")
         raise typer.Exit(1) from error

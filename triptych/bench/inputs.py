@@ -6,10 +6,11 @@ import io
 import random
 from pathlib import Path
 
-from PIL import Image
+from PIL import Image, ImageDraw
 
 _PHOTO_SIZE = (640, 480)
 _PHOTOGRAPHS = ("astronaut.png", "chelsea.png", "coffee.png", "motorcycle_left.png", "rocket.jpg")
+_SCREEN_SIZE, _LINE_HEIGHT, _BADGE_SIZE = (1280, 960), 24, (48, 20)
 _CHAT_WORDS = 44
 _WORDS = """
     river garden window market winter engine letter bridge forest kitchen planet doctor music island paper
@@ -42,10 +43,22 @@ class Inputs:
         height = width * 3 / 4
         left = self.random.uniform(0, source.width - width)
         top = self.random.uniform(0, source.height - height)
-        crop = source.resize(_PHOTO_SIZE, box=(left, top, left + width, top + height))
-        file = io.BytesIO()
-        crop.save(file, "JPEG", quality=90)
-        return "data:image/jpeg;base64," + base64.b64encode(file.getvalue()).decode()
+        return _data_url(source.resize(_PHOTO_SIZE, box=(left, top, left + width, top + height)), "jpeg", quality=90)
+
+    def screenshots(self, count: int) -> list[str]:
+        """Data URLs of a screen full of text. Each has one more small badge, anywhere, than the one before."""
+        screen = Image.new("RGB", _SCREEN_SIZE, "white")
+        draw, urls = ImageDraw.Draw(screen), []
+        for top in range(0, screen.height, _LINE_HEIGHT):
+            draw.text((8, top), self._words(30), "black", font_size=16)
+        for number in range(count):
+            urls.append(_data_url(screen, "png"))
+            left, top = (
+                self.random.randrange(whole - part) for whole, part in zip(_SCREEN_SIZE, _BADGE_SIZE, strict=True)
+            )
+            draw.rectangle((left, top, left + _BADGE_SIZE[0], top + _BADGE_SIZE[1]), "red")
+            draw.text((left + 4, top), str(number), "white", font_size=16)
+        return urls
 
     def question(self) -> str:
         return f"{self._words(3).capitalize()}?"
@@ -55,3 +68,9 @@ class Inputs:
 
     def _words(self, count: int) -> str:
         return " ".join(self.random.choices(_WORDS, k=count))
+
+
+def _data_url(image: Image.Image, kind: str, **options: int) -> str:
+    file = io.BytesIO()
+    image.save(file, kind, **options)
+    return f"data:image/{kind};base64,{base64.b64encode(file.getvalue()).decode()}"

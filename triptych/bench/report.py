@@ -4,16 +4,21 @@ import msgspec
 from rich.table import Table
 from rich.text import Text
 
+from triptych.bench.goodput import Point
+
 _ROWS = {  # figure: title, format, whether more is better
     "cold_image_ttft_s": ("Cold image TTFT", "{:.3g} s", False),
     "seen_image_ttft_s": ("Seen image TTFT", "{:.3g} s", False),
     "follow_up_ttft_s": ("Follow-up TTFT", "{:.3g} s", False),
+    "changed_screenshot_ttft_s": ("Changed screenshot TTFT", "{:.3g} s", False),
+    "later_turn_ttft_s": ("Later turn TTFT", "{:.3g} s", False),
     "decode_1_tokens_per_s": ("Decode, 1 stream", "{:.1f} tok/s", True),
     "decode_16_tokens_per_s": ("Decode, 16 streams", "{:.1f} tok/s", True),
     "mixed_worst_chat_ttft_s": ("Mixed: worst chat TTFT", "{:.3g} s", False),
     "mixed_worst_chat_gap_s": ("Mixed: worst chat gap", "{:.3g} s", False),
     "mixed_worst_photo_ttft_s": ("Mixed: worst photo TTFT", "{:.3g} s", False),
     "mixed_goodput": ("Mixed: goodput", "{:.2f}", True),
+    "sweep_goodput": ("Sweep: goodput, 90% on target", "{:.3g} req/s", True),
     "priority_idle_chat_ttft_s": ("Priority: idle chat TTFT", "{:.3g} s", False),
     "prefill_step_s": ("Priority: a prefill step", "{:.3g} s", False),
     "priority_chat_ttft_s": ("Priority: median chat TTFT", "{:.3g} s", False),
@@ -35,6 +40,7 @@ class Result(msgspec.Struct):
     model: str
     seed: int
     figures: dict[str, float]
+    sweep: list[Point] = []
 
 
 def table(results: list[Result]) -> Table:

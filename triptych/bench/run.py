@@ -8,6 +8,7 @@ from rich.progress import Progress
 from tokenizers import Tokenizer
 
 from triptych.bench.client import Client
+from triptych.bench.goodput import Sweep, best_goodput, sweep
 from triptych.bench.inputs import BenchError, Inputs
 from triptych.bench.report import Result
 from triptych.bench.workloads import WORKLOADS, warm_up
@@ -25,6 +26,7 @@ async def measure(
     tokenizer: str | None,
     api_key: str | None,
     progress: Progress,
+    plan: Sweep,
 ) -> Result:
     inputs = Inputs(seed)
     task = progress.add_task(f"{label}: warm-up", total=len(workloads))
@@ -32,18 +34,23 @@ async def measure(
         base_url=url.rstrip("/").removesuffix("/v1"),
         headers={"Authorization": f"Bearer {api_key}"} if api_key else {},
         timeout=httpx.Timeout(_READ_TIMEOUT_S, connect=10),
-        limits=httpx.Limits(max_keepalive_connections=0),  # reusing one that the server just closed would fail
+        limits=httpx.Limits(max_connections=None, max_keepalive_connections=0),  # the server may just have closed one
     )
 
     try:
         async with http:
             model = model or (await http.get("/v1/models")).raise_for_status().json()["data"][0]["id"]
             client = Client(http, model, _added_tokens(tokenizer or model))
-            await warm_up(client, inputs, any(WORKLOADS[name].has_images for name in workloads))
+            has_images = (plan.photo_share > 0 if name == "sweep" else WORKLOADS[name].has_images for name in workloads)
+            await warm_up(client, inputs, any(has_images))
             result = Result(label, model, seed, {})
             for name in workloads:
                 progress.update(task, description=f"{label}: {name}")
-                result.figures |= await WORKLOADS[name].run(client, inputs)
+                if name == "sweep":
+                    result.sweep = await sweep(client, inputs, plan)
+                    result.figures["sweep_goodput"] = best_goodput(result.sweep)
+                else:
+                    result.figures |= await WORKLOADS[name].run(client, inputs)
                 progress.advance(task)
             return result
     except httpx.HTTPError as error:

@@ -7,15 +7,16 @@ from statistics import median
 
 from triptych.bench import urgency
 from triptych.bench.client import Client, Timing
+from triptych.bench.goodput import CHAT_TOKENS, PHOTO_TOKENS, Targets
 from triptych.bench.inputs import Inputs
 
 _PHOTOS = 3
-_PHOTO_TOKENS = 32
+_CHANGES = 5
+_TURNS, _DOCUMENT_WORDS, _ANSWER_TOKENS = 5, 600, 64
 _STREAMS = 16
 _DECODE_TOKENS = 128
-_MIXED_CHATS, _CHAT_PERIOD_S, _CHAT_TOKENS = 24, 2.5, 96
+_MIXED_CHATS, _CHAT_PERIOD_S = 24, 2.5
 _PHOTO_PERIOD_S = 20.0
-_GOOD_GAP_S, _GOOD_CHAT_TTFT_S, _GOOD_PHOTO_TTFT_S = 0.25, 1.0, 20.0
 
 Figures = dict[str, float]
 
@@ -31,15 +32,32 @@ async def warm_up(client: Client, inputs: Inputs, with_images: bool) -> None:
 
 async def _images(client: Client, inputs: Inputs) -> Figures:
     photos = [inputs.photo() for _ in range(_PHOTOS)]
-    cold = [await client.stream([photo, inputs.question()], _PHOTO_TOKENS) for photo in photos]
-    seen = [await client.stream([inputs.question(), photo], _PHOTO_TOKENS) for photo in photos]
-    follow_up = [await client.stream([photo, inputs.question()], _PHOTO_TOKENS) for photo in photos]
+    cold = [await client.stream([photo, inputs.question()], PHOTO_TOKENS) for photo in photos]
+    seen = [await client.stream([inputs.question(), photo], PHOTO_TOKENS) for photo in photos]
+    follow_up = [await client.stream([photo, inputs.question()], PHOTO_TOKENS) for photo in photos]
     return {
         "cold_image_ttft_s": median(timing.ttft_s for timing in cold),
         "seen_image_ttft_s": median(timing.ttft_s for timing in seen),
         "follow_up_ttft_s": median(timing.ttft_s for timing in follow_up),
         "photo_prompt_tokens": median(timing.prompt_tokens for timing in cold),
     }
+
+
+async def _screenshot(client: Client, inputs: Inputs) -> Figures:
+    question = inputs.question()
+    timings = [await client.stream([screen, question], PHOTO_TOKENS) for screen in inputs.screenshots(1 + _CHANGES)]
+    return {"changed_screenshot_ttft_s": median(timing.ttft_s for timing in timings[1:])}
+
+
+async def _turns(client: Client, inputs: Inputs) -> Figures:
+    ttfts_s = []
+    for opening in ([inputs.chat(_DOCUMENT_WORDS)], [inputs.photo(), inputs.question()]):
+        earlier: list[list[str]] = []
+        for parts in (opening, *([inputs.question()] for _ in range(_TURNS - 1))):
+            timing = await client.stream(parts, _ANSWER_TOKENS, earlier=earlier)
+            ttfts_s += [timing.ttft_s] if earlier else []
+            earlier += [parts, [timing.text.strip()]]
+    return {"later_turn_ttft_s": median(ttfts_s)}
 
 
 async def _decode(client: Client, inputs: Inputs) -> Figures:
@@ -56,16 +74,12 @@ async def _mixed(client: Client, inputs: Inputs) -> Figures:
         await asyncio.sleep(delay_s)
         return await client.stream(parts, max_tokens)
 
-    chat_sends = [after(i * _CHAT_PERIOD_S, [inputs.chat()], _CHAT_TOKENS) for i in range(_MIXED_CHATS)]
+    chat_sends = [after(i * _CHAT_PERIOD_S, [inputs.chat()], CHAT_TOKENS) for i in range(_MIXED_CHATS)]
     photo_sends = [
-        after(i * _PHOTO_PERIOD_S, [inputs.photo(), inputs.question()], _PHOTO_TOKENS) for i in range(_PHOTOS)
+        after(i * _PHOTO_PERIOD_S, [inputs.photo(), inputs.question()], PHOTO_TOKENS) for i in range(_PHOTOS)
     ]
     chats, photos = await asyncio.gather(asyncio.gather(*chat_sends), asyncio.gather(*photo_sends))
-    good = [
-        timing.ttft_s <= limit_s and timing.worst_gap_s <= _GOOD_GAP_S
-        for timings, limit_s in ((chats, _GOOD_CHAT_TTFT_S), (photos, _GOOD_PHOTO_TTFT_S))
-        for timing in timings
-    ]
+    good = [Targets().are_met(timing, timings is photos) for timings in (chats, photos) for timing in timings]
     return {
         "mixed_worst_chat_ttft_s": max(timing.ttft_s for timing in chats),
         "mixed_worst_chat_gap_s": max(timing.worst_gap_s for timing in chats),
@@ -82,6 +96,8 @@ class Workload:
 
 WORKLOADS = {
     "images": Workload(_images, has_images=True),
+    "screenshot": Workload(_screenshot, has_images=True),
+    "turns": Workload(_turns, has_images=True),
     "decode": Workload(_decode, has_images=False),
     "mixed": Workload(_mixed, has_images=True),
     "priority": Workload(urgency.priority, has_images=True),

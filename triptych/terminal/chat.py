@@ -78,7 +78,7 @@ class _Conversation:
                 _show(more.lstrip() if more.strip() == answer.strip() else more)
         if choice["finish_reason"] == "length":
             typer.secho("(cut short by --max-tokens)", err=True, dim=True)
-        self.turns += [question, {"role": "assistant", "content": answer}]
+        self.turns += [question, {"role": "assistant", "content": answer.strip()}]  # templates add their own space
 
 
 def _converse(talk: _Conversation, media: list[_Part]) -> None:

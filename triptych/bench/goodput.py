@@ -1,0 +1,84 @@
+"""Latency targets, and the sweep of the request rate that finds how many requests a server keeps within them."""
+
+import asyncio
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import dataclass
+
+import msgspec
+
+from triptych.bench.client import Client, OverloadedError, Timing
+from triptych.bench.inputs import Inputs
+
+CHAT_TOKENS, PHOTO_TOKENS = 96, 32
+ATTAINMENT = 0.9
+_DOUBLING_RATES = tuple(2.0**power for power in range(-2, 9))
+_HOPELESS = 0.5
+_PATIENCE_S = 60  # after the last request's target for its first token
+
+
+@dataclass(frozen=True)
+class Targets:
+    chat_ttft_s: float = 1.0
+    photo_ttft_s: float = 20.0
+    gap_s: float = 0.25
+
+    def are_met(self, timing: Timing, is_photo: bool) -> bool:
+        limit_s = self.photo_ttft_s if is_photo else self.chat_ttft_s
+        return timing.ttft_s <= limit_s and timing.worst_gap_s <= self.gap_s
+
+
+@dataclass(frozen=True)
+class Sweep:
+    rates: Iterable[float] = ()
+    """Without any, the rate doubles until most requests miss their targets."""
+    photo_share: float = 0.05
+    duration_s: float = 40
+    targets: Targets = Targets()
+
+
+class Point(msgspec.Struct):
+    rate: float
+    """Requests per second."""
+    sent: int
+    good: int
+
+    @property
+    def attainment(self) -> float:
+        return self.good / self.sent
+
+    @property
+    def goodput(self) -> float:
+        return self.rate * self.attainment
+
+
+async def sweep(client: Client, inputs: Inputs, plan: Sweep) -> list[Point]:
+    points = []
+    for rate in sorted(plan.rates) or _DOUBLING_RATES:
+        points.append(await _offer(client, inputs, plan, rate))
+        if not plan.rates and points[-1].attainment < _HOPELESS:
+            break
+    return points
+
+
+def best_goodput(points: list[Point]) -> float:
+    return max((point.goodput for point in points if point.attainment >= ATTAINMENT), default=0)
+
+
+async def _offer(client: Client, inputs: Inputs, plan: Sweep, rate: float) -> Point:
+    """Arrivals are a Poisson process with the expected count, and the photos lie evenly among the requests."""
+
+    async def is_good(delay_s: float, parts: list[str], is_photo: bool) -> bool:
+        await asyncio.sleep(delay_s)
+        with suppress(OverloadedError, TimeoutError):
+            async with asyncio.timeout_at(end_s):
+                timing = await client.stream(parts, PHOTO_TOKENS if is_photo else CHAT_TOKENS)
+                return plan.targets.are_met(timing, is_photo)
+        return False
+
+    count, sends = max(1, round(rate * plan.duration_s)), []
+    for number, delay_s in enumerate(sorted(inputs.random.uniform(0, count / rate) for _ in range(count))):
+        is_photo = int((number + 1) * plan.photo_share + 0.5) > int(number * plan.photo_share + 0.5)
+        sends.append(is_good(delay_s, [inputs.photo(), inputs.question()] if is_photo else [inputs.chat()], is_photo))
+    end_s = asyncio.get_running_loop().time() + count / rate + plan.targets.photo_ttft_s + _PATIENCE_S
+    return Point(rate, count, sum(await asyncio.gather(*sends)))
