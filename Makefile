@@ -6,7 +6,7 @@ BIN := .venv/bin
 # The installs compile nothing, so Python must be allowed to cache the few modules that it imports.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run test test-slow test-vllm test-gpu test-k8s simulate chaos lint bench-intake bench-handoff bench-gpu
+.PHONY: run test test-slow test-vllm test-gpu test-k8s simulate chaos lint simulate-scale bench-router bench-intake bench-handoff bench-gpu
 
 run: .venv/.installed-bench
 	$(BIN)/triptych up $(ARGS)
@@ -29,6 +29,9 @@ test-k8s: .venv/.installed-dev .tools/.installed
 simulate: .venv/.installed-dev
 	PYTHONPATH=tests $(BIN)/python -m simulation $(ARGS)
 
+simulate-scale: .venv/.installed-dev
+	PYTHONPATH=tests $(BIN)/python -m simulation.scale $(ARGS)
+
 chaos: .venv/.installed-dev
 	PYTHONPATH=tests $(BIN)/python -m chaos $(ARGS)
 
@@ -37,6 +40,9 @@ lint: .venv/.installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+bench-router: .venv/.installed-dev
+	$(BIN)/python benchmarks/router_alone.py $(ARGS)
 
 bench-intake: .venv/.installed-dev
 	PYTHONPATH=tests $(BIN)/python benchmarks/intake.py

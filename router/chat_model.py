@@ -114,9 +114,12 @@ class ChatModel:
             if ref.modality not in self._modalities:
                 taken = ", ".join(["text", *(modality.name.lower() for modality in self._modalities)])
                 raise RequestError(f"{ref.where}: {self.id.name} takes only {taken}", param=ref.where)
-        items = await self._media.load(refs, request.processor_kwargs, max_tokens, held) if self._media else []
+        kwargs = request.processor_kwargs
+        items = await self._media.load(refs, kwargs, max_tokens, held) if self._media and (refs or kwargs) else []
         render = partial(self._template.token_ids, request.messages, items, request.tools)
         compact = render() if characters + len(parts) < _INLINE_CHARACTERS else await asyncio.to_thread(render)
+        if not items:
+            return Prompt(self.id, compact, [])
         token_ids: list[int] = []
         placed: list[tuple[int, Piece]] = []
         pieces = (piece for item in items for piece in item.pieces)

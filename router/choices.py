@@ -6,6 +6,8 @@ from contextlib import aclosing
 from dataclasses import dataclass
 from typing import Literal
 
+import msgspec
+
 from common.api.fields import Usage
 from common.engine.sampling_params import Logprobs, SamplingParams
 from router.chat_model import ChatModel
@@ -19,8 +21,7 @@ from router.tools import OPEN
 _CONTEXT_TOKENS = 4
 
 
-@dataclass(frozen=True, slots=True)
-class Step:
+class Step(msgspec.Struct, frozen=True, gc=False):
     """One token of one choice."""
 
     index: int
@@ -28,6 +29,8 @@ class Step:
     text: str
     logprobs: Logprobs | None
     finish_reason: Literal["stop", "length"] | None
+    has_more: bool
+    """Whether the choice's next step is ready, so that both may go in one write."""
 
 
 @dataclass(frozen=True)
@@ -71,8 +74,11 @@ class Choices:
             async for token, logprobs in tokens:
                 reason = sampling.finish_reason(token, len(answer.token_ids))
                 text = "" if reason == "stop" else detokenizer.add(token)
-                text = stops.add(text + detokenizer.flush(), last=True) if reason else stops.add(text, last=False)
-                step = Step(choice.index, token, text, logprobs, "stop" if stops.stopped else reason)
+                if reason:
+                    text = stops.add(text + detokenizer.flush(), last=True)
+                elif request.stop:
+                    text = stops.add(text, last=False)
+                step = Step(choice.index, token, text, logprobs, "stop" if stops.stopped else reason, answer.has_more)
                 if step.finish_reason:
                     break
                 yield step

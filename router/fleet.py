@@ -25,6 +25,7 @@ _RECONNECT_DELAY_S = 0.1
 _MAX_NAMED = 5
 _EAGER_NODES = 16  # a larger fleet shares the rate of statuses that these would send
 _REFRESH_S = 0.1
+_ROLES = {False: [Role.PREFILL, Role.DECODE], True: list(Role)}  # by whether an encoder is needed
 
 
 @dataclass(frozen=True)
@@ -59,6 +60,7 @@ class Fleet:
         self._refusing: set[Address] = set()
         self._resolved: dict[Address, set[Address]] = {name: set() for name in names}
         self._node_wait_s = node_wait_s
+        self._is_due = False
         self._nodes: dict[Address, Node] = {}
         self._teams: dict[ModelId, list[Team]] = {}
         self._seats: dict[object, list[Node]] = {}
@@ -104,28 +106,34 @@ class Fleet:
 
     async def discover(self) -> None:
         """Follow the addresses of every name, for ever."""
-        await asyncio.gather(*map(self._follow, self._resolved))
+        await asyncio.gather(self._keep_reconciling(), *map(self._follow, self._resolved))
 
     def team(self, model: ModelId, needs_encoder: bool) -> Team:
         """Raises a 503 that says what is missing."""
-        roles = [role for role in Role if needs_encoder or role is not Role.ENCODE]
-        if model not in self._teams:
-            self._teams[model] = self._form_teams(model)
-        for team in self._teams[model]:
-            if all(team.nodes[role] for role in roles):
-                return team
-        raise RequestError(self._explain(model, roles), status=503, code="no_nodes")
+        if team := self._team(model, needs_encoder):
+            return team
+        raise RequestError(self._explain(model, _ROLES[needs_encoder]), status=503, code="no_nodes")
 
     async def wait_for_team(self, model: ModelId, needs_encoder: bool) -> Team:
+        if not self._closed and (team := self._team(model, needs_encoder)):
+            return team
         with suppress(TimeoutError):
             async with asyncio.timeout(self._node_wait_s):
                 while not self._closed:
-                    with suppress(RequestError):
-                        return self.team(model, needs_encoder)
                     await self.changed.wait()
+                    if not self._closed and (team := self._team(model, needs_encoder)):
+                        return team
         if self._closed:
             raise self._closed
         return self.team(model, needs_encoder)
+
+    def _team(self, model: ModelId, needs_encoder: bool) -> Team | None:
+        if model not in self._teams:
+            self._teams[model] = self._form_teams(model)
+        for team in self._teams[model]:
+            if all(map(team.nodes.get, _ROLES[needs_encoder])):
+                return team
+        return None
 
     def _serving(self, model: ModelId) -> list[tuple[Node, HostedModel]]:
         open_nodes = (node for node in self.nodes if node.is_wanted and not node.is_draining)
@@ -169,13 +177,35 @@ class Fleet:
         while True:
             try:
                 found = await asyncio.to_thread(socket.getaddrinfo, *name, type=socket.SOCK_STREAM)
-                self._resolved[name], resolves = ({Address(str(entry[4][0]), name.port) for entry in found}, True)
             except (OSError, UnicodeError) as error:  # keep the addresses we have: their nodes may be fine
                 if resolves:
                     log.warning("cannot resolve %s: %s", name.host, error)
                 resolves = False
-            self._reconcile()
+            else:
+                addresses, resolves = {Address(str(entry[4][0]), name.port) for entry in found}, True
+                if addresses != self._resolved[name]:
+                    self._resolved[name] = addresses
+                    self._reconcile_soon(0)
+                if addresses == {name}:  # an address, not a name
+                    return
             await asyncio.sleep(_RESOLVE_PERIOD_S)
+
+    async def _keep_reconciling(self) -> None:
+        """For nodes that are no longer wanted, and have meanwhile finished their work."""
+        while True:
+            await asyncio.sleep(_RESOLVE_PERIOD_S)
+            self._reconcile()
+
+    def _reconcile_soon(self, delay_s: float) -> None:
+        """It looks at every node, so it must not run for each of them."""
+
+        def reconcile() -> None:
+            self._is_due = False
+            self._reconcile()
+
+        if not self._is_due:
+            self._is_due = True
+            asyncio.get_running_loop().call_later(delay_s, reconcile)
 
     def _reconcile(self) -> None:
         """A guest is kept for as long as it answers: its host is away for a moment when it unloads its own model."""
@@ -214,7 +244,7 @@ class Fleet:
             self._refusing.add(node.address)
             log.warning("%s %s", node.address, reason)
         self.note_change()
-        asyncio.get_running_loop().call_later(_RECONNECT_DELAY_S, self._reconcile)
+        self._reconcile_soon(_RECONNECT_DELAY_S)
 
     def note_change(self) -> None:
         self._teams.clear()

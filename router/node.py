@@ -97,7 +97,7 @@ class Node:
         self._cut_until_s[peer] = time.monotonic() + _CUT_REMEMBERED_S
 
     def reachable(self, peers: dict[str, "Node"]) -> dict[str, "Node"]:
-        if max(self._cut_until_s.values(), default=0) <= (now_s := time.monotonic()):
+        if not self._cut_until_s or max(self._cut_until_s.values()) <= (now_s := time.monotonic()):
             return peers
         return {id_: peer for id_, peer in peers.items() if self._cut_until_s.get(peer, 0) <= now_s}
 

@@ -4,6 +4,7 @@ import asyncio
 import gc
 import logging
 import math
+import os
 import signal
 import socket
 from contextlib import suppress
@@ -31,6 +32,7 @@ _FLUSH_S = 2
 _MAX_FRAME_BYTES = 16 << 20  # the native API carries only text
 _KEEP_ALIVE_S = 75  # longer than clients and proxies keep an idle connection, so that they close it first
 _DAY_S = 86_400
+_YOUNG_OBJECTS = 20_000  # with Python's 700, every step of 1,000 streams would start several collections
 
 
 class _Server(uvicorn.Server):
@@ -71,6 +73,7 @@ async def serve(settings: RouterSettings) -> None:
             socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, math.ceil(1000 * min(settings.stall_timeout_s, _DAY_S))
         )
     torch.set_num_threads(1)  # media workers are the router's parallelism
+    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # or each prompt would visit its thread pool
     segments.sweep()
     keyring = Keyring(settings)
     if not keyring.has_keys and not is_loopback(settings.host):
@@ -90,6 +93,7 @@ async def serve(settings: RouterSettings) -> None:
         timeout_graceful_shutdown=_GRACE_S,
     )
     gc.freeze()  # or a full collection walks all of torch and transformers in the middle of a stream
+    gc.set_threshold(_YOUNG_OBJECTS)
     log.info("listening on http://%s", address)
     async with asyncio.TaskGroup() as tasks:
         chores = [tasks.create_task(chore) for chore in (fleet.discover(), service.catalog.keep_in_step())]

@@ -9,7 +9,10 @@ from common.wire import Frame
 
 _MAX_FRAME_BYTES = 1 << 30
 _MAX_QUEUED_MESSAGES = 65_536
-_DRAIN_S = 0.005
+_DRAIN_S = 0.025  # a router that is behind takes several steps' tokens, and writes them together
+# pyzmq's enums and multipart calls take longer than a small message does.
+_NOBLOCK, _MORE = int(zmq.NOBLOCK), int(zmq.NOBLOCK | zmq.SNDMORE)
+_EVENTS, _READABLE = zmq.EVENTS, int(zmq.POLLIN)
 
 
 def new_socket(kind: int, host: str) -> zmq.Socket[bytes]:
@@ -38,7 +41,8 @@ class Channel:
             return False
         self._drain_soon()  # the descriptor is edge-triggered, and sending may swallow an edge
         try:
-            self._socket.send_multipart(frames, zmq.NOBLOCK, copy=False)
+            for number, frame in enumerate(frames, start=1):
+                self._socket.send(frame, _NOBLOCK if number == len(frames) else _MORE, copy=False)
         except zmq.ZMQError:
             return False
         return True
@@ -56,15 +60,15 @@ class Channel:
     def _drain(self) -> None:
         self._drain_due = False
         deadline_s = self._loop.time() + _DRAIN_S
-        while not self._socket.closed and self._socket.getsockopt(zmq.EVENTS) in _READABLE:
+        while not self._socket.closed and int(self._socket.get(_EVENTS)) & _READABLE:
             if self._loop.time() > deadline_s:
                 self._drain_soon()  # let timers and other sockets have a turn
                 return
             try:
-                self._on_frames([frame.buffer for frame in self._socket.recv_multipart(zmq.NOBLOCK, copy=False)])
+                frames = [self._socket.recv(_NOBLOCK, copy=False)]
+                while frames[-1].more:
+                    frames.append(self._socket.recv(_NOBLOCK, copy=False))
+                self._on_frames([frame.buffer for frame in frames])
             except Exception:
                 self._drain_soon()
                 raise
-
-
-_READABLE = (int(zmq.POLLIN), int(zmq.POLLIN | zmq.POLLOUT))

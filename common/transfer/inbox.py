@@ -10,7 +10,7 @@ from common.node.address import Address
 from common.node.link import Link
 from common.node.protocol import Message
 from common.node.trust import ANYBODY, Trust
-from common.transfer.consumer import Consumer, Send
+from common.transfer.consumer import Consumer
 from common.transfer.device import Copy
 from common.transfer.messages import Ask, Part, RoomMessage, Ticket
 from common.transfer.pages import Pages
@@ -19,6 +19,7 @@ from common.transfer.transports import Transports
 
 _SPIN_S = 0.05  # after that, a copy is waiting for a slow or frozen peer
 _POLL_S = 0.001
+_KEPT_SOURCES, _IDLE_S = 32, 10  # or in a large fleet every node would exchange heartbeats with hundreds
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,9 @@ class Destination:
 class _Source:
     consumer: Consumer
     reader: Reader
+    link: Link | None
+    pulls: int = 0
+    used_s: float = 0
 
 
 @dataclass(eq=False)
@@ -66,9 +70,12 @@ class Inbox:
         if room in self._pulls:
             raise ValueError(f"room {room} is in use")
         if address not in self._sources:
-            send = self._dial(address)
-            self._sources[address] = _Source(Consumer(send, self._close_later), Reader(self._transports))
+            self._hang_up_on_idle()
+            link = self._dial(address)
+            consumer = Consumer(link.send if link else lambda _: None, self._close_later)
+            self._sources[address] = _Source(consumer, Reader(self._transports), link)
         source = self._sources[address]
+        source.pulls += 1
         self._pulls[room] = _Pull(room, source, destination)
         copies = 0 if destination.pool else 1
         source.consumer.ask(Ask(room, self._transports.reach, skipped), len(destination.pages), copies)
@@ -82,14 +89,21 @@ class Inbox:
             pull.source.consumer.leave(room, reason)
             self._end(pull)
 
-    def _dial(self, address: Address) -> Send:
+    def _dial(self, address: Address) -> Link | None:
         """An address that may not be dialled fails like one that cannot be reached, so the router tries other nodes."""
         try:
             self._trust.check_peer(address.host)
         except ValueError as error:
             self._loop.call_soon(self._lose, address, f"was not dialled: {error}")
-            return lambda _: None
-        return Link(address, partial(self._receive, address), partial(self._lose, address), trust=self._trust).send
+            return None
+        return Link(address, partial(self._receive, address), partial(self._lose, address), trust=self._trust)
+
+    def _hang_up_on_idle(self) -> None:
+        oldest = sorted(self._sources.items(), key=lambda item: item[1].used_s)[:-_KEPT_SOURCES]
+        for address, source in oldest:
+            if source.link and not source.pulls and source.used_s < time.monotonic() - _IDLE_S:
+                source.link.close()
+                self._lose(address, "was idle")
 
     def _receive(self, address: Address, message: Message, frames: list[memoryview]) -> None:
         if isinstance(message, RoomMessage):
@@ -148,4 +162,6 @@ class Inbox:
     def _settle(self, pull: _Pull) -> None:
         if pull.is_over and not pull.copies:
             del self._pulls[pull.room]
+            pull.source.pulls -= 1
+            pull.source.used_s = time.monotonic()
             pull.destination.on_settled()

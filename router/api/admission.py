@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import AsyncGenerator, Iterator
 from contextlib import ExitStack, aclosing, contextmanager
 
-from starlette.requests import Request
+from starlette.requests import ClientDisconnect, Request
 
 from common.scheduling.claim import Claim
 from common.scheduling.holdings import Holdings
@@ -63,15 +63,16 @@ async def _chunks(request: Request, limit_bytes: int, flag: str) -> AsyncGenerat
     too_large = RequestError(f"the body exceeds the server's {flag}", status=413, code="body_too_large")
     if int(request.headers.get("content-length", 0)) > limit_bytes:
         raise too_large
-    stream = request.stream()
-    while True:
+    has_more = True
+    while has_more:
         try:
             async with asyncio.timeout(_BODY_IDLE_TIMEOUT_S):
-                chunk = await anext(stream, None)
+                message = await request.receive()
         except TimeoutError:
             raise RequestError(f"the body stalled for {_BODY_IDLE_TIMEOUT_S} s", status=408) from None
-        if chunk is None:
-            return
+        if message["type"] == "http.disconnect":
+            raise ClientDisconnect
+        chunk, has_more = message.get("body", b""), message.get("more_body", False)
         limit_bytes -= len(chunk)
         if limit_bytes < 0:
             raise too_large

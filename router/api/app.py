@@ -1,6 +1,7 @@
 """The routes."""
 
 import time
+from collections.abc import Awaitable
 from typing import Any
 
 from fastapi import FastAPI, Request, WebSocket
@@ -8,7 +9,7 @@ from fastapi.openapi.docs import get_swagger_ui_html
 from starlette.exceptions import HTTPException
 from starlette.responses import JSONResponse, Response
 from starlette.routing import BaseRoute, Route
-from starlette.types import ASGIApp
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from common.telemetry.families import MEDIA_TYPE
 from router.api.admission import Admission
@@ -95,4 +96,9 @@ def create_app(service: Service, keyring: Keyring, settings: ServingSettings) ->
     async def page() -> Response:
         return page_response(200)
 
-    return behind_door(app, keyring)
+    def dispatch(scope: Scope, receive: Receive, send: Send) -> Awaitable[None]:
+        """The endpoints need none of FastAPI's middleware, through which each token would pass."""
+        is_direct = scope.get("method") == "POST" and scope["path"] in endpoints
+        return (endpoints[scope["path"]] if is_direct else app)(scope, receive, send)
+
+    return behind_door(dispatch, keyring)

@@ -1,5 +1,7 @@
 """What every request meets first: it gets an id, and its key is checked."""
 
+from collections.abc import Awaitable
+
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
@@ -17,10 +19,10 @@ def behind_door(app: ASGIApp, keyring: Keyring) -> ASGIApp:
         headers = Headers(scope=scope)
         scope["state"] = {"id": (id_ := request_id(headers))}
 
-        async def send_with_id(message: Message) -> None:
+        def send_with_id(message: Message) -> Awaitable[None]:
             if message["type"] in ("http.response.start", "websocket.accept"):
                 message["headers"] = [*message["headers"], (b"x-request-id", id_.encode())]
-            await send(message)
+            return send(message)
 
         try:
             if scope["path"] not in PROBES:

@@ -36,6 +36,7 @@ class Execute(Endpoint[ExecuteBatch]):
                     while not step.finish_reason:
                         if step.text:
                             lines.add(chunk(step.text))
+                        if not step.has_more:
                             await lines.flush()
                         step = await anext(steps)
                     lines.add(chunk(step.text, finish_reason=step.finish_reason, usage=choices.usage))

@@ -3,10 +3,12 @@
 import secrets
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import aclosing
+from functools import partial
 from typing import ClassVar, TypeVar
 
+from msgspec.structs import replace
 from starlette.requests import Request
 from starlette.responses import JSONResponse
 from starlette.types import Send
@@ -34,6 +36,8 @@ class Writer(ABC):
         self.request = request
         self.choices = choices
         self.with_ids = bool(body.return_token_ids)
+        self.is_plain = not (self.with_ids or request.tools) and request.logprobs is None
+        """Whether the chunks between a choice's first and last differ only in their text."""
 
     @abstractmethod
     def whole(self, steps: list[list[Step]]) -> Mapping[str, object]:
@@ -44,6 +48,9 @@ class Writer(ABC):
 
     @abstractmethod
     def empty_chunk(self) -> Chunk: ...
+
+    def text_chunk(self, earlier: Step, text: str) -> Chunk:
+        return self.chunks(replace(earlier, text=text))[0]
 
     def usage(self) -> CompletionUsage:
         usage = self.choices.usage
@@ -76,14 +83,20 @@ class Generation(Endpoint[Body]):
                 return await JSONResponse(whole)(request.scope, request.receive, send)
             options = body.stream_options if body.stream_options and body.stream_options.include_usage else None
             latest: Step | None = await anext(steps)  # until the first token, a failure still gets its own status
+            tells_usage, is_single = bool(options and options.continuous_usage_stats), len(choices.each) == 1
             async with EventStream(send, timeline) as events:
+                is_plain = writer.is_plain and not tells_usage
+                add_text: dict[int, Callable[[str], None]] = {}
                 while latest:
-                    for chunk in writer.chunks(latest):
-                        events.add(
-                            {**chunk, "usage": writer.usage()} if options and options.continuous_usage_stats else chunk
-                        )
-                    if not latest.finish_reason or len(choices.each) > 1:  # else it goes with the stream's end
-                        await events.flush()
+                    if latest.finish_reason or latest.index not in add_text:
+                        for chunk in writer.chunks(latest):
+                            events.add({**chunk, "usage": writer.usage()} if tells_usage else chunk)
+                    elif latest.text:
+                        add_text[latest.index](latest.text)
+                    if not (is_single if latest.finish_reason else latest.has_more):
+                        await events.flush()  # else it goes with the next step, or with the stream's end
+                    if is_plain and latest.index not in add_text and not latest.finish_reason:
+                        add_text[latest.index] = events.adder(partial(writer.text_chunk, latest))
                     latest = await anext(steps, None)
                 if last := {**({"usage": writer.usage()} if options else {}), **timeline()}:
                     events.add({**writer.empty_chunk(), **last})

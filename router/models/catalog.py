@@ -80,9 +80,11 @@ class Catalog:
                 raise RequestError(message, status=503, code="no_nodes") from error
             yield model
         finally:
-            self._users -= Counter([entry.model])
-            if entry.model not in self._users and self.roster.get(entry.model) != entry:
-                self._fleet.note_change()
+            self._users[entry.model] -= 1
+            if not self._users[entry.model]:
+                del self._users[entry.model]
+                if self.roster.get(entry.model) != entry:
+                    self._fleet.note_change()
 
     def open(self, entry: Entry) -> asyncio.Future[ServedModel]:
         def load() -> ServedModel:

@@ -4,6 +4,7 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Proc
 
 from common.node.protocol import Role
 from common.telemetry.families import SECONDS
+from router.telemetry.tally import Tallies
 
 REFUSAL_CODES = (
     *("overloaded", "no_nodes", "draining"),
@@ -29,16 +30,13 @@ failovers = _counter(
     "failovers", "Resumptions: by the lost node's role, or after a drain or a failed transfer.", "cause"
 )
 input_tokens = _counter("input_tokens", "Tokens of the prompts that were answered.", "model")
-output_tokens = _counter("output_tokens", "Tokens that were generated.", "model")
 media_items = _counter("media_items", "Media files, by whether the router had them cut already.", "cache")
 duration = _timer("request_duration", "From a successful request's first byte to its last.", "model")
 intake = _timer("intake", "Fetching and cutting a request's media, and tokenizing it.", "model", "input")
 first_token = _timer(
     "time_to_first_token", "From a request's first byte to its first token.", "model", "input", "priority"
 )
-between_tokens = _timer(
-    "time_between_tokens", "Between two tokens' arrivals, across failovers too.", "model", "priority"
-)
+registry.register(tallies := Tallies())
 
 # Prometheus sees no increase in a series that begins at 1.
 for _counted, _values in (

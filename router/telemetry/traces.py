@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from importlib.metadata import version
 
 from opentelemetry import trace
+from opentelemetry.context import Context
 from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
 from opentelemetry.sdk.resources import Resource
 from opentelemetry.sdk.trace import TracerProvider
@@ -40,7 +41,7 @@ class Traces:
             self._tracers[role] = provider.get_tracer("triptych")
 
     def begin(self, name: str, headers: Mapping[str, str]) -> trace.Span:
-        parent = TraceContextTextMapPropagator().extract(headers)
+        parent = TraceContextTextMapPropagator().extract(headers) if "traceparent" in headers else Context()
         if not self._processor:
             return trace.get_current_span(parent)
         return self._tracers["router"].start_span(name, parent, trace.SpanKind.SERVER)

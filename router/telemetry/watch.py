@@ -1,10 +1,12 @@
 """Follows one sequence through its attempts, and times its tokens as they arrive, however slowly the client reads."""
 
 import time
+from bisect import bisect_left
 from collections.abc import Sequence
 
 from common.node.protocol import Role, Timed
 from common.scheduling.claim import Priority
+from common.telemetry.families import SECONDS
 from router.node import Node
 from router.telemetry import metrics
 from router.telemetry.record import current_record
@@ -15,8 +17,7 @@ class Watch:
     def __init__(self, priority: Priority) -> None:
         self.record = current_record()
         self._priority = priority.name.lower()
-        self._gaps = metrics.between_tokens.labels(self.record.model, self._priority)
-        self._output = metrics.output_tokens.labels(self.record.model)
+        self._tally = metrics.tallies.by_model_and_priority[self.record.model, self._priority]
         self._last_token_s: float | None = None
         self._attempt: Span | None = None
         self._decoding: Span | None = None
@@ -34,16 +35,17 @@ class Watch:
                 self._decoding = span
 
     def on_token(self) -> None:
-        now_s, record = time.monotonic(), self.record
+        now_s, record, tally = time.monotonic(), self.record, self._tally
         if self._last_token_s is not None:
-            self._gaps.observe(now_s - self._last_token_s)
+            tally.gaps_s += (gap_s := now_s - self._last_token_s)
+            tally.gaps[bisect_left(SECONDS, gap_s)] += 1
         elif record.first_token_s is None:
             record.first_token_s = now_s - record.started_s
             labels = record.model, record.input, self._priority
             metrics.first_token.labels(*labels).observe(record.first_token_s)
         self._last_token_s = now_s
         self._tokens += 1
-        self._output.inc()
+        tally.tokens += 1
         record.output_tokens += 1
 
     def on_failover(self, suspects: Sequence[Node]) -> None:

@@ -79,7 +79,9 @@ def test_chat_names_what_is_wrong(cluster, tmp_path):
 def test_a_conversation_remembers_its_turns(cluster, tmp_path):
     picture(711).save(image := tmp_path / "a photo.png")
     first = answer(cluster, user(picture(711), "One"))
-    second = answer(cluster, [*user(picture(711), "One"), {"role": "assistant", "content": first.strip()}, *user("Two")])
+    second = answer(
+        cluster, [*user(picture(711), "One"), {"role": "assistant", "content": first.strip()}, *user("Two")]
+    )
     keyboard, terminal = pty.openpty()
     os.write(keyboard, f"/image /absent\n/help\n/image '{image}'\nOne\nTwo\n/reset\nTwo\n\x04".encode())
     result = subprocess.run(

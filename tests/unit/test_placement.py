@@ -135,3 +135,24 @@ def test_on_separate_devices_the_measured_costs_decide(streams, handoff_s, is_lo
         assert total(world, "decode", "local_prefills") == is_local
 
     (world := World(0, [1, 1, 1])).run(scenario())
+
+
+def test_a_large_fleet_reports_seldom_but_when_asked_and_keeps_few_idle_links():
+    async def scenario():
+        fleet = world.processes["router-0"].fleet
+        for content in range(0, 240, 2):
+            await turn(world, photo(content))
+        assert 32 <= len(world.processes["prefill-0"].server.inbox._sources) < 50 and not world.log
+        assert sum(node.status.counters.get("pieces_encoded", 0) > 0 for node in fleet.nodes) > 55
+        await asyncio.sleep(1)
+        world.spawn("router-0", world.ask(photo(250), 100, []))
+        told, steps = set(), Counter(world.processes["decode-0"].server.counters)["steps"]
+        for _ in range(50):
+            await asyncio.sleep(0.01)
+            told.add(fleet.nodes[-1].status.counters["steps"])
+        await world.spawn("router-0", fleet.refresh())
+        assert (
+            len(told) <= 4 and steps < total(world, "decode", "steps") <= fleet.nodes[-1].status.counters["steps"] + 1
+        )
+
+    (world := World(0, [64, 1, 1])).run(scenario())

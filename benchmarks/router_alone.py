@@ -19,10 +19,14 @@ from rich.table import Table
 from stand_ins import StandIn
 from tokenizers import Tokenizer
 
+from common.engine.sampling_params import SamplingParams
 from common.models.checkpoint import fetch_checkpoint
+from common.node import protocol
 from common.node.address import reserve_port
+from common.node.link import Link
 from common.node.protocol import Role
 from common.node.settings import Settings
+from common.node.trust import ANYBODY
 from triptych.bench.inputs import Inputs
 
 MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
@@ -94,7 +98,22 @@ class Rig:
 
         times_ms = []
         await self.clients(1, work, step_s=0.002)
-        return f"{median(times_ms):.2f} / {quantiles(times_ms, n=100)[98]:.2f} ms"
+        return _spread(times_ms)
+
+    async def without_router(self, model):
+        """What the first token's time owes to the stand-in, its sockets and the client's waking."""
+        tokens, times_ms = asyncio.Queue(), []
+        link = Link(self.nodes[2].address, lambda message, _: tokens.put_nowait(message), print, trust=ANYBODY)
+        for attempt in range(_PROBES):
+            sent_s = time.perf_counter()
+            link.send(protocol.LocalPrefill(attempt, model, [1] * 60, 60, SamplingParams(2), 0, [], 0, 0))
+            for _ in ("Admitted", "the first token"):
+                await tokens.get()
+            times_ms.append(1000 * (time.perf_counter() - sent_s))
+            await tokens.get()
+            await asyncio.sleep(0.002)
+        link.close()
+        return _spread(times_ms)
 
     async def requests(self):
         async def work(connection):
@@ -107,6 +126,10 @@ class Rig:
         """Requests and their first tokens count too."""
         elapsed_s, cpu_s = await self.clients(count, lambda each: each.ask(self.inputs.chat(), _STREAM_TOKENS), step_s)
         return f"{count * _STREAM_TOKENS / elapsed_s:,.0f} tok/s, {1e6 * cpu_s / count / _STREAM_TOKENS:.0f} µs"
+
+
+def _spread(times_ms):
+    return f"{median(times_ms):.2f} / {quantiles(times_ms, n=100)[98]:.2f} ms"
 
 
 async def start_router(nodes, core, stack):
@@ -138,6 +161,7 @@ async def measure(checkpoint, vocabulary, count, routers, core):
             "CPU when idle": await rig.idle(),
             "First token, median / p99": await rig.first_token("normal"),
             "The same through prefill": await rig.first_token("background"),
+            "The same without a router": await rig.without_router(checkpoint.id),
             "CPU for a request": await rig.requests(),
             "200 paced streams": await rig.streams(200, step_s),
             "1,000 paced streams": await rig.streams(1000, step_s),
