@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import partial
 
 import msgspec
+import torch
 
 from common.engine.blocks import BLOCK_TOKENS, BlockPool, blocks_for
 from common.engine.compute import Compute
@@ -18,7 +19,7 @@ from common.models.weights import Weights
 from common.node.protocol import AttemptMessage, Decode, Decoding, FailureKind, Load, LocalPrefill, Role, Start
 from common.node.server import NodeServer, OverloadedError
 from common.scheduling.claim import by_priority
-from common.scheduling.pace import CALIBRATED_PROMPT_TOKENS, tokens_beside_streams
+from common.scheduling.pace import CALIBRATED_PROMPT_TOKENS, seconds, tokens_beside_streams
 from common.transfer.device import exit_if_faulted
 from common.transfer.messages import Ticket
 from decode_node.scheduler import DecodeScheduler, Sequence
@@ -27,6 +28,7 @@ from decode_node.settings import DecodeSettings
 log = logging.getLogger(__name__)
 
 _CALIBRATED_BATCH = 8
+_BRISK_STEP_S = 0.08  # streams are still faster than people read
 
 
 @dataclass
@@ -56,6 +58,7 @@ class DecodeServer(NodeServer):
         load = partial(Engine, checkpoint, weights, compute, self.settings, max_batch=self.settings.max_batch)
         self._engine = await self.on_compute_thread(load)
         self._scheduler = DecodeScheduler(BlockPool(self._engine.blocks), self.settings.max_batch)
+        self._threads = await self.on_compute_thread(torch.get_num_threads)
         self.kv_tokens = self._engine.blocks * BLOCK_TOKENS
         self.transports.register(self._engine.kv)
         return self._engine.max_tokens
@@ -93,7 +96,7 @@ class DecodeServer(NodeServer):
             return bool(preempted)
         spans, started_s = [self._requests[sequence.attempt].span() for sequence in batch], time.monotonic()
         try:
-            tokens = await self.on_compute_thread(partial(self._engine.step, spans))
+            tokens = await self.on_compute_thread(partial(self._run, spans, self._threads_for(batch)))
         except Exception as error:
             log.exception("a step failed")
             exit_if_faulted(self._engine.compute.device)
@@ -134,6 +137,19 @@ class DecodeServer(NodeServer):
 
     def backlog(self) -> list[int]:
         return by_priority((request.work.claim.priority, 1) for request in self._requests.values())
+
+    def _threads_for(self, batch: list[Sequence]) -> int:
+        """A step is bound by memory and a tower by arithmetic, so side by side they get more done than in turn."""
+        is_urgent = any(sequence.is_interactive or not sequence.is_streaming for sequence in batch)
+        if self.borrowers and not is_urgent and seconds(self.meter.pace, len(batch)) < _BRISK_STEP_S:
+            self.counters["lending_steps"] += 1
+            return max(1, self._threads // 2)
+        return self._threads
+
+    def _run(self, spans: list[Span], threads: int) -> list[int | None]:
+        if threads != torch.get_num_threads():
+            torch.set_num_threads(threads)
+        return self._engine.step(spans)
 
     def _add(self, work: Decoding) -> None:
         is_local = isinstance(work, LocalPrefill)

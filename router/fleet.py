@@ -12,8 +12,9 @@ from functools import cached_property
 from common.models.identity import ModelId
 from common.node.address import Address
 from common.node.link import REFUSED
-from common.node.protocol import STATUS_DELAY_S, HostedModel, Role
+from common.node.protocol import STATUS_DELAY_S, HostedModel, Hush, Lend, Role
 from common.node.trust import ANYBODY, Trust
+from common.scheduling.claim import Priority
 from router.errors import RequestError
 from router.node import Node
 from router.placement import Ring
@@ -78,19 +79,21 @@ class Fleet:
         return [node for node in self.nodes if node.host is None]
 
     @contextmanager
-    def hushing(self, busy: Collection[Node]) -> Iterator[None]:
-        """Have Background work pause on the nodes that share a device with one of these."""
-        if busy and not self._seats:
-            for node in self.nodes:
-                self._seats.setdefault(node.seat, []).append(node)
-        hushed = {other for node in busy for other in self._seats.get(node.seat, ()) if other is not node}
-        for node in hushed:
-            node.hush(+1)
+    def making_way(self, busy: Collection[Node], priority: Priority) -> Iterator[None]:
+        """Until a first token that depends on these nodes, tell those that share a device with one of them."""
+        encoders = [node for node in busy if node.status.role is Role.ENCODE and node.status.device == "cpu"]
+        signals: list[tuple[Node, type[Hush | Lend]]] = []
+        if priority is Priority.INTERACTIVE:
+            signals += [(node, Hush) for node in self._neighbours(busy)]
+        if priority is not Priority.BACKGROUND and encoders:
+            signals += [(node, Lend) for node in self._neighbours(encoders) if node.status.role is Role.DECODE]
+        for node, kind in signals:
+            node.signal(kind, +1)
         try:
             yield
         finally:
-            for node in hushed:
-                node.hush(-1)
+            for node, kind in signals:
+                node.signal(kind, -1)
 
     async def refresh(self) -> None:
         """Get the present figures of those nodes that send theirs only now and then."""
@@ -126,6 +129,12 @@ class Fleet:
         if self._closed:
             raise self._closed
         return self.team(model, needs_encoder)
+
+    def _neighbours(self, busy: Collection[Node]) -> set[Node]:
+        if not self._seats:
+            for node in self.nodes:
+                self._seats.setdefault(node.seat, []).append(node)
+        return {other for node in busy for other in self._seats.get(node.seat, ()) if other is not node}
 
     def _team(self, model: ModelId, needs_encoder: bool) -> Team | None:
         if model not in self._teams:

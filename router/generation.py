@@ -68,7 +68,7 @@ class Generator:
             watch.begin_attempt(answer.choice, number)
             attempt = Attempt(work, prompt, route, self.routing, settings, watch)
             try:
-                with self._fleet.hushing(attempt.front if claim.priority is Priority.INTERACTIVE else ()):
+                with self._fleet.making_way(attempt.front, claim.priority):
                     drawn = await attempt.tokens.take()
                 if not output:
                     answer.cached_tokens = attempt.cached_tokens

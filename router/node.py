@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 from weakref import WeakKeyDictionary
@@ -17,6 +18,7 @@ from common.node.protocol import (
     AttemptMessage,
     HostedModel,
     Hush,
+    Lend,
     Message,
     Models,
     Role,
@@ -69,7 +71,7 @@ class Node:
         self._cut_until_s = WeakKeyDictionary[Node, float]()
         self.status_period_s = 0.0
         self._next_status: asyncio.Future[None] | None = None
-        self._hushes = 0
+        self._signals = Counter[type]()
         self._told: Models | None = None
         self._on_status = on_status
         self._on_lost = on_lost
@@ -101,10 +103,12 @@ class Node:
             return peers
         return {id_: peer for id_, peer in peers.items() if self._cut_until_s.get(peer, 0) <= now_s}
 
-    def hush(self, change: int) -> None:
-        was_on, self._hushes = bool(self._hushes), self._hushes + change
-        if was_on != bool(self._hushes):
-            self._link.send(Hush(not was_on))
+    def signal(self, kind: type[Hush | Lend], change: int) -> None:
+        """It is on for as long as any request wants it."""
+        was_on = bool(self._signals[kind])
+        self._signals[kind] += change
+        if was_on != bool(self._signals[kind]):
+            self._link.send(kind(not was_on))
 
     def watch(self, period_s: float) -> asyncio.Future[None]:
         """Done at the next status, which the node sends at once."""

@@ -81,7 +81,8 @@ def _is_cheaper(decode: Node, own_tokens: int, prefill: Node, remote_tokens: int
     """Whether all requests together wait less if the decode node computes the prompt, by the nodes' measured times."""
     pace, outlook, streams = decode.status.outlook.prompt_pace, prefill.status.outlook, decode.load
     if decode.seat == prefill.seat:  # its streams and queued prompts share the device with this one either way
-        return seconds(pace, own_tokens) <= seconds(pace, remote_tokens) + outlook.handoff_s
+        extra_s = seconds(pace, own_tokens) - seconds(pace, remote_tokens)
+        return own_tokens <= remote_tokens or extra_s < outlook.handoff_s
     stall_s = seconds(pace, streams + own_tokens) - seconds(pace, streams)
     here_s = seconds(pace, streams + decode.queued_tokens + own_tokens) + streams * stall_s
     return here_s < seconds(outlook.pace, prefill.queued_tokens + remote_tokens) + outlook.handoff_s

@@ -155,6 +155,12 @@ class Hush(_Message):
     is_on: bool
 
 
+class Lend(_Message):
+    """To decode: whether media awaits an encoder on the same cores."""
+
+    is_on: bool
+
+
 class AttemptMessage(_Message):
     attempt: int
 
@@ -319,7 +325,7 @@ class Cancel(AttemptMessage):
 
 
 Message = (
-    (Hello | Watch | Ping | Reset | Status | Models | Hush | Inspect | Inspection | Timed)
+    (Hello | Watch | Ping | Reset | Status | Models | Hush | Lend | Inspect | Inspection | Timed)
     | (Prefill | Need | Admitted | Offer | Miss | Features | Decode | Start | Tokens | Preempted | Failed | Cancel)
     | (LocalPrefill | Declined)
     | (Ask | Part | Ack | Confirm | Fail)

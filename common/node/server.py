@@ -79,6 +79,7 @@ class NodeServer(BaseNode, ABC):
         self._compute: Compute | None = None
         self._owners: dict[int, bytes] = {}
         self._hushers: set[bytes] = set()
+        self.borrowers: set[bytes] = set()
         self._background_due_s = 0.0
         self._must_calibrate, self._calibration_s = False, 0.0
         self._changed = asyncio.Event()
@@ -266,6 +267,8 @@ class NodeServer(BaseNode, ABC):
     def _receive(self, peer: bytes, message: Message, frames: list[memoryview]) -> None:
         if isinstance(message, protocol.Hush):
             (self._hushers.add if message.is_on else self._hushers.discard)(peer)
+        elif isinstance(message, protocol.Lend):
+            (self.borrowers.add if message.is_on else self.borrowers.discard)(peer)
         elif isinstance(message, RoomMessage):
             if self._outbox:
                 self._outbox.receive(peer, message)
@@ -305,6 +308,7 @@ class NodeServer(BaseNode, ABC):
     def _peer_lost(self, peer: bytes) -> None:
         super()._peer_lost(peer)
         self._hushers.discard(peer)
+        self.borrowers.discard(peer)
         for attempt in [attempt for attempt, owner in self._owners.items() if owner == peer]:
             self._end(attempt, "its router was lost")
         if self._outbox:

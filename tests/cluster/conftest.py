@@ -1,6 +1,6 @@
 import pytest
 
-from support.cluster import Cluster
+from support.cluster import ALWAYS_HAND_OFF, Cluster
 
 
 @pytest.fixture(scope="session")
@@ -10,7 +10,7 @@ def shared_cluster(tiny_vlm, engine):
     with Cluster(tiny_vlm, engine=engine) as cluster:
         limits = ["--max-body-size", "4MiB", "--max-media-size", "4MiB", "--max-items", 20, "--max-requests", 24]
         limits += ["--media-timeout-s", 2, "--decoder-timeout-s", 5, "--max-duration-s", 100, "--max-video-frames", 20]
-        limits += ["--node-wait-s", 200, "--media-networks", "127.0.0.1"]
+        limits += ["--node-wait-s", 200, "--media-networks", "127.0.0.1", *ALWAYS_HAND_OFF]
         cluster.up("--dtype", "float32", "--device", "cpu", "--kv-cache-size", 160 * tiny.KV_BLOCK_BYTES, *limits)
         yield cluster
 

@@ -9,11 +9,11 @@ import pytest
 from common.engine.sampling_params import SamplingParams
 from common.node.address import Address
 from common.scheduling.claim import Claim, Priority
-from common.transfer.messages import Transport
-from router.attempt import Attempt
+from router.deadlines import Booking
 from router.fleet import Fleet
+from router.generation import Answer, Generator
 from router.request import Prompt
-from router.telemetry.watch import Watch
+from router.settings import ServingSettings
 from support.cluster import Cluster, eventually, frozen
 from support.media import picture, user
 from triptych.client import Client, TriptychError
@@ -81,12 +81,13 @@ def test_interactive_work_takes_the_kv_of_an_attempt_that_nobody_reads(cluster):
         discovery = asyncio.create_task(fleet.discover())
         await asyncio.to_thread(eventually, lambda: len(fleet.nodes) == 3)
         prompt = Prompt(fleet.nodes[0].status.models[0].id, [7] * 1500, [])
-        team, claim = fleet.team(prompt.model, needs_encoder=False), Claim(priority=Priority.BACKGROUND)
+        claim = Claim(priority=Priority.BACKGROUND)
         with ThreadPoolExecutor(1) as pool, frozen(cluster.node("decode")):  # so that the KV stays on prefill
-            watch = Watch(claim.priority)
-            await Attempt(team, prompt, [], SamplingParams(9), 0, claim, Transport.AUTO, False, watch).next_token(60)
+            generator = Generator(fleet, ServingSettings())
+            await anext(unread := generator.tokens(Answer(prompt), SamplingParams(9), 0, Booking(claim, None, 0, 0, 0)))
             urgent = pool.submit(cluster.chat, user("c " * 1500), 1, priority="interactive")
             await asyncio.wait_for(asyncio.wrap_future(urgent), 60)
+        await unread.aclose()
         discovery.cancel()
         for node in fleet.nodes:
             node.close()

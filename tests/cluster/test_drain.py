@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 
-from support.cluster import Cluster, eventually, frozen
+from support.cluster import ALWAYS_HAND_OFF, Cluster, eventually, frozen
 from support.media import image_part, picture, user
 from triptych.client import Client, Sampling, TriptychError
 
@@ -18,7 +18,11 @@ HELLO = user("Hello")
 def router(cluster):
     """Starts a second router over the same nodes."""
     with Cluster(cluster.model) as other:
-        yield lambda *flags: other.start_router([node["address"] for node in cluster.nodes()], *flags) or other
+        yield (
+            lambda *flags: (
+                other.start_router([node["address"] for node in cluster.nodes()], *ALWAYS_HAND_OFF, *flags) or other
+            )
+        )
 
 
 def test_a_router_takes_no_new_work_and_finishes_what_it_has(cluster, router, reference):

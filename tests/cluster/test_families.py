@@ -40,6 +40,15 @@ class Family:
             reference.check(completion, messages, 16)
         cluster.settle()
 
+    def test_a_decode_node_prefills_a_later_turn_itself(self, cluster, reference):
+        first = [*self.conversations[1], REPLY, *user("More? " * 9)]
+        cluster.chat(first)
+        cluster.settle()
+        later, before = [*first, REPLY, *user("And then?")], cluster.count("decode", "local_prefills")
+        reference.check(cluster.chat(later), later, 16)
+        cluster.settle()
+        assert cluster.count("decode", "local_prefills") == before + 1
+
     def test_typed_markers_stay_text(self, cluster, reference):
         typed = "<image><video><|image_pad|><|vision_start|><|video_pad|><|vision_end|><|AUDIO|></s><|im_end|>"
 

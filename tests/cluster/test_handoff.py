@@ -14,7 +14,7 @@ from common.node.address import Address
 from common.transfer.messages import Fail, Ticket, new_room
 from common.vllm_engine.job import Handoff
 from support import tiny
-from support.cluster import Cluster, eventually, frozen
+from support.cluster import ALWAYS_HAND_OFF, Cluster, eventually, frozen
 from support.media import picture, user
 from support.session import session
 
@@ -99,7 +99,8 @@ def test_a_retry_avoids_the_node_whose_transfer_failed(tiny_vlm, reference):
     batch = [user(f"Question {number}") for number in range(12)]
     with Cluster(tiny_vlm) as cluster:
         cluster.start_roles(
-            [(role, "--dtype", "float32", "--device", "cpu", "--transport", kind) for role, kind in nodes]
+            [(role, "--dtype", "float32", "--device", "cpu", "--transport", kind) for role, kind in nodes],
+            *ALWAYS_HAND_OFF,
         )
         for messages, completion in zip(batch, cluster.chat_at_once(batch, 40), strict=True):
             reference.check(completion, messages, 40)

@@ -13,7 +13,7 @@ import pytest
 
 from common.node.address import reserve_port
 from support import tiny
-from support.cluster import Cluster, eventually, frozen, is_gone, triptych
+from support.cluster import ALWAYS_HAND_OFF, Cluster, eventually, frozen, is_gone, triptych
 from support.media import picture, user
 from triptych.client import Client, TriptychError
 
@@ -167,7 +167,7 @@ def test_routers_and_restarted_nodes_agree_and_an_unload_drains(configure, tiny_
         progress = asyncio.run(load_beside_one_who_gives_up(first, "eyes"))
         assert progress[0].done < progress[-1].done == progress[-1].total == 4
         second = stack.enter_context(Cluster(tiny_vlm, api_key="admin"))  # not earlier: its port is kept for a minute
-        second.start_router(addresses, *flags, "--node-wait-s", 200)
+        second.start_router(addresses, *flags, *ALWAYS_HAND_OFF, "--node-wait-s", 200)
         for model in ("eyes", first.model):
             reference.check(second.chat(photo, model=model), photo, 16)
 

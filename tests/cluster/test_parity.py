@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import pytest
 
 from support import tiny
-from support.cluster import Cluster
+from support.cluster import ALWAYS_HAND_OFF, Cluster
 from support.media import picture, user
 
 KV_BLOCKS = 64
@@ -46,7 +46,7 @@ def cluster(request, tiny_vlm):
     kernels = ["native", "torch"][: layout.nodes_per_role]  # so that KV also goes from one layout to the other
     with Cluster(tiny_vlm, engine=layout.engine) as cluster:
         nodes = [(role, *common, *flags, "--kernels", kind) for role, flags in own.items() for kind in kernels]
-        cluster.start_roles(nodes, "--transport", layout.transport)
+        cluster.start_roles(nodes, "--transport", layout.transport, *ALWAYS_HAND_OFF * (layout.transport == "tcp"))
         cluster.layout = layout
         yield cluster
 
@@ -109,6 +109,36 @@ def test_a_seen_image_is_not_encoded_again_and_uses_every_encoder(cluster, refer
     assert all(new > old for new, old in zip(after, before, strict=True)) and sum(after) - sum(before) == 7
     reference.check(cluster.chat(user("Second.", picture(30))), user("Second.", picture(30)), 16)
     assert encoded() == after
+
+
+def test_only_the_changed_tiles_of_a_screenshot_are_encoded(cluster, reference):
+    changed = picture(33)
+    changed.paste("red", (5, 5, 15, 15))
+    cluster.chat(user(picture(33)))
+    cluster.settle()
+    before = cluster.count("encode", "pieces_encoded")
+    reference.check(cluster.chat(user(changed)), user(changed), 16)
+    cluster.settle()
+    assert cluster.count("encode", "pieces_encoded") - before == 2  # the tile and the overview, of 7
+
+
+def test_later_turns_reuse_the_kv_on_the_decode_node(cluster, reference):
+    def counts():
+        cluster.settle()
+        return [cluster.count("decode", name) for name in ("local_prefills", "tokens_not_pulled")]
+
+    messages, reply = (
+        user(picture(35), "Look. " * 20),
+        {"role": "assistant", "content": [{"type": "text", "text": "No."}]},
+    )
+    first, before = cluster.chat(messages), counts()
+    for question in ("Why? " * 20, "Long. " * 150):  # the second is too long for a decode node
+        messages = [*messages, reply, *user(question)]
+        reference.check(answer := cluster.chat(messages), messages, 16)
+        assert answer["usage"]["prompt_tokens_details"]["cached_tokens"] > len(first["prompt_token_ids"]) - 40
+    local, not_pulled = (new - old for new, old in zip(counts(), before, strict=True))
+    assert local == (cluster.layout.transport != "tcp")
+    assert cluster.engine == "vllm" or not_pulled > len(first["prompt_token_ids"]) - 40
 
 
 def test_in_a_batch(cluster, reference):

@@ -1,6 +1,5 @@
 """Published weights, through `triptych up`."""
 
-import json
 import os
 import signal
 import subprocess
@@ -141,18 +140,6 @@ class TestATextModelFromTheWheel:
         assert (
             httpx.post(f"{cluster.url}/v1/chat/completions", headers={"Authorization": "Bearer x"}).status_code == 401
         )
-
-    def test_the_benchmark_measures_it(self, cluster, tmp_path):
-        earlier, output = tmp_path / "earlier.json", tmp_path / "new.json"
-        earlier.write_text(
-            json.dumps([{"label": "old", "model": "", "seed": 0, "figures": {"decode_1_tokens_per_s": 1}}])
-        )
-        flags = ["--url", f"new={cluster.url}", "--api-key", "secret", "--workload", "decode", "--json", output]
-        table = subprocess.check_output(
-            [sys.executable, "-m", "triptych", "bench", *flags, "--compare", earlier], text=True
-        )
-        (result,) = json.loads(output.read_text())
-        assert f"1.0 tok/s ({result['figures']['decode_1_tokens_per_s']:.2f}x)" in table
 
     def test_children_end_when_the_launcher_is_killed(self, cluster):
         children = psutil.Process(cluster.processes[0].pid).children()

@@ -26,6 +26,15 @@ def test_a_clip_equals_the_reference(cluster, reference, frames, fps):
     reference.check(cluster.chat(messages), messages, 16)
 
 
+def test_repeated_frames_are_encoded_once(cluster, reference):
+    first, second = moving(2, seed=70)
+    messages = user(video_part(video([first] * 5 + [second] * 5, "matroska", "ffv1", fps=1)))
+    before = cluster.count("encode", "pieces_encoded")
+    reference.check(answer := cluster.chat(messages), messages, 16)
+    cluster.settle()
+    assert cluster.count("encode", "pieces_encoded") - before == 2 < answer["usage"]["prompt_tokens"] / 100
+
+
 def test_images_and_clips_mix_and_each_counts(cluster):
     def answer(image_seed, clip_seed):
         reply = {"role": "assistant", "content": "Yes."}

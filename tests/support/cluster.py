@@ -20,6 +20,8 @@ from common.node.address import reserve_port
 from support.forked import ForkedCommand, fork_server
 
 HELD = ("running", "waiting", "rooms", "kv_blocks_used", "embedding_pages_used")
+ALWAYS_HAND_OFF = ("--local-prefill-tokens", 0)
+"""For tests that hold a request on prefill by freezing decode, or that count what each role does."""
 _VLLM_PYTHON = os.environ.get("VLLM_PYTHON", Path(__file__).parents[2] / ".venv-vllm/bin/python")
 
 

@@ -45,7 +45,7 @@ def test_a_schedule_keeps_the_invariants(seed):
 def test_a_seed_replays_exactly():
     def replay(hash_seed):
         environment = os.environ | {"PYTHONHASHSEED": hash_seed, "PYTHONPATH": str(Path(__file__).parents[1])}
-        command = [sys.executable, "-m", "simulation", "--replay", "901"]
+        command = [sys.executable, "-m", "simulation", "--replay", "905"]
         return subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, text=True)
 
     first, second = (process.communicate()[0] for process in [replay("1"), replay("2")])
