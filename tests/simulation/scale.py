@@ -52,7 +52,6 @@ async def measure(world, census, rate, duration_s):
     times_s = await asyncio.gather(*(request(world, rng, number, number / rate) for number in range(count)))
     busy, elapsed_s = census.take(), world.loop.time() - started_s
     work = sum(n for (side, kind), n in busy.items() if side == "router" and kind not in ("Ping", "Status", "Tokens"))
-    served = [world.processes[name].server.counters["handoffs"] for name in world.nodes if name.startswith("prefill")]
     dials = sum(world.network.dialled.values()) - nodes * routers
     return {
         "Heartbeats to a router, per second": f"{idle['router', 'Ping'] / _IDLE_S / routers:,.0f}",
@@ -61,7 +60,6 @@ async def measure(world, census, rate, duration_s):
         "Tokens in a message": f"{count * _TOKENS / busy['router', 'Tokens']:.1f}",
         "New connections between nodes, per request": f"{dials / count:.2f}",
         "Open ones at the end": f"{len(world.network.connections) - nodes * routers:,}",
-        "Busiest prefill node, times the mean": f"{max(served) / mean(served):.2f}",
         "Mean duration of a request": f"{mean(times_s):.3f} s",
     }
 
