@@ -6,7 +6,8 @@ BIN := .venv/bin
 # The installs compile nothing, so Python must be allowed to cache the few modules that it imports.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run test test-slow test-vllm test-gpu test-k8s simulate chaos lint simulate-scale bench-router bench-intake bench-handoff bench-gpu
+.PHONY: run test test-slow test-vllm test-gpu test-k8s simulate chaos lint simulate-scale
+.PHONY: bench-vllm bench-compute bench-agreement bench-router bench-intake bench-handoff bench-gpu
 
 run: .venv/.installed-bench
 	$(BIN)/triptych up $(ARGS)
@@ -40,6 +41,15 @@ lint: .venv/.installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+bench-vllm: .venv/.installed-dev .venv-vllm/.installed
+	$(BIN)/python benchmarks/versus.py $(ARGS)
+
+bench-compute: .venv/.installed-dev
+	$(BIN)/python benchmarks/compute.py $(ARGS)
+
+bench-agreement: .venv/.installed-dev
+	$(BIN)/python benchmarks/agreement.py $(ARGS)
 
 bench-router: .venv/.installed-dev
 	$(BIN)/python benchmarks/router_alone.py $(ARGS)

@@ -88,7 +88,9 @@ class DecodeServer(NodeServer):
         self._admit()
         for sequence in self._scheduler.evict():
             self.preempt(sequence.attempt)
-        batch, preempted = self._scheduler.plan(self.least_priority, tokens_beside_streams(self.prompt_meter.pace))
+        batch, preempted = self._scheduler.plan(
+            self.courtesy.least_priority, tokens_beside_streams(self.prompt_meter.pace)
+        )
         for sequence in preempted:
             del self._requests[sequence.attempt]
             self.preempt(sequence.attempt)
@@ -141,7 +143,7 @@ class DecodeServer(NodeServer):
     def _threads_for(self, batch: list[Sequence]) -> int:
         """A step is bound by memory and a tower by arithmetic, so side by side they get more done than in turn."""
         is_urgent = any(sequence.is_interactive or not sequence.is_streaming for sequence in batch)
-        if self.borrowers and not is_urgent and seconds(self.meter.pace, len(batch)) < _BRISK_STEP_S:
+        if self.courtesy.should_lend and not is_urgent and seconds(self.meter.pace, len(batch)) < _BRISK_STEP_S:
             self.counters["lending_steps"] += 1
             return max(1, self._threads // 2)
         return self._threads

@@ -55,7 +55,7 @@ class EncodeServer(NodeServer):
 
     async def step(self) -> bool:
         self._request_features()
-        batch = self._scheduler.plan(self.least_priority)
+        batch = self._scheduler.plan(self.courtesy.least_priority)
         if not batch:
             return False
         jobs = [Job(piece.features, piece.rows, piece.pages) for piece in batch if piece.features]

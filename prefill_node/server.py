@@ -91,7 +91,7 @@ class PrefillServer(NodeServer):
         self._admit()
         for prompt in self._scheduler.evict():
             self.preempt(prompt.attempt)
-        chunks, started_s = self._scheduler.plan(self.least_priority), time.monotonic()
+        chunks, started_s = self._scheduler.plan(self.courtesy.least_priority), time.monotonic()
         if not chunks:
             return False
         try:

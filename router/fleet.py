@@ -1,23 +1,20 @@
-"""The nodes that this router can reach, and which of them can serve a model together."""
+"""Finds the nodes that this router can reach, and keeps track of them."""
 
 import asyncio
 import logging
 import socket
-from collections import Counter
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
-from functools import cached_property
 
 from common.models.identity import ModelId
 from common.node.address import Address
 from common.node.link import REFUSED
-from common.node.protocol import STATUS_DELAY_S, HostedModel, Hush, Lend, Role
+from common.node.protocol import STATUS_DELAY_S, Hush, Lend, Role
 from common.node.trust import ANYBODY, Trust
 from common.scheduling.claim import Priority
 from router.errors import RequestError
 from router.node import Node
-from router.placement import Ring
+from router.teams import Serving, Team, describe_kinds, form_teams
 
 log = logging.getLogger(__name__)
 
@@ -27,31 +24,6 @@ _MAX_NAMED = 5
 _EAGER_NODES = 16  # a larger fleet shares the rate of statuses that these would send
 _REFRESH_S = 0.1
 _ROLES = {False: [Role.PREFILL, Role.DECODE], True: list(Role)}  # by whether an encoder is needed
-
-
-@dataclass(frozen=True)
-class Team:
-    """Ready nodes, by role and id, that have the same weights in the same dtype, and the same engine and KV format."""
-
-    nodes: dict[Role, dict[str, Node]]
-    max_tokens: int
-
-    @cached_property
-    def rings(self) -> dict[Role, Ring]:
-        return {role: Ring(nodes) for role, nodes in self.nodes.items()}
-
-    @cached_property
-    def decode_kv_tokens(self) -> int:
-        return min(node.status.outlook.kv_tokens for node in self.nodes[Role.DECODE].values())
-
-    def least_suspect(self, suspicions: Counter[str]) -> "Team":
-        """Of each role, the nodes that took part in the fewest of a request's failed transfers."""
-
-        def best(nodes: dict[str, Node]) -> dict[str, Node]:
-            fewest = min((suspicions[id_] for id_ in nodes), default=0)
-            return {id_: node for id_, node in nodes.items() if suspicions[id_] == fewest}
-
-        return Team({role: best(nodes) for role, nodes in self.nodes.items()}, self.max_tokens) if suspicions else self
 
 
 class Fleet:
@@ -138,41 +110,21 @@ class Fleet:
 
     def _team(self, model: ModelId, needs_encoder: bool) -> Team | None:
         if model not in self._teams:
-            self._teams[model] = self._form_teams(model)
+            self._teams[model] = form_teams(self._serving(model))
         for team in self._teams[model]:
             if all(map(team.nodes.get, _ROLES[needs_encoder])):
                 return team
         return None
 
-    def _serving(self, model: ModelId) -> list[tuple[Node, HostedModel]]:
+    def _serving(self, model: ModelId) -> Serving:
         open_nodes = (node for node in self.nodes if node.is_wanted and not node.is_draining)
         return [(node, hosted) for node in open_nodes if (hosted := node.hosted(model))]
-
-    def _form_teams(self, model: ModelId) -> list[Team]:
-        serving = self._serving(model)
-        encoders = [(node, hosted) for node, hosted in serving if node.status.role is Role.ENCODE]
-        groups: dict[str, list[tuple[Node, HostedModel]]] = {}
-        for node, hosted in serving:
-            if node.status.role is not Role.ENCODE:
-                groups.setdefault(_kind(node, hosted), []).append((node, hosted))
-        for members in groups.values():
-            variant = members[0][1].variant
-            members += [(node, hosted) for node, hosted in encoders if hosted.variant == variant]
-        if len(groups) > 1 or len({hosted.variant for _, hosted in serving}) > 1:
-            log.warning("only the largest set of alike nodes gets work: %s", _kinds(serving))
-        return [
-            Team(
-                {role: {n.status.id: n for n, _ in members if n.status.role is role} for role in Role},
-                min(hosted.max_tokens for _, hosted in members if hosted.max_tokens),
-            )
-            for members in sorted(groups.values(), key=len, reverse=True)
-        ]
 
     def _explain(self, model: ModelId, roles: list[Role]) -> str:
         serving = self._serving(model)
         missing = [role for role in roles if not any(node.status.role is role for node, _ in serving)]
         if not missing:
-            return f"the nodes differ in dtype, weights, engine or KV format: {_kinds(serving)}"
+            return f"the nodes differ in dtype, weights, engine or KV format: {describe_kinds(serving)}"
         hosts = [host for host in self.hosts if host.status.role in missing]
         others = [f"; {host} {_excuse(host, model)}" for host in hosts]
         others += [f"; {address} {REFUSED}" for address in sorted(self._refusing)]
@@ -268,11 +220,3 @@ def _excuse(host: Node, model: ModelId) -> str:
         if guest.model == model and not host.is_draining:
             return f"cannot run it: {guest.error}" if guest.error else "is starting it"
     return f"serves {status.models[0].id}" if status.state == "ready" else f"is {status.state}"
-
-
-def _kind(node: Node, hosted: HostedModel) -> str:
-    return " ".join(filter(None, (hosted.variant, node.status.engine, hosted.kv_format)))
-
-
-def _kinds(serving: list[tuple[Node, HostedModel]]) -> str:
-    return "; ".join(f"{node} has {_kind(node, hosted)}" for node, hosted in serving)

@@ -10,8 +10,8 @@ from common.node.protocol import Role
 from common.scheduling.claim import Priority
 from router.deadlines import Booking, objection
 from router.errors import RequestError
-from router.fleet import Team
 from router.forecast import Situation, Stage
+from router.teams import Team
 
 _REPORTED_AFTER_S = 0.06
 _USUAL_LENGTH, _LENGTHS_KEPT, _LENGTHS_TRUSTED = 256, 200, 20

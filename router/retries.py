@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 from common.node.protocol import Role
 from router.errors import RequestError
-from router.fleet import Team
 from router.node import Node
+from router.teams import Team
 
 _PROGRESS_TOKENS = 8  # prefill gives one even to a request that crashes decode
 _MAX_IN_A_ROW, _MAX_IN_ALL = 6, 20

@@ -10,10 +10,10 @@ from blake3 import blake3
 from common.engine.prefix import reusable_blocks
 from common.node.protocol import Role
 from common.scheduling.pace import seconds
-from router.fleet import Team
 from router.node import Node
 from router.placement import Ring, place_pieces, place_prompt, place_sequence
 from router.request import Prompt
+from router.teams import Team
 from router.whereabouts import Whereabouts, prefix_keys
 
 _AFFINITY_TOKENS = 64

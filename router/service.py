@@ -18,13 +18,14 @@ from router.clients.limits import Permit
 from router.deadlines import Booking
 from router.drain import Drain
 from router.errors import RequestError, too_long
-from router.fleet import Fleet, Team
+from router.fleet import Fleet
 from router.generation import Answer, Generator
 from router.models.catalog import Catalog
 from router.models.loader import Loader
 from router.request import ChatRequest, Prompt, SpeechRequest, Terms
 from router.settings import ServingSettings
 from router.speech_model import SpeechModel
+from router.teams import Team
 from router.telemetry.record import current_record
 from router.telemetry.scrape import scrape
 from router.telemetry.traces import Traces

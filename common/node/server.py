@@ -29,6 +29,7 @@ from common.models.weights import Weights
 from common.node import protocol
 from common.node.address import Address
 from common.node.base import BaseNode
+from common.node.courtesy import Courtesy
 from common.node.fit import check_fit, giving_way
 from common.node.journal import Journal
 from common.node.process import GUEST_VARIABLE
@@ -36,7 +37,6 @@ from common.node.protocol import AttemptMessage, Emitted, FailureKind, HostedMod
 from common.node.settings import NodeSettings
 from common.scheduling.claim import Priority
 from common.scheduling.pace import PaceMeter
-from common.scheduling.turns import PATIENCE
 from common.transfer.inbox import Destination, Inbox
 from common.transfer.messages import Fail, RoomMessage, Ticket
 from common.transfer.outbox import Delivery, Outbox
@@ -73,14 +73,12 @@ class NodeServer(BaseNode, ABC):
         self.prompt_meter = PaceMeter()
         """Of a decode node's steps that have prompt tokens in them."""
         self._handoff_s = 0.0
+        self.courtesy = Courtesy()
         self.journal = Journal(self.role, self.metrics, self.reply)
         self._outbox: Outbox | None = None
         self._model: HostedModel | None = None
         self._compute: Compute | None = None
         self._owners: dict[int, bytes] = {}
-        self._hushers: set[bytes] = set()
-        self.borrowers: set[bytes] = set()
-        self._background_due_s = 0.0
         self._must_calibrate, self._calibration_s = False, 0.0
         self._changed = asyncio.Event()
         self._thread = ThreadPoolExecutor(1, "compute", prepare_compute_thread, (settings.threads, settings.nice))
@@ -125,24 +123,17 @@ class NodeServer(BaseNode, ABC):
             if self._must_calibrate:
                 await self._calibrate_again()
             self._publisher.publish_soon()
-            was_hushed = self.least_priority is not Priority.BACKGROUND
+            was_hushed = self.courtesy.least_priority is not Priority.BACKGROUND
             self.metrics.step_began_s = time.monotonic()
             has_worked, self.metrics.step_began_s = await self.step(), None
             if not has_worked:
                 await self._idle(was_hushed)
 
-    @property
-    def least_priority(self) -> Priority:
-        """While the node is hushed, Background steps get a small share of its time."""
-        is_hushed = self._hushers and time.monotonic() < self._background_due_s
-        return Priority.NORMAL if is_hushed else Priority.BACKGROUND
-
     def note_step(self, size: int, started_s: float, priority: Priority, has_prompts: bool = False) -> None:
-        now_s = time.monotonic()
-        (self.prompt_meter if has_prompts else self.meter).record(size, now_s - started_s)
-        self.metrics.step.observe(now_s - started_s)
-        if priority is Priority.BACKGROUND:
-            self._background_due_s = now_s + PATIENCE[priority] * (now_s - started_s)
+        elapsed_s = time.monotonic() - started_s
+        (self.prompt_meter if has_prompts else self.meter).record(size, elapsed_s)
+        self.metrics.step.observe(elapsed_s)
+        self.courtesy.note_step(priority, elapsed_s)
 
     async def _load(self, guest: ModelId | None) -> None:
         settings = self._settings
@@ -186,7 +177,7 @@ class NodeServer(BaseNode, ABC):
         loop = asyncio.get_running_loop()
         timers = [loop.call_later(_RESTED_AFTER_S, self._rest)]
         if was_hushed:
-            timers.append(loop.call_later(self._background_due_s - time.monotonic(), self._changed.set))
+            timers.append(loop.call_later(self.courtesy.background_due_s - time.monotonic(), self._changed.set))
         await self._changed.wait()
         for timer in timers:
             timer.cancel()
@@ -265,10 +256,8 @@ class NodeServer(BaseNode, ABC):
         owner.hold(pages)
 
     def _receive(self, peer: bytes, message: Message, frames: list[memoryview]) -> None:
-        if isinstance(message, protocol.Hush):
-            (self._hushers.add if message.is_on else self._hushers.discard)(peer)
-        elif isinstance(message, protocol.Lend):
-            (self.borrowers.add if message.is_on else self.borrowers.discard)(peer)
+        if isinstance(message, protocol.Hush | protocol.Lend):
+            self.courtesy.receive(peer, message)
         elif isinstance(message, RoomMessage):
             if self._outbox:
                 self._outbox.receive(peer, message)
@@ -307,8 +296,7 @@ class NodeServer(BaseNode, ABC):
 
     def _peer_lost(self, peer: bytes) -> None:
         super()._peer_lost(peer)
-        self._hushers.discard(peer)
-        self.borrowers.discard(peer)
+        self.courtesy.peer_lost(peer)
         for attempt in [attempt for attempt, owner in self._owners.items() if owner == peer]:
             self._end(attempt, "its router was lost")
         if self._outbox:

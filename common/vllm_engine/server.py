@@ -105,7 +105,7 @@ class VllmServer(NodeServer):
         commands, self._commands = self._commands, []
         after, self._after_commands = self._after_commands, []
 
-        least, started_s = self.least_priority, time.monotonic()
+        least, started_s = self.courtesy.least_priority, time.monotonic()
         beside_tokens = tokens_beside_streams(self.prompt_meter.pace)
 
         def run() -> Report:

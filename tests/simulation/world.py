@@ -104,7 +104,7 @@ class World(logging.Handler):
             server = self.processes[name].server
             load = server._status().load
             held = load.running, load.waiting, load.rooms, load.kv_blocks_used, load.embedding_pages_used
-            if any(held) or server._owners or server._hushers or server.borrowers:
+            if any(held) or server._owners or any(server.courtesy._askers.values()):
                 found.append(f"{name} still holds {load}")
         for name in self.routers:
             nodes = [node for node in self.processes[name].fleet.nodes if node.status.state == "ready"]

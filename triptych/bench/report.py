@@ -6,7 +6,7 @@ from rich.text import Text
 
 from triptych.bench.goodput import Point
 
-_ROWS = {  # figure: title, format, whether more is better
+ROWS = {  # figure: title, format, whether more is better
     "cold_image_ttft_s": ("Cold image TTFT", "{:.3g} s", False),
     "seen_image_ttft_s": ("Seen image TTFT", "{:.3g} s", False),
     "follow_up_ttft_s": ("Follow-up TTFT", "{:.3g} s", False),
@@ -43,19 +43,22 @@ class Result(msgspec.Struct):
     sweep: list[Point] = []
 
 
+def times_better(figure: str, ours: float | None, theirs: float | None) -> float | None:
+    return None if not ours or not theirs else ours / theirs if ROWS[figure][2] else theirs / ours
+
+
 def table(results: list[Result]) -> Table:
     """One column per result. Beside each other's figure stands how many times better the first is."""
     caption = Text(f"In brackets: how many times better {results[0].label} is") if len(results) > 1 else None
     out = Table("Figure", caption=caption)
     for result in results:
         out.add_column(Text(result.label), justify="right")
-    for name, (title, template, more_is_better) in _ROWS.items():
+    for name, (title, template, _) in ROWS.items():
         values = [result.figures.get(name) for result in results]
         cells = ["-" if value is None else template.format(value) for value in values]
-        first = values[0]
         for i, other in enumerate(values[1:], start=1):
-            if first and other:
-                cells[i] += f" ({first / other if more_is_better else other / first:.2f}x)"
+            if ratio := times_better(name, values[0], other):
+                cells[i] += f" ({ratio:.2f}x)"
         if any(value is not None for value in values):
             out.add_row(title, *cells)
     return out
