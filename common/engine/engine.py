@@ -4,6 +4,7 @@ import math
 import time
 from functools import partial
 
+import numpy as np
 import torch
 
 from common.engine.blocks import BLOCK_TOKENS, blocks_for
@@ -105,5 +106,9 @@ def choose_tokens(logits: torch.Tensor, spans: list[Span]) -> torch.Tensor:
     """-1 where the logits are not finite."""
     if len(logits):
         score(logits, [(span.sampler, span.tokens) for span in spans if span.sampler])
+    if logits.is_cpu:  # NumPy's argmax is vectorised, and torch's is not
+        scores = logits.numpy()
+        places = scores.argmax(1)
+        return torch.from_numpy(np.where(np.isfinite(scores[np.arange(len(scores)), places]), places, -1))
     best, chosen = logits.max(dim=1)
     return chosen.masked_fill_(~best.isfinite(), -1)

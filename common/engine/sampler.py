@@ -7,15 +7,21 @@ here waits for the device.
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
+import numpy as np
 import torch
 from blake3 import blake3
+from numpy.typing import NDArray
 
 from common.engine.grammar import Constraint, Grammars
 from common.engine.sampling_params import Logprobs, SamplingParams
 from common.transfer.device import upload
 
 _NUCLEUS_GUESS = 1024
+
+_Entries = tuple[NDArray[np.int64], NDArray[np.float32]]
+"""Tokens, and a value for each."""
 
 
 @dataclass(frozen=True)
@@ -28,16 +34,22 @@ class Sampler:
     def of(cls, params: SamplingParams, prompt_tokens: int, grammars: Grammars) -> "Sampler":
         return cls(params, prompt_tokens, grammars.constraint(params.grammar, params.stop_token_ids))
 
-    def shifts(self, tokens: list[int]) -> dict[int, float]:
+    def shifts(self, tokens: list[int]) -> _Entries:
         """What is added to the logits of single tokens."""
-        params = self.params
+        params, is_first = self.params, len(tokens) == self.prompt_tokens
+        if not (is_first or params.presence_penalty or params.frequency_penalty):
+            return self._bias
         shifts = dict(params.logit_bias)
         if params.presence_penalty or params.frequency_penalty:
             for token, count in Counter(tokens[self.prompt_tokens :]).items():
                 shifts[token] = shifts.get(token, 0) - params.presence_penalty - count * params.frequency_penalty
-        if len(tokens) == self.prompt_tokens:
+        if is_first:
             shifts |= dict.fromkeys(params.banned_first_tokens, -torch.inf)
-        return shifts
+        return _entries(shifts)
+
+    @cached_property
+    def _bias(self) -> _Entries:
+        return _entries(self.params.logit_bias)
 
     def seed(self, tokens: list[int]) -> int:
         return int.from_bytes(blake3(f"{self.params.seed}:{len(tokens) - self.prompt_tokens}".encode()).digest(8))
@@ -49,15 +61,15 @@ Due = Sequence[tuple[Sampler, list[int]]]
 def score(logits: torch.Tensor, due: Due) -> None:
     """Turn contiguous float32 logits, in place, into scores whose largest in each row marks its next token."""
     _penalize_repeats(logits, due)
-    places, shifts = _sparse([sampler.shifts(tokens) for sampler, tokens in due], logits)
+    places, shifts = _sparse({row: sampler.shifts(tokens) for row, (sampler, tokens) in enumerate(due)}, logits)
     if len(places):
-        logits.view(-1)[places] += shifts
-    for row, (sampler, tokens) in zip(logits, due, strict=True):
+        logits.view(-1).index_add_(0, places, shifts)
+    for number, (sampler, tokens) in enumerate(due):
         if sampler.constraint:
-            mask = bytearray(sampler.constraint.allowed(tokens[sampler.prompt_tokens :]))
+            row, mask = logits[number], bytearray(sampler.constraint.allowed(tokens[sampler.prompt_tokens :]))
             row.masked_fill_(upload(torch.frombuffer(mask, dtype=torch.uint8)[: len(row)], row.device) == 0, -torch.inf)
         if sampler.params.allowed_tokens:
-            allowed = _on(logits, sampler.params.allowed_tokens, torch.long)
+            row, allowed = logits[number], _on(logits, sampler.params.allowed_tokens, torch.long)
             kept = row[allowed]
             row.fill_(-torch.inf)[allowed] = kept
     drawn = [row for row, (sampler, _) in enumerate(due) if not sampler.params.is_greedy]
@@ -89,9 +101,9 @@ class Odds:
 
 
 def _penalize_repeats(logits: torch.Tensor, due: Due) -> None:
-    penalties = [(sampler.params.repetition_penalty, tokens) for sampler, tokens in due]
-    places, factors = _sparse([dict.fromkeys(tokens, f) if f != 1 else {} for f, tokens in penalties], logits)
-    if len(places):
+    penalties = enumerate((sampler.params.repetition_penalty, tokens) for sampler, tokens in due)
+    if rows := {row: _entries(dict.fromkeys(tokens, factor)) for row, (factor, tokens) in penalties if factor != 1}:
+        places, factors = _sparse(rows, logits)
         old = logits.view(-1)[places]
         logits.view(-1)[places] = torch.where(old > 0, old / factors, old * factors)
 
@@ -130,11 +142,17 @@ def _floors(logits: torch.Tensor, params: list[SamplingParams]) -> torch.Tensor:
     return torch.where(top_p < 1, torch.maximum(nucleus, kth), kth)
 
 
-def _sparse(rows: list[dict[int, float]], logits: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+def _entries(values: dict[int, float]) -> _Entries:
+    return np.fromiter(values, np.int64, len(values)), np.fromiter(values.values(), np.float32, len(values))
+
+
+def _sparse(rows: dict[int, _Entries], logits: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     """Places in the flattened logits, and their values."""
-    places = [number * logits.shape[1] + token for number, row in enumerate(rows) for token in row]
-    values = [value for row in rows for value in row.values()]
-    return (_on(logits, places, torch.long), _on(logits, values)) if places else (logits[:0], logits[:0])
+    places = [tokens + row * logits.shape[1] for row, (tokens, _) in rows.items() if len(tokens)]
+    if not places:
+        return logits[:0], logits[:0]
+    values = np.concatenate([values for _, values in rows.values()])
+    return upload(torch.from_numpy(np.concatenate(places)), logits.device), upload(torch.from_numpy(values), logits.device)
 
 
 def _on(like: torch.Tensor, values: Sequence[float], dtype: torch.dtype = torch.float32) -> torch.Tensor:
