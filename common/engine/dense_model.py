@@ -35,10 +35,10 @@ class DenseModel:
                 first, by_level = end - (span.end - position), rows.view(len(rows), 1 + levels, -1).transpose(0, 1)
                 x[first : first + len(rows)] = by_level[0]
                 deepstack[:, first : first + len(rows)] = by_level[1:]
-        picks = [end - 1 for span, end in zip(spans, ends, strict=True) if span.sampler]
         rotations = self._rotary(upload(span_positions(spans), kv.device))
         if isinstance(self._decoder, NativeDecoder):
-            return self._decoder(x, rotations, deepstack, kv, spans, picks)
+            return self._decoder(x, rotations, deepstack, kv, spans)
+        picks = [end - 1 for span, end in zip(spans, ends, strict=True) if span.sampler]
         attention, rows = attention_for(self._compute, kv, spans), torch.tensor(picks, dtype=torch.long)
         return self._decoder(x, rotations, deepstack, attention, upload(rows, kv.device))
 

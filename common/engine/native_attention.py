@@ -19,14 +19,17 @@ class CBatch(ctypes.Structure):
         *((name, c_int32) for name in ("run_count", "layer_count", "kv_heads", "head_dim")),
     )
 
-    def __init__(self, kv: torch.Tensor, spans: list[Span]) -> None:
+    def __init__(self, kv: torch.Tensor, spans: list[Span], only_picks: bool = False) -> None:
+        """With `only_picks`, just the last row of each span that has a sampler."""
         runs, tables, row = array("i"), array("i"), 0
         for span in spans:
-            for block in range(span.start // BLOCK_TOKENS, blocks_for(span.end)):
-                start, end = max(span.start, block * BLOCK_TOKENS), min(span.end, (block + 1) * BLOCK_TOKENS)
-                runs.extend((row, end - start, start, len(tables)))
-                row += end - start
-            tables.extend(span.blocks)
+            if span.sampler or not only_picks:
+                first = span.end - 1 if only_picks else span.start
+                for block in range(first // BLOCK_TOKENS, blocks_for(span.end)):
+                    start, end = max(first, block * BLOCK_TOKENS), min(span.end, (block + 1) * BLOCK_TOKENS)
+                    runs.extend((row + start - span.start, end - start, start, len(tables)))
+                tables.extend(span.blocks)
+            row += span.end - span.start
         self._arrays = runs, tables
         _, layers, _, heads, _, head_dim = kv.shape
         addresses = kv.data_ptr(), runs.buffer_info()[0], tables.buffer_info()[0]

@@ -151,8 +151,8 @@ def _sparse(rows: dict[int, _Entries], logits: torch.Tensor) -> tuple[torch.Tens
     places = [tokens + row * logits.shape[1] for row, (tokens, _) in rows.items() if len(tokens)]
     if not places:
         return logits[:0], logits[:0]
-    values = np.concatenate([values for _, values in rows.values()])
-    return upload(torch.from_numpy(np.concatenate(places)), logits.device), upload(torch.from_numpy(values), logits.device)
+    flat, values = np.concatenate(places), np.concatenate([values for _, values in rows.values()])
+    return upload(torch.from_numpy(flat), logits.device), upload(torch.from_numpy(values), logits.device)
 
 
 def _on(like: torch.Tensor, values: Sequence[float], dtype: torch.dtype = torch.float32) -> torch.Tensor:

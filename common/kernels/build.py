@@ -24,7 +24,8 @@ def load_library(name: str, defines: Sequence[str] = (), mode: int = ctypes.DEFA
     try:
         # The compiler's macros name its version and this processor's features, so hosts can share a cache.
         macros = _run([*command, "-dM", "-E", "-x", "c", os.devnull])
-        digest = blake3(source.read_bytes() + macros + shlex.join(command).encode()).hexdigest(12)
+        code = b"".join(path.read_bytes() for path in (source, *sorted(source.parent.glob("*.h"))))
+        digest = blake3(code + macros + shlex.join(command).encode()).hexdigest(12)
         library = cache / f"{source.stem}-{digest}.so"
         if not library.exists():
             cache.mkdir(parents=True, exist_ok=True)

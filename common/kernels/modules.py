@@ -1,43 +1,92 @@
 """Puts the native kernels inside a `transformers` tower. The untouched tower is their twin."""
 
+import ctypes
 from typing import Any
 
 import torch
 from torch import nn
 from transformers import AttentionInterface
+from transformers.modeling_outputs import BaseModelOutput
 
-from common.kernels.native import Kernels
+from common.kernels.native import MAX_HEAD_DIM, CLinear, CNorm, Kernels
 
 _ATTENTION = "triptych"
+_SIGLIP_ENCODERS = ("Idefics3Encoder", "SmolVLMEncoder")
+
+
+class _CEncoderLayer(ctypes.Structure):
+    _fields_ = (
+        *((name, CLinear) for name in ("qkv", "out", "up", "down")),
+        *((name, CNorm) for name in ("attention_norm", "mlp_norm")),
+    )
 
 
 class _NativeLinear(nn.Module):
     def __init__(self, linear: nn.Linear, kernels: Kernels) -> None:
         super().__init__()
-        self.gelu_tanh = False
         self._kernels = kernels
         self._packed = kernels.pack(linear.weight, linear.bias)
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        return self._kernels.linear(self._packed, x, self.gelu_tanh)
+        return self._kernels.linear(self._packed, x)
+
+
+class _NativeEncoder(nn.Module):
+    """All layers in one call, with their norms, activations and residual sums inside the products."""
+
+    def __init__(self, encoder: Any, kernels: Kernels) -> None:
+        super().__init__()
+
+        def pack(*parts: nn.Linear) -> CLinear:
+            return kernels.pack(torch.cat([part.weight for part in parts]), torch.cat([part.bias for part in parts]))
+
+        layers = [
+            _CEncoderLayer(
+                pack(layer.self_attn.q_proj, layer.self_attn.k_proj, layer.self_attn.v_proj),
+                *map(pack, (layer.self_attn.out_proj, layer.mlp.fc1, layer.mlp.fc2)),
+                *(kernels.norm(norm.weight, norm.bias, norm.eps) for norm in (layer.layer_norm1, layer.layer_norm2)),
+            )
+            for layer in encoder.layers
+        ]
+        self._kernels, self._heads = kernels, encoder.config.num_attention_heads
+        self._layers = (_CEncoderLayer * len(layers))(*layers)
+
+    @staticmethod
+    def replaces(module: Any) -> bool:
+        return (
+            type(module).__name__ in _SIGLIP_ENCODERS
+            and module.config.hidden_act == "gelu_pytorch_tanh"
+            and module.config.hidden_size <= MAX_HEAD_DIM * module.config.num_attention_heads
+        )
+
+    def forward(self, inputs_embeds: torch.Tensor, attention_mask: object = None) -> BaseModelOutput:
+        if attention_mask is not None:
+            raise NotImplementedError("the native encoder has no mask")
+        out: Any = inputs_embeds.to(torch.float32, copy=True, memory_format=torch.contiguous_format)
+        for x in out:
+            self._kernels.library.run_encoder(
+                self._layers, len(self._layers), self._heads, x.data_ptr(), len(x), torch.get_num_threads()
+            )
+        return BaseModelOutput(last_hidden_state=out)
 
 
 def accelerate(tower: Any, kernels: Kernels) -> None:
-    """Replace linear layers and attention. What remains, and all activations, become float32."""
-    for module in list(tower.modules()):
-        for name, child in module.named_children():
-            if isinstance(child, nn.Linear):
-                setattr(module, name, _NativeLinear(child, kernels))
-                module.triptych_kernels = kernels
+    """Replace whole encoders, or else linear layers and attention. What remains, and all activations, are float32."""
+    _replace_children(tower, kernels)
     tower.float()
     if hasattr(tower, "config"):
         tower.config._attn_implementation = _ATTENTION
 
 
-def fuse_activation(mlp: Any, *, linear: str, activation: str) -> None:
-    """Have an accelerated linear layer apply the tanh GELU that follows it."""
-    getattr(mlp, linear).gelu_tanh = True
-    setattr(mlp, activation, nn.Identity())
+def _replace_children(module: Any, kernels: Kernels) -> None:
+    for name, child in module.named_children():
+        if isinstance(child, nn.Linear):
+            setattr(module, name, _NativeLinear(child, kernels))
+            module.triptych_kernels = kernels
+        elif _NativeEncoder.replaces(child):
+            setattr(module, name, _NativeEncoder(child, kernels))
+        else:
+            _replace_children(child, kernels)
 
 
 def _attention(

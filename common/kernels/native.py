@@ -20,6 +20,10 @@ class CLinear(ctypes.Structure):
     _fields_ = (("weight", c_void_p), ("bias", c_void_p), ("inputs", c_int32), ("outputs", c_int32))
 
 
+class CNorm(ctypes.Structure):
+    _fields_ = (("weight", c_void_p), ("bias", c_void_p), ("epsilon", c_float))
+
+
 class Kernels:
     """The kernels for one weight dtype. Activations going in and out are contiguous float32."""
 
@@ -30,11 +34,12 @@ class Kernels:
         self.pair = 4 // dtype.itemsize
         self.library = load_library("kernels.c", [f"-DBFLOAT16={int(dtype == torch.bfloat16)}", *defines])
         p, i = c_void_p, c_int
-        self.library.run_linear.argtypes = (p, p, i, i, p, i)
+        self.library.run_linear.argtypes = (p, p, i, p, i)
+        self.library.run_encoder.argtypes = (p, i, i, p, i, i)
         self.library.run_attention.argtypes = (p, p, p, i, i, i, c_float, p, i)
         self.library.run_store.argtypes = (p, i, p, p, i)
         self.library.run_paged_attention.argtypes = (p, i, p, i, i, p, i)
-        self.library.run_decoder.argtypes = (p, p, p, i, p, p, i, p, i, p, i)
+        self.library.run_decoder.argtypes = (p, p, p, p, i, p, p, i, p, i)
         self._slab = torch.empty(0, dtype=dtype)
         self._kept: list[torch.Tensor] = []
 
@@ -47,22 +52,19 @@ class Kernels:
         packed = self._allocate(panels.numel()).view(panels.shape).copy_(panels)
         if bias is not None:
             bias = torch.nn.functional.pad(bias, (0, extra))
-        return CLinear(packed.data_ptr(), self.keep(bias), inputs, outputs)
+        return CLinear(packed.data_ptr(), self._keep(bias), inputs, outputs)
 
-    def keep(self, values: torch.Tensor | None) -> int | None:
-        """The address of a float32 copy that lives as long as this object."""
-        if values is None:
-            return None
-        self._kept.append(values.to(torch.float32, copy=True).contiguous())
-        return self._kept[-1].data_ptr()
+    def norm(self, weight: torch.Tensor | None, bias: torch.Tensor | None, epsilon: float) -> CNorm:
+        """LayerNorm with a bias, RMSNorm without one, and nothing without a weight."""
+        return CNorm(self._keep(weight), self._keep(bias), epsilon)
 
-    def linear(self, layer: CLinear, x: torch.Tensor, gelu_tanh: bool = False) -> torch.Tensor:
+    def linear(self, layer: CLinear, x: torch.Tensor) -> torch.Tensor:
         x = x.float().contiguous()
         if x.shape[-1] != layer.inputs:
             raise ValueError(f"the layer takes {layer.inputs} inputs, not {x.shape[-1]}")
         out = x.new_empty(*x.shape[:-1], layer.outputs)
         rows, threads = x.numel() // layer.inputs, torch.get_num_threads()
-        self.library.run_linear(ctypes.byref(layer), x.data_ptr(), rows, gelu_tanh, out.data_ptr(), threads)
+        self.library.run_linear(ctypes.byref(layer), x.data_ptr(), rows, out.data_ptr(), threads)
         return out
 
     def attention(self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, scale: float) -> torch.Tensor:
@@ -75,6 +77,13 @@ class Kernels:
             addresses = (x.data_ptr() for x in inputs)
             self.library.run_attention(*addresses, *result.shape, scale, result.data_ptr(), torch.get_num_threads())
         return out
+
+    def _keep(self, values: torch.Tensor | None) -> int | None:
+        """The address of a float32 copy that lives as long as this object."""
+        if values is None:
+            return None
+        self._kept.append(values.to(torch.float32, copy=True).contiguous())
+        return self._kept[-1].data_ptr()
 
     def _allocate(self, count: int) -> torch.Tensor:
         """Weights share large slabs, so that huge pages can back them: a decode step streams them all."""

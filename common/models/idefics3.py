@@ -9,7 +9,6 @@ from transformers.image_utils import SizeDict
 from transformers.models.smolvlm.processing_smolvlm import DEFAULT_CHAT_TEMPLATE
 
 from common.engine.compute import Compute
-from common.kernels.modules import fuse_activation
 from common.models.checkpoint import Checkpoint
 from common.models.family import Clip, Cut, CutPiece, Family, FrameCount, FrameRate, Options, Order, Processor
 from common.models.features import as_features, normalized, read_squares
@@ -80,9 +79,6 @@ class Idefics3Tower:
         self._model = load_parts(checkpoint, weights, compute, "vision_model", "connector")
         self._images = checkpoint.processor.image_processor
         self._compute = compute
-        if compute.kernels and checkpoint.config.vision_config.hidden_act == "gelu_pytorch_tanh":
-            for layer in self._model.vision_model.encoder.layers:
-                fuse_activation(layer.mlp, linear="fc1", activation="activation_fn")
 
     def __call__(self, features: list[Tensor]) -> list[torch.Tensor]:
         tiles = upload(read_squares(features, self._images.max_image_size["longest_edge"]), self._compute.device)

@@ -5,10 +5,12 @@ import json
 import pytest
 import torch
 from torch.nn import functional as F
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, SmolVLMVisionConfig
+from transformers.models.smolvlm.modeling_smolvlm import SmolVLMEncoder
 
 from common.engine.span import Span
 from common.errors import StartupError
+from common.kernels.modules import accelerate
 from common.kernels.native import Kernels
 from support import tiny
 from support.engines import BLOCKS, GREEDY, TOKENS, load, logits_at
@@ -70,8 +72,6 @@ def test_bfloat16_kernels_follow_their_twins(llama, variant):
         x, weight, bias = random(rows, inputs), random(outputs, inputs), random(outputs)
         expected, packed = F.linear(x, weight, bias), kernels.pack(weight, bias)
         torch.testing.assert_close(kernels.linear(packed, x), expected, atol=1e-4, rtol=1e-4)
-        activated = F.gelu(expected, approximate="tanh")
-        torch.testing.assert_close(kernels.linear(packed, x, gelu_tanh=True), activated, atol=2e-4, rtol=2e-4)
     for tokens, width in ((1, 8), (50, 72), (145, 64)):
         q, k, v = random(3, 2, tokens, 3, width)
         expected = F.scaled_dot_product_attention(*(x.transpose(1, 2) for x in (q, k, v)), scale=0.2).transpose(1, 2)
@@ -82,12 +82,37 @@ def test_bfloat16_kernels_follow_their_twins(llama, variant):
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
+def test_the_native_encoder_follows_its_twin(variant):
+    config = SmolVLMVisionConfig(hidden_size=72, intermediate_size=301, num_hidden_layers=2, num_attention_heads=3)
+    config._attn_implementation = "sdpa"
+    twin = tiny.randomized(SmolVLMEncoder(config)).requires_grad_(False).bfloat16()
+    x = (torch.randn(2, 145, 72, generator=torch.Generator().manual_seed(0)) + 1).bfloat16()
+    rounded, exact = twin(x).last_hidden_state, twin.float()(x.float()).last_hidden_state
+    tower = torch.nn.Sequential(twin)
+    accelerate(tower, Kernels(torch.bfloat16, VARIANTS[variant]))
+    assert tower[0] is not twin
+    assert (tower(x).last_hidden_state - exact).norm() < (rounded - exact).norm()
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
 def test_native_logits_do_not_depend_on_chunks_or_batch(llama, variant):
     engine = load(llama, Kernels(torch.bfloat16, VARIANTS[variant]))
     others = [Span([5] * 23, 0, 23, [20, 21], GREEDY)]
     whole = logits_at(engine, [70])[-1]
     assert torch.equal(logits_at(engine, list(range(1, 71)))[-1], whole)
     assert torch.equal(logits_at(engine, [3, 40, 70], others)[-1], whole)
+
+
+def test_native_logits_do_not_depend_on_threads_or_on_rows_without_a_token(llama):
+    engine, threads = load(llama, Kernels(torch.bfloat16)), torch.get_num_threads()
+    expected, silent = logits_at(engine, [70]), Span([5] * 150, 0, 150, list(range(20, 30)), None)
+    try:
+        for count in (1, 5):
+            torch.set_num_threads(count)
+            assert engine.logits([silent]).shape == (0, 1001)
+            assert torch.equal(logits_at(engine, [70], [silent]), expected)
+    finally:
+        torch.set_num_threads(threads)
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])

@@ -1,0 +1,143 @@
+/* Linear layers, with the norm before them and the activation or residual sum after them. */
+#pragma once
+#include "team.h"
+#include "tile.h"
+
+#define GROUP 4 /* panels in one task */
+#define BAND_BYTES (400 << 10)
+#define MIN_BAND_TILES 11 /* or the weights would be read too often */
+#define MAX_BAND_TILES 22 /* or tasks would be too long */
+
+typedef struct {
+    const weight_t *weight; /* [panel][inputs / PAIR][PANEL][PAIR], whole groups of panels */
+    const float *bias;      /* padded likewise, or null */
+    int32_t inputs, outputs;
+} Linear;
+
+/* LayerNorm with a bias, RMSNorm without one, and nothing without a weight. */
+typedef struct {
+    const float *weight, *bias;
+    float epsilon;
+} Norm;
+#define NO_NORM ((Norm){0})
+
+enum Epilogue { STORE, GELU_TANH, ADD, SWIGLU };
+
+INLINE float mean(const float *x, int width) {
+    floats sums = splat(0);
+    int i = 0;
+    for (; i + LANES <= width; i += LANES) sums += AT(x + i);
+    float sum = total(sums);
+    for (; i < width; i++) sum += x[i];
+    return sum / width;
+}
+
+INLINE float inverse_rms(const float *x, int width, float centre, float epsilon) {
+    floats squares = splat(0);
+    int i = 0;
+    for (; i + LANES <= width; i += LANES) squares += (AT(x + i) - centre) * (AT(x + i) - centre);
+    float sum = total(squares);
+    for (; i < width; i++) sum += (x[i] - centre) * (x[i] - centre);
+    return 1 / sqrtf(sum / width + epsilon);
+}
+
+/* Normalise one row, and give it the type that is multiplied. */
+static void stage(const float *x, int width, Norm norm, input_t *to) {
+    float centre = norm.bias ? mean(x, width) : 0;
+    float scale = norm.weight ? inverse_rms(x, width, centre, norm.epsilon) : 1;
+    int i = 0;
+    for (; i + LANES <= width; i += LANES) {
+        floats v = AT(x + i);
+        if (norm.weight) v = (v - centre) * scale * AT(norm.weight + i);
+        if (norm.bias) v += AT(norm.bias + i);
+        store_inputs(to + i, v);
+    }
+    for (; i < width; i++) {
+        float v = norm.weight ? (x[i] - centre) * scale * norm.weight[i] : x[i];
+        to[i] = to_input(norm.bias ? v + norm.bias[i] : v);
+    }
+    to[width] = 0; /* the partner of an odd last element */
+}
+
+INLINE floats finish(enum Epilogue epilogue, floats x, floats old) {
+    if (epilogue == GELU_TANH) return gated(x, x * (1.59576912f + 0.0713548163f * x * x));
+    if (epilogue == ADD) return x + old;
+    return x;
+}
+
+/* Write the sums of one row and group. For SWIGLU, gate and up panels alternate, and half as many come out. */
+INLINE void write_row(enum Epilogue epilogue, const float *sums, int count, float *to) {
+    int c = 0;
+    if (epilogue == SWIGLU) {
+        for (; c < GROUP * PANEL / 2; c += LANES) {
+            const float *gate = sums + c / PANEL * 2 * PANEL + c % PANEL;
+            AT(to + c) = gated(AT(gate), AT(gate)) * AT(gate + PANEL);
+        }
+        return;
+    }
+    for (; c + LANES <= count; c += LANES) AT(to + c) = finish(epilogue, AT(sums + c), AT(to + c));
+    for (; c < count; c++) to[c] = finish(epilogue, splat(sums[c]), splat(to[c]))[0];
+}
+
+/* A task is a band of rows times a group of panels. A band stays in the L2 cache while the weights pass by. */
+typedef struct {
+    long depth, groups, band_rows, tasks;
+} Split;
+
+static Split split(const Linear *layer, long rows) {
+    long depth = CEIL_DIV(layer->inputs, 2) * 2, groups = CEIL_DIV(layer->outputs, GROUP * PANEL);
+    long fitting = BAND_BYTES / (depth * sizeof(input_t) * ROWS), tiles = CEIL_DIV(MAX(rows, 1), ROWS);
+    long bands = CEIL_DIV(tiles, MAX(MIN_BAND_TILES, MIN(MAX_BAND_TILES, fitting)));
+    long band_rows = CEIL_DIV(tiles, bands) * ROWS;
+    return (Split){depth, groups, band_rows, groups * CEIL_DIV(rows, band_rows)};
+}
+
+INLINE const weight_t *task_weights(const Linear *layer, Split split, long task) {
+    return layer->weight + task % split.groups * split.depth * GROUP * PANEL;
+}
+
+static __attribute__((noinline, nonnull)) void multiply_group(int rows, const input_t *a, long a_stride,
+                                                              const weight_t *weights, int depth, float *out,
+                                                              Upcoming *upcoming) {
+    Matrix b = {weights, NULL, NULL, (long)depth * PANEL, 0, depth, depth, LEAD_BYTES};
+    multiply(rows, a, a_stride, &b, GROUP, out, GROUP * PANEL, upcoming);
+}
+
+/* out = epilogue(norm(x) * layer). `following` is the layer that these rows meet next, whose weights are prefetched. */
+static void linear(Worker *worker, const float *x, long rows, Norm norm, const Linear *layer, enum Epilogue epilogue,
+                   float *out, const Linear *following) {
+    Split own = split(layer, rows), next = split(following, rows);
+    long stride = input_stride(layer->inputs), staged_row = -1, narrowing = epilogue == SWIGLU ? 2 : 1;
+    long out_stride = layer->outputs / narrowing;
+    input_t *staged = scratch(STAGED, own.band_rows * stride * sizeof(input_t));
+    PHASE(task, own.tasks) {
+        long column = task % own.groups * GROUP * PANEL, first = task / own.groups * own.band_rows;
+        long count = MIN(own.band_rows, rows - first), tiles = CEIL_DIV(count, ROWS);
+        if (staged_row != first) /* each thread has its own copy, so there is no phase to wait for */
+            for (long r = 0; r < count; r++)
+                stage(x + (first + r) * layer->inputs, layer->inputs, norm, staged + r * stride);
+        staged_row = first;
+        /* One tile waits for memory throughout. Of several only the first would, so they fetch the next task's. */
+        int is_last = task + 1 == worker->stretch_end;
+        const weight_t *weights = task_weights(layer, own, task), *ahead = task_weights(layer, own, task + 1);
+        if (is_last) ahead = task_weights(following, next, stretch_start(worker, worker->self, next.tasks));
+        long bytes = (is_last ? next : own).depth * GROUP * PANEL * sizeof(weight_t);
+        long steps = tiles * (GROUP / TILE_PANELS) * own.depth / 2;
+        Upcoming upcoming = {(const char *)ahead, tiles > 1 ? MIN(128, CEIL_DIV(bytes, steps)) : 0};
+        for (long row = 0; tiles; tiles--) {
+            int height = CEIL_DIV(count - row, tiles);
+            float *to = out + (first + row) * out_stride + column / narrowing;
+            _Alignas(64) float sums[ROWS][GROUP * PANEL];
+            multiply_group(height, staged + row * stride, stride, weights, own.depth, sums[0], &upcoming);
+            for (int r = 0; r < height; r++, row++) {
+                for (int c = 0; layer->bias && c < GROUP * PANEL; c += LANES)
+                    AT(sums[r] + c) += AT(layer->bias + column + c);
+                write_row(epilogue, sums[r], MIN(GROUP * PANEL, layer->outputs - column), to + r * out_stride);
+            }
+        }
+    }
+}
+
+void run_linear(const Linear *layer, const float *x, int rows, float *out, int threads) {
+    TEAM(threads) linear(worker, x, rows, NO_NORM, layer, STORE, out, layer);
+}
