@@ -1,0 +1,128 @@
+"""Times the tower, prefill and decode in one process, each beside this host's floor.
+
+A floor is the work's FLOP at the best rate of one large product, or its bytes at the best rate of reading, whichever
+takes longer. Every figure is the best of several rounds, and a round measures them all, so that noise hits them alike.
+"""
+
+import argparse
+import time
+from functools import partial
+
+import torch
+from torch.nn import functional as F
+
+from common.engine.blocks import blocks_for
+from common.engine.compute import Compute, prepare_compute_thread
+from common.engine.engine import Engine
+from common.engine.sampler import Sampler
+from common.engine.sampling_params import SamplingParams
+from common.engine.span import Span
+from common.models.checkpoint import fetch_checkpoint
+from common.models.features import as_features
+from common.models.weights import Weights
+from common.node.settings import KvSettings
+
+MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
+_ROWS, _INPUTS, _OUTPUTS = 1024, 768, 3072
+_READ_BYTES = 512 << 20
+_CHUNK_TOKENS, _DECODE_CONTEXT = 256, 120
+
+
+def load():
+    """The checkpoint, tower and engine, as nodes with default settings have them."""
+    prepare_compute_thread(None, 0)
+    settings = KvSettings(model=MODEL, device="cpu", dtype="bfloat16", kv_cache_size=256 << 20)
+    checkpoint = fetch_checkpoint(settings, weights=True)
+    compute, weights = Compute.choose(settings, checkpoint), Weights(checkpoint, settings.load_format)
+    tower = checkpoint.family.tower(checkpoint, weights, compute)
+    return checkpoint, tower, Engine(checkpoint, weights, compute, settings)
+
+
+def products(kernels):
+    x, weight = torch.randn(_ROWS, _INPUTS), torch.randn(_OUTPUTS, _INPUTS)
+    runs = {"torch float32": partial(F.linear, x, weight)}
+    runs["torch bfloat16"] = partial(F.linear, x.bfloat16(), weight.bfloat16())
+    if torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported():
+        packed = torch.ops.mkldnn._reorder_linear_weight(weight.bfloat16(), _ROWS)
+        runs["oneDNN, packed"] = partial(torch.ops.mkldnn._linear_pointwise, x.bfloat16(), packed, None, "none", [], "")
+    if kernels:
+        runs["our kernel"] = partial(kernels.linear, kernels.pack(weight, None), x)
+    return runs
+
+
+def reads(kernels):
+    """A sum does not prefetch, so on some hosts one row times a huge layer reads faster."""
+    weight = torch.ones(_READ_BYTES // 2 // _INPUTS, _INPUTS, dtype=torch.bfloat16)
+    runs = {"sum": weight.view(torch.float32).sum}
+    if kernels:
+        runs["one row"] = partial(kernels.linear, kernels.pack(weight, None), torch.ones(1, _INPUTS))
+    return runs
+
+
+def tile(checkpoint, tower):
+    """Like each workload: what to run, its FLOP, and the bytes of weights that it reads."""
+    vision, text = checkpoint.config.vision_config, checkpoint.config.text_config
+    tokens, hidden = (vision.image_size // vision.patch_size) ** 2, vision.hidden_size
+    layers = vision.num_hidden_layers * hidden * (4 * hidden + 2 * vision.intermediate_size)
+    weights = layers + hidden * (3 * vision.patch_size**2 + text.hidden_size)
+    pixels = torch.randint(256, (3, vision.image_size, vision.image_size), dtype=torch.uint8)
+    flop = 2 * tokens * weights + 4 * vision.num_hidden_layers * tokens**2 * hidden
+    return partial(tower, [as_features(pixels)]), flop, 2 * weights
+
+
+def steps(checkpoint, engine, sequences, start, end):
+    shape, count = engine.shape, blocks_for(end)
+    bias = dict.fromkeys(checkpoint.processor.tokenizer.added_tokens_decoder, -100.0)
+    sampler = Sampler(SamplingParams(1, temperature=0, logit_bias=bias), 1)
+    tokens = torch.randint(1000, (end,)).tolist()
+    tables = [list(range(n * count, (n + 1) * count)) for n in range(sequences)]
+
+    def run(first=start):
+        for at in range(first, end, _CHUNK_TOKENS):
+            to = min(end, at + _CHUNK_TOKENS)
+            engine.step([Span(tokens, at, to, table, sampler if to == end else None) for table in tables])
+
+    run(0)
+    q, kv, head = shape.heads * shape.head_dim, shape.kv_heads * shape.head_dim, shape.hidden * shape.vocabulary
+    layers = shape.layers * shape.hidden * (2 * q + 2 * kv + 3 * shape.config.intermediate_size)
+    flop = 2 * (layers * (end - start) + head) + 4 * shape.layers * q * sum(range(start + 1, end + 1))
+    return run, sequences * flop, 2 * (layers + head + sequences * shape.layers * 2 * kv * end)
+
+
+def best_seconds(runs, rounds):
+    best = dict.fromkeys(runs, float("inf"))
+    for _ in range(rounds):
+        for name, run in runs.items():
+            until_s = time.perf_counter() + 0.25
+            while (started_s := time.perf_counter()) < until_s:
+                run()
+                best[name] = min(best[name], time.perf_counter() - started_s)
+    return best
+
+
+def main(rounds):
+    checkpoint, tower, engine = load()
+    work = {
+        "one tile": tile(checkpoint, tower),
+        "prefill, 874 tokens": steps(checkpoint, engine, 1, 0, 874),
+        "prefill, 60 tokens": steps(checkpoint, engine, 1, 0, 60),
+        "decode, 1 stream": steps(checkpoint, engine, 1, _DECODE_CONTEXT, _DECODE_CONTEXT + 1),
+        "decode, 16 streams": steps(checkpoint, engine, 16, _DECODE_CONTEXT, _DECODE_CONTEXT + 1),
+    }
+    candidates, readers = products(engine.compute.kernels), reads(engine.compute.kernels)
+    seconds = best_seconds({**candidates, **readers, **{name: each[0] for name, each in work.items()}}, rounds)
+    rates = {name: 2 * _ROWS * _INPUTS * _OUTPUTS / seconds[name] for name in candidates}
+    read_rate = _READ_BYTES / min(seconds[name] for name in readers)
+    print(f"{engine.compute}, {torch.get_num_threads()} threads")
+    for name, rate in rates.items():
+        print(f"{name:22}{rate / 1e9:9.0f} GFLOP/s")
+    print(f"{'memory read':22}{read_rate / 1e9:9.1f} GB/s")
+    for name, (_, flop, size_bytes) in work.items():
+        floor_s = max(flop / max(rates.values()), size_bytes / read_rate)
+        print(f"{name:22}{seconds[name] * 1e3:9.1f} ms, floor {floor_s * 1e3:7.1f} ms: {seconds[name] / floor_s:.2f}x")
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rounds", type=int, default=5)
+    main(parser.parse_args().rounds)
