@@ -100,7 +100,8 @@ def best_seconds(runs, rounds):
     return best
 
 
-def main(rounds):
+def measure(rounds):
+    """Prints the figures, and returns the floors in seconds."""
     checkpoint, tower, engine = load()
     work = {
         "one tile": tile(checkpoint, tower),
@@ -117,12 +118,13 @@ def main(rounds):
     for name, rate in rates.items():
         print(f"{name:22}{rate / 1e9:9.0f} GFLOP/s")
     print(f"{'memory read':22}{read_rate / 1e9:9.1f} GB/s")
-    for name, (_, flop, size_bytes) in work.items():
-        floor_s = max(flop / max(rates.values()), size_bytes / read_rate)
+    floors_s = {name: max(flop / max(rates.values()), size / read_rate) for name, (_, flop, size) in work.items()}
+    for name, floor_s in floors_s.items():
         print(f"{name:22}{seconds[name] * 1e3:9.1f} ms, floor {floor_s * 1e3:7.1f} ms: {seconds[name] / floor_s:.2f}x")
+    return floors_s
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=5)
-    main(parser.parse_args().rounds)
+    measure(parser.parse_args().rounds)
