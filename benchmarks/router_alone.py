@@ -4,7 +4,6 @@ import argparse
 import asyncio
 import json
 import os
-import resource
 import sys
 import time
 from contextlib import AsyncExitStack, suppress
@@ -25,6 +24,7 @@ from common.node import protocol
 from common.node.address import reserve_port
 from common.node.link import Link
 from common.node.protocol import Role
+from common.node.resources import allow_many_files
 from common.node.settings import Settings
 from common.node.trust import ANYBODY
 from triptych.bench.inputs import Inputs
@@ -174,7 +174,7 @@ def main():
     parser.add_argument("--nodes", type=int, nargs="+", default=[3, 30, 300], help="a third in each role")
     parser.add_argument("--routers", type=int, default=1, help="which share the one core")
     options = parser.parse_args()
-    resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+    allow_many_files()
     core, *others = os.sched_getaffinity(0)
     os.sched_setaffinity(0, others)
     checkpoint = fetch_checkpoint(Settings(model=MODEL), weights=False)

@@ -2,7 +2,6 @@
 
 import logging
 import os
-import resource
 import signal
 import sys
 import threading
@@ -13,6 +12,7 @@ from typing import Any, NoReturn
 import uvloop
 
 from common.errors import StartupError
+from common.node.resources import allow_many_files
 from common.node.settings import Settings
 from common.telemetry.logs import log_handler
 
@@ -30,8 +30,7 @@ log = logging.getLogger(__name__)
 
 def set_up_process(name: str, settings: Settings) -> None:
     signal.signal(signal.SIGINT, signal.SIG_DFL)
-    with suppress(ValueError):  # the usual 1,024 would not do for 1,000 streams or 300 nodes
-        resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+    allow_many_files()
     if LAUNCHER_VARIABLE in os.environ:
         name = os.environ[LAUNCHER_VARIABLE]
         threading.Thread(target=_end_with_stdin, daemon=True).start()

@@ -1,6 +1,8 @@
-"""The cores and memory that this process may use, also inside a container."""
+"""The cores, memory and files that this process may use, also inside a container."""
 
 import math
+import resource
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
@@ -28,6 +30,12 @@ def free_memory_bytes() -> int:
         figures = dict(line.split() for line in (_CGROUP / "memory.stat").read_text().splitlines())
         free.append(limit - int(figures["anon"]) - int(figures["shmem"]))  # the rest is mostly page cache
     return min(free)
+
+
+def allow_many_files() -> None:
+    """The usual 1,024 would not do for 1,000 streams or 300 nodes."""
+    with suppress(ValueError):  # macOS refuses its own hard limit
+        resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
 
 
 def _cgroup_limit(name: str) -> list[int]:

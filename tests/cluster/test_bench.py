@@ -43,6 +43,7 @@ def test_a_sweep_counts_the_requests_within_its_targets_and_is_drawn(cluster, tm
     assert run.returncode == 0, run.stderr
     (result,) = json.loads(output.read_text())
     assert [(point["sent"], point["good"]) for point in result["sweep"]] == list(zip([2, 4], good, strict=True))
+    assert [(point["photos"], point["good_photos"]) for point in result["sweep"]] == [(1, 1)] * 2
     assert result["figures"]["sweep_goodput"] == 4 * (good == [2, 4]) and Image.open(plot).width > 500
 
 

@@ -12,10 +12,6 @@ import httpx
 from triptych.bench.inputs import BenchError
 
 
-class OverloadedError(BenchError):
-    """The server has no room for the request."""
-
-
 class RefusedError(Exception):
     """The server does not expect to meet the deadline."""
 
@@ -85,8 +81,7 @@ class Client:
             if response.status_code == 429 and deadline_s:
                 raise RefusedError
             if response.status_code != 200:
-                kind = OverloadedError if response.status_code in (429, 503) else BenchError
-                raise kind(f"status {response.status_code}: {(await response.aread())[:300]!r}")
+                raise BenchError(f"status {response.status_code}: {(await response.aread())[:300]!r}")
             async for line in response.aiter_lines():
                 if not line.startswith("data:") or line.endswith("[DONE]"):
                     continue

@@ -1,6 +1,7 @@
 """The `triptych bench` command."""
 
 import asyncio
+import math
 import secrets
 from enum import StrEnum
 from importlib.util import find_spec
@@ -65,11 +66,13 @@ def bench(
     gap_s: Annotated[float, _positive("Target for every gap between tokens.")] = 0.25,
 ) -> None:
     """Measure any OpenAI-compatible server."""
+    from common.node.resources import allow_many_files
     from triptych.bench.goodput import Sweep, Targets
     from triptych.bench.inputs import BenchError
     from triptych.bench.report import Result, table
     from triptych.bench.run import measure
 
+    allow_many_files()
     errors = Console(stderr=True, markup=False)
     seed = secrets.randbits(32) if seed is None else seed
     columns = (*Progress.get_default_columns()[:2], MofNCompleteColumn(), TimeElapsedColumn())
@@ -77,6 +80,8 @@ def bench(
     plan = Sweep(rate or (), photo_share, rate_duration_s, Targets(chat_ttft_s, photo_ttft_s, gap_s))
     try:
         earlier = [r for path in compare or [] for r in msgspec.json.decode(path.read_bytes(), type=list[Result])]
+        if math.isnan(sum([*plan.rates, photo_share, rate_duration_s, chat_ttft_s, photo_ttft_s, gap_s])):
+            raise BenchError("the sweep's options must be numbers")
         if plot and (WorkloadName.SWEEP not in workloads or plot.suffix not in _PLOT_ENDINGS):
             raise BenchError(f"--plot needs the sweep workload, and a file that ends in {' or '.join(_PLOT_ENDINGS)}")
         if plot and not find_spec("matplotlib"):

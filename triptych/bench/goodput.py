@@ -1,14 +1,16 @@
 """Latency targets, and the sweep of the request rate that finds how many requests a server keeps within them."""
 
 import asyncio
-from collections.abc import Iterable
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from operator import attrgetter
 
+import httpx
 import msgspec
 
-from triptych.bench.client import Client, OverloadedError, Timing
-from triptych.bench.inputs import Inputs
+from triptych.bench.client import Client, Timing
+from triptych.bench.inputs import BenchError, Inputs
 
 CHAT_TOKENS, PHOTO_TOKENS = 96, 32
 ATTAINMENT = 0.9
@@ -30,11 +32,11 @@ class Targets:
 
 @dataclass(frozen=True)
 class Sweep:
-    rates: Iterable[float] = ()
+    rates: Sequence[float]
     """Without any, the rate doubles until most requests miss their targets."""
-    photo_share: float = 0.05
-    duration_s: float = 40
-    targets: Targets = Targets()
+    photo_share: float
+    duration_s: float
+    targets: Targets
 
 
 class Point(msgspec.Struct):
@@ -42,6 +44,9 @@ class Point(msgspec.Struct):
     """Requests per second."""
     sent: int
     good: int
+    photos: int = 0
+    """How many of those sent were photos."""
+    good_photos: int = 0
 
     @property
     def attainment(self) -> float:
@@ -61,8 +66,11 @@ async def sweep(client: Client, inputs: Inputs, plan: Sweep) -> list[Point]:
     return points
 
 
-def best_goodput(points: list[Point]) -> float:
-    return max((point.goodput for point in points if point.attainment >= ATTAINMENT), default=0)
+def figures(points: list[Point]) -> dict[str, float]:
+    """Photos may be so few that a rate passes although all of them miss, so their share is told too."""
+    best = max((point for point in points if point.attainment >= ATTAINMENT), key=attrgetter("goodput"), default=None)
+    photos = {"sweep_good_photos": best.good_photos / best.photos} if best and best.photos else {}
+    return {"sweep_goodput": best.goodput if best else 0} | photos
 
 
 async def _offer(client: Client, inputs: Inputs, plan: Sweep, rate: float) -> Point:
@@ -70,15 +78,17 @@ async def _offer(client: Client, inputs: Inputs, plan: Sweep, rate: float) -> Po
 
     async def is_good(delay_s: float, parts: list[str], is_photo: bool) -> bool:
         await asyncio.sleep(delay_s)
-        with suppress(OverloadedError, TimeoutError):
+        with suppress(BenchError, httpx.HTTPError, TimeoutError):  # overload may break a request in any way
             async with asyncio.timeout_at(end_s):
                 timing = await client.stream(parts, PHOTO_TOKENS if is_photo else CHAT_TOKENS)
                 return plan.targets.are_met(timing, is_photo)
         return False
 
-    count, sends = max(1, round(rate * plan.duration_s)), []
+    count, sends, photos = max(1, round(rate * plan.duration_s)), [], []
     for number, delay_s in enumerate(sorted(inputs.random.uniform(0, count / rate) for _ in range(count))):
         is_photo = int((number + 1) * plan.photo_share + 0.5) > int(number * plan.photo_share + 0.5)
+        photos += [number] * is_photo
         sends.append(is_good(delay_s, [inputs.photo(), inputs.question()] if is_photo else [inputs.chat()], is_photo))
     end_s = asyncio.get_running_loop().time() + count / rate + plan.targets.photo_ttft_s + _PATIENCE_S
-    return Point(rate, count, sum(await asyncio.gather(*sends)))
+    good = await asyncio.gather(*sends)
+    return Point(rate, count, sum(good), len(photos), sum(good[number] for number in photos))

@@ -19,6 +19,7 @@ ROWS = {  # figure: title, format, whether more is better
     "mixed_worst_photo_ttft_s": ("Mixed: worst photo TTFT", "{:.3g} s", False),
     "mixed_goodput": ("Mixed: goodput", "{:.2f}", True),
     "sweep_goodput": ("Sweep: goodput, 90% on target", "{:.3g} req/s", True),
+    "sweep_good_photos": ("Sweep: photos on target at that rate", "{:.0%}", True),
     "priority_idle_chat_ttft_s": ("Priority: idle chat TTFT", "{:.3g} s", False),
     "prefill_step_s": ("Priority: a prefill step", "{:.3g} s", False),
     "priority_chat_ttft_s": ("Priority: median chat TTFT", "{:.3g} s", False),

@@ -8,7 +8,7 @@ from rich.progress import Progress
 from tokenizers import Tokenizer
 
 from triptych.bench.client import Client
-from triptych.bench.goodput import Sweep, best_goodput, sweep
+from triptych.bench.goodput import Sweep, figures, sweep
 from triptych.bench.inputs import BenchError, Inputs
 from triptych.bench.report import Result
 from triptych.bench.workloads import WORKLOADS, warm_up
@@ -48,7 +48,7 @@ async def measure(
                 progress.update(task, description=f"{label}: {name}")
                 if name == "sweep":
                     result.sweep = await sweep(client, inputs, plan)
-                    result.figures["sweep_goodput"] = best_goodput(result.sweep)
+                    result.figures |= figures(result.sweep)
                 else:
                     result.figures |= await WORKLOADS[name].run(client, inputs)
                 progress.advance(task)
