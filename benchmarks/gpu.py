@@ -48,5 +48,5 @@ if __name__ == "__main__":
         save_model(Path(folder), options.tiny)
         with Cluster(folder) as cluster:
             cluster.up("--load-format", "dummy", *flags)
-            subprocess.run(triptych("bench", "--url", cluster.url, "--seed", 1), check=True)
+            subprocess.run(triptych("bench", "--url", cluster.url, "--seed", 1, "--rate-duration-s", 5), check=True)
     handoff.measure(torch.device("cuda:0" if torch.cuda.is_available() else "cpu"), handoff.TRANSPORTS)

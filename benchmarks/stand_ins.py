@@ -90,5 +90,5 @@ class StandIn:
             models=[self._model],
             load=protocol.Load(running=len(self._streams)),
             counters=dict(self._counters),
-            outlook=protocol.Outlook(_PACE, [0, len(self._streams), 0], 256, 1 << 20, _PACE, 0.002),
+            outlook=protocol.Outlook(_PACE, [0, len(self._streams), 0], 256, 1 << 20, 0.002, _PACE),
         )

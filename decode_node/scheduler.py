@@ -7,8 +7,8 @@ from common.engine.prefix import BlockKeys, reusable_blocks
 from common.scheduling.claim import ANYONE, Claim, Priority
 from common.scheduling.line import Line
 from common.scheduling.memory import by_right, can_all_finish
-
-_ALONE_TOKENS = 256
+from common.scheduling.pace import MOST_PROMPT_TOKENS
+from common.scheduling.turns import Turns
 
 
 @dataclass(eq=False)
@@ -58,6 +58,7 @@ class DecodeScheduler:
         self.running: list[Sequence] = []
         """Sequences that hold blocks. Some are still receiving their KV."""
         self._max_batch = max_batch
+        self._turns = Turns()
         self._in_step: dict[Sequence, bool] = {}  # whether each was released meanwhile
 
     def add(self, sequence: Sequence) -> None:
@@ -85,18 +86,18 @@ class DecodeScheduler:
         return self.line.evict(self._has_room)
 
     def plan(
-        self, least: Priority = Priority.BACKGROUND, beside_tokens: int = _ALONE_TOKENS
+        self, least: Priority = Priority.BACKGROUND, beside_tokens: int = MOST_PROMPT_TOKENS
     ) -> tuple[list[Sequence], list[Sequence]]:
         """The batch, and the sequences that were released to make room for it.
 
         There is none while all work is below `least`, counting those that wait for the running ones to finish.
         Only one that has had a token is preempted, so every attempt makes progress. An Interactive one never is:
-        it sits the step out. Prompts get `beside_tokens` together while somebody is streaming.
+        it sits the step out. Prompts get `beside_tokens` together while any but Background is streaming.
         """
         ready = [sequence for sequence in self.running if sequence.can_run and sequence not in self.line.evicted]
         if all(sequence.claim.priority < least for sequence in (*ready, *self.line.heads().values())):
             return [], []
-        prompts = sorted((sequence for sequence in ready if not sequence.is_streaming), key=self.line.rank)
+        prompts = [sequence for sequence in ready if not sequence.is_streaming]
         ready = [sequence for sequence in ready if sequence.is_streaming]
         if sum(sequence.needs_block for sequence in ready) > self.pool.available:
             ready = by_right(sorted(ready, key=lambda each: each.arrival_ns), lambda each: each.claim)
@@ -111,11 +112,9 @@ class DecodeScheduler:
             if not sequence.needs_block:
                 sequence.step_tokens = 1
                 batch.append(sequence)
-        budget = min(beside_tokens, _ALONE_TOKENS) if batch else _ALONE_TOKENS
-        for sequence in prompts:
-            sequence.step_tokens = min(budget, sequence.prefilled - sequence.computed)
-            budget -= sequence.step_tokens
-        batch += [sequence for sequence in prompts if sequence.step_tokens]
+        if prompts:
+            is_beside = any(sequence.claim.priority is not Priority.BACKGROUND for sequence in batch)
+            batch += self._share_out(prompts, beside_tokens if is_beside else MOST_PROMPT_TOKENS)
         self._in_step = dict.fromkeys(batch, False)
         return batch, preempted
 
@@ -137,6 +136,14 @@ class DecodeScheduler:
             self._in_step[sequence] = True  # the step is writing to its blocks, so `apply` frees them
         else:
             self.pool.release(sequence.blocks)
+
+    def _share_out(self, prompts: list[Sequence], budget: int) -> list[Sequence]:
+        first = self._turns.take({sequence.claim.priority for sequence in prompts})
+        prompts.sort(key=lambda sequence: (sequence.claim.priority is not first, self.line.rank(sequence)))
+        for sequence in prompts:
+            sequence.step_tokens = min(budget, sequence.prefilled - sequence.computed)
+            budget -= sequence.step_tokens
+        return [sequence for sequence in prompts if sequence.step_tokens]
 
     def _match(self, sequence: Sequence) -> list[int]:
         return self.pool.match(sequence.keys.extend(sequence.tokens)[: reusable_blocks(sequence.prefilled)])

@@ -2,6 +2,7 @@
 
 import logging
 import time
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 
@@ -17,11 +18,11 @@ from common.engine.span import Span
 from common.models.checkpoint import Checkpoint
 from common.models.weights import Weights
 from common.node.protocol import AttemptMessage, Decode, Decoding, FailureKind, Load, LocalPrefill, Role, Start
-from common.node.server import NodeServer, OverloadedError
-from common.scheduling.claim import by_priority
+from common.node.server import OverloadedError
 from common.scheduling.pace import CALIBRATED_PROMPT_TOKENS, seconds, tokens_beside_streams
 from common.transfer.device import exit_if_faulted
 from common.transfer.messages import Ticket
+from decode_node.base import DecodeNode
 from decode_node.scheduler import DecodeScheduler, Sequence
 from decode_node.settings import DecodeSettings
 
@@ -45,9 +46,7 @@ class _Request:
         return Span(sequence.tokens, sequence.computed, end, sequence.blocks, sampler, position_delta=delta)
 
 
-class DecodeServer(NodeServer):
-    role = Role.DECODE
-
+class DecodeServer(DecodeNode):
     def __init__(self, settings: DecodeSettings) -> None:
         super().__init__(settings)
         self.settings = settings
@@ -137,8 +136,9 @@ class DecodeServer(NodeServer):
             kv_blocks_total=scheduler.pool.total,
         )
 
-    def backlog(self) -> list[int]:
-        return by_priority((request.work.claim.priority, 1) for request in self._requests.values())
+    def sequences(self) -> Iterator[tuple[Decoding, int]]:
+        for request in self._requests.values():
+            yield request.work, 0 if request.ticket else max(0, request.sequence.prefilled - request.sequence.computed)
 
     def _threads_for(self, batch: list[Sequence]) -> int:
         """A step is bound by memory and a tower by arithmetic, so side by side they get more done than in turn."""
@@ -182,7 +182,7 @@ class DecodeServer(NodeServer):
             if request.ticket:
                 self._pull(sequence, request.ticket)
             elif isinstance(request.work, LocalPrefill) and request.work.suits(sequence.computed):
-                self.note_local_prefill(sequence.attempt, sequence.computed)
+                self.accept(sequence.attempt, sequence.computed)
             else:
                 self.decline(sequence.attempt)
 

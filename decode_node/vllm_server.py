@@ -1,5 +1,6 @@
 """The decode node on vLLM: its connector reads the KV, and prefill's room confirms that the copy is good."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -10,13 +11,13 @@ import numpy as np
 from common.engine.compute import Compute
 from common.models.checkpoint import Checkpoint
 from common.models.weights import Weights
-from common.node.protocol import AttemptMessage, Decode, Decoding, FailureKind, Load, LocalPrefill, Role, Start
+from common.node.protocol import AttemptMessage, Decode, Decoding, FailureKind, Load, LocalPrefill, Start
 from common.node.server import OverloadedError
-from common.scheduling.claim import by_priority
 from common.transfer.inbox import Destination
 from common.transfer.messages import Transport
 from common.vllm_engine.job import Handoff, Job, Report
 from common.vllm_engine.server import VllmServer
+from decode_node.base import DecodeNode
 from decode_node.settings import DecodeSettings
 
 
@@ -28,11 +29,11 @@ class _Request:
     next_index: int = 0
     """In the request's output. 0 until prefill's token has come."""
     has_kv: bool = False
+    to_compute: int = 0
+    """Tokens of its prompt."""
 
 
-class VllmDecodeServer(VllmServer):
-    role = Role.DECODE
-
+class VllmDecodeServer(VllmServer, DecodeNode):
     def __init__(self, settings: DecodeSettings) -> None:
         super().__init__(settings)
         self.settings = settings
@@ -62,7 +63,12 @@ class VllmDecodeServer(VllmServer):
 
     def apply(self, report: Report) -> None:
         for attempt, cached_tokens in report.accepted.items():
-            self.note_local_prefill(attempt, cached_tokens)
+            self.accept(attempt, cached_tokens)
+            if request := self._requests.get(attempt):
+                request.to_compute = len(request.work.token_ids) - cached_tokens
+        for attempt, count in report.scheduled.items():
+            if request := self._requests.get(attempt):
+                request.to_compute = max(0, request.to_compute - count)
         for attempt in (*report.failed, *report.stalled, *report.declined):
             if (request := self._requests.get(attempt)) and request.handoff:
                 reason = "the KV did not arrive: vLLM could not read it; see that node's log"
@@ -95,8 +101,8 @@ class VllmDecodeServer(VllmServer):
             kv_blocks_total=self.engine.blocks,
         )
 
-    def backlog(self) -> list[int]:
-        return by_priority((request.work.claim.priority, 1) for request in self._requests.values())
+    def sequences(self) -> Iterator[tuple[Decoding, int]]:
+        return ((request.work, request.to_compute) for request in self._requests.values())
 
     def _add(self, work: Decode) -> None:
         if not work.is_resumed and not self.holdings.has_room(work.claim, self.settings.max_waiting + self.max_batch):
@@ -130,7 +136,7 @@ class VllmDecodeServer(VllmServer):
 
     def _submit(self, request: _Request, token_ids: list[int], connector: dict[str, Any] | None) -> None:
         work = request.work
-        positions = np.tile(np.arange(len(token_ids)) + work.position_delta, (3, 1))  # right after the media only
+        positions = np.tile(np.arange(len(token_ids)) + work.position_delta, (3, 1))  # true only after the media
         job = Job(work, token_ids, work.sampling.max_tokens - request.next_index, work.marks, positions, connector)
         self.command(partial(self.engine.add, job))
 

@@ -132,10 +132,11 @@ class Attempt:
             self.end(InterruptedAttemptError(f"{node} {reason}", [node]))
 
     def _prefill_locally(self, decode: Node, tokens: int) -> None:
-        self._is_local, self.front = True, {decode}
+        self._is_local = True
+        self.front.add(decode)  # beside the others, which get the prompt if it is declined
         self._queue((decode, tokens))
-        cached_tokens = len(self._work.token_ids) - self._routing.max_local_tokens
-        self._submit(decode, protocol.LocalPrefill(**self._for_decode(), cached_tokens=cached_tokens))
+        least = max(0, len(self._work.token_ids) - self._routing.max_local_tokens)
+        self._submit(decode, protocol.LocalPrefill(**self._for_decode(), least_cached_tokens=least))
 
     def _prefill_remotely(self) -> None:
         prompt, route = self._prompt, self._route

@@ -69,7 +69,7 @@ class Fleet:
 
     async def refresh(self) -> None:
         """Get the present figures of those nodes that send theirs only now and then."""
-        if answers := [node.watch(node.status_period_s) for node in self.nodes if node.status_period_s]:
+        if answers := [node.subscribe(node.status_period_s) for node in self.nodes if node.status_period_s]:
             await asyncio.wait(answers, timeout=_REFRESH_S)
 
     def close(self, cause: RequestError) -> None:
@@ -189,7 +189,7 @@ class Fleet:
         period_s = STATUS_DELAY_S * 2**doublings if doublings else 0
         for node in self._nodes.values():
             if node.status_period_s != period_s:
-                node.watch(period_s)
+                node.subscribe(period_s)
 
     def _on_status(self, node: Node) -> None:
         log.debug("%s is %s", node, node.status.state)

@@ -68,9 +68,11 @@ class Ledger:
         capacity = min(int(team.decode_kv_tokens / tokens), *(node.status.outlook.max_batch for node in decoders))
         front = {node.seat for role in (Role.ENCODE, Role.PREFILL) for node in team.nodes[role].values()}
         lower = _backlog(team, Role.DECODE, Priority.BACKGROUND) - _backlog(team, Role.DECODE, priority)
+        local = sum(sum(node.status.outlook.prompt_backlog[priority:]) for node in decoders if node.seat in front)
+        prompts = _backlog(team, Role.PREFILL, priority) + local + sum(b.prompt_tokens for b in unreported)
         return Situation(
             stage(Role.ENCODE, _backlog(team, Role.ENCODE, priority) + sum(b.rows for b in unreported)),
-            stage(Role.PREFILL, _backlog(team, Role.PREFILL, priority) + sum(b.prompt_tokens for b in unreported)),
+            stage(Role.PREFILL, prompts),
             stage(Role.DECODE, lower),
             max(1, capacity),
             strangers=max(0, _backlog(team, Role.DECODE, priority) - len(ahead)),

@@ -23,8 +23,8 @@ from common.node.protocol import (
     Models,
     Role,
     Status,
+    Subscribe,
     Tokens,
-    Watch,
 )
 from common.node.trust import Trust
 from common.wire import Frame
@@ -110,10 +110,10 @@ class Node:
         if was_on != bool(self._signals[kind]):
             self._link.send(kind(not was_on))
 
-    def watch(self, period_s: float) -> asyncio.Future[None]:
+    def subscribe(self, period_s: float) -> asyncio.Future[None]:
         """Done at the next status, which the node sends at once."""
         self.status_period_s = period_s
-        self._link.send(Watch(period_s))
+        self._link.send(Subscribe(period_s))
         self._next_status = self._next_status or asyncio.get_running_loop().create_future()
         return self._next_status
 
@@ -155,11 +155,11 @@ class Node:
                 if subscriber := self.attempts.get(attempt):  # else the attempt is over, and the token is late
                     subscriber.on_token(index, token, logprobs)
         elif isinstance(message, Status):
-            is_news = not self.has_answered or message.holdings != self.status.holdings
+            is_news = not self.has_answered or message.offering != self.status.offering
             self.status, self.has_answered = message, True
             self._others = max(0, message.load.running + message.load.waiting - self.assigned)
-            if message.role is Role.PREFILL:
-                self._others_tokens = max(0, sum(message.outlook.backlog) - self.assigned_tokens)
+            tokens = message.outlook.backlog if message.role is Role.PREFILL else message.outlook.prompt_backlog
+            self._others_tokens = max(0, sum(tokens) - self.assigned_tokens)
             if self._next_status:
                 self._next_status.set_result(None)
                 self._next_status = None

@@ -11,7 +11,7 @@ _POINTS = 16  # of a node on the ring
 _CHOICES = 6
 _SLACK_SHARE = 0.125
 
-Load = Callable[[str], int]
+LoadOf = Callable[[str], int]
 
 
 class Ring:
@@ -36,7 +36,7 @@ class Ring:
         return list(dict.fromkeys([*self.preferred(key, 1), *holders, *others]))
 
 
-def place_pieces(keys: Sequence[bytes], holders: Mapping[bytes, str], ring: Ring, load: Load) -> list[str]:
+def place_pieces(keys: Sequence[bytes], holders: Mapping[bytes, str], ring: Ring, load: LoadOf) -> list[str]:
     """An encoder for each piece. One that has the embedding gets it however busy it is, since that costs no step.
 
     Any other piece goes to the first that its key prefers and that has less than its share. So another router
@@ -52,7 +52,7 @@ def place_pieces(keys: Sequence[bytes], holders: Mapping[bytes, str], ring: Ring
     return [placed[key] for key in keys]
 
 
-def place_prompt(tokens: int, cached: Mapping[str, int], candidates: list[str], queued: Load) -> str:
+def place_prompt(tokens: int, cached: Mapping[str, int], candidates: list[str], queued: LoadOf) -> str:
     """The prefill node with the fewest tokens to compute until this prompt is done.
 
     If no node is known to hold any of it, the preferred one may still have its earlier turns from another router.
@@ -61,7 +61,7 @@ def place_prompt(tokens: int, cached: Mapping[str, int], candidates: list[str], 
     return min(candidates, key=lambda node: queued(node) - cached.get(node, 0))
 
 
-def place_sequence(tokens: int, cached: Mapping[str, int], candidates: list[str], load: Load) -> str:
+def place_sequence(tokens: int, cached: Mapping[str, int], candidates: list[str], load: LoadOf) -> str:
     """The decode node with the fewest sequences, or one with hardly more that holds most of the prompt."""
     loads = {node: load(node) for node in candidates}
     most = min(loads.values()) * (1 + _SLACK_SHARE) + 1

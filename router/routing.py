@@ -17,6 +17,7 @@ from router.teams import Team
 from router.whereabouts import Whereabouts, prefix_keys
 
 _AFFINITY_TOKENS = 64
+_BURST_TOKENS, _MUCH_SLOWER = 512, 2
 
 
 @dataclass(frozen=True, slots=True)
@@ -81,6 +82,9 @@ def _is_cheaper(decode: Node, own_tokens: int, prefill: Node, remote_tokens: int
     """Whether all requests together wait less if the decode node computes the prompt, by the nodes' measured times."""
     pace, outlook, streams = decode.status.outlook.prompt_pace, prefill.status.outlook, decode.load
     if decode.seat == prefill.seat:  # its streams and queued prompts share the device with this one either way
+        queued = decode.queued_tokens
+        if queued > _BURST_TOKENS and seconds(pace, queued) > _MUCH_SLOWER * seconds(outlook.pace, queued) > 0:
+            return False  # on a GPU, prefill's large steps get through a burst sooner
         extra_s = seconds(pace, own_tokens) - seconds(pace, remote_tokens)
         return own_tokens <= remote_tokens or extra_s < outlook.handoff_s
     stall_s = seconds(pace, streams + own_tokens) - seconds(pace, streams)

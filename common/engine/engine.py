@@ -23,7 +23,7 @@ from common.errors import StartupError
 from common.models.checkpoint import Checkpoint
 from common.models.weights import Weights
 from common.node.settings import KvSettings
-from common.scheduling.pace import PaceMeter
+from common.scheduling.pace import MOST_PROMPT_TOKENS, PaceMeter
 from common.transfer.device import finish_work
 
 _PROMPTS_IN_A_STEP = 64  # as assumed when memory is measured
@@ -93,6 +93,7 @@ class Engine:
         """A step as large as any, on a pool of one block."""
         count = max_batch or _PROMPTS_IN_A_STEP
         spans = self._dummies(count, max(1, math.ceil(chunk_tokens / count)), 0)
+        spans += self._dummies(bool(max_batch), MOST_PROMPT_TOKENS, 0)
         choose_tokens(self._model(spans, KvPool(1, self.shape, self.compute, shared=False).tensor), spans)
 
     def _dummies(self, count: int, tokens: int, block: int) -> list[Span]:

@@ -42,7 +42,7 @@ class Hello(_Message):
     """Whether to send `Status` now and on every change."""
 
 
-class Watch(_Message):
+class Subscribe(_Message):
     """To a node: send `Status` now, and from then on for its figures alone at most this often."""
 
     period_s: Annotated[float, msgspec.Meta(ge=0)]
@@ -88,10 +88,12 @@ class Outlook(msgspec.Struct):
     max_batch: int = 0
     kv_tokens: int = 0
     """What the KV pool holds. Routers read it from decode nodes."""
-    prompt_pace: Pace = []
-    """Of a decode node's steps with prompt tokens, by all their tokens."""
     handoff_s: float = 0
     """What a consumer has lately needed after a room's last part."""
+    prompt_pace: Pace = []
+    """Of a decode node's steps with prompt tokens, by all their tokens."""
+    prompt_backlog: list[int] = []
+    """By priority, the prompt tokens that a decode node has yet to compute."""
 
 
 class GuestStatus(msgspec.Struct, frozen=True):
@@ -127,7 +129,7 @@ class Status(_Message):
     has_metrics_port: bool = False
 
     @property
-    def holdings(self) -> object:
+    def offering(self) -> object:
         return self.state, self.models, self.roster, self.guests
 
 
@@ -266,11 +268,11 @@ class Decode(Decoding):
 class LocalPrefill(Decoding):
     """To decode: prefill this yourself, if you can begin at once and your cache has its media."""
 
-    cached_tokens: int
+    least_cached_tokens: int
     """The cache must have this many too, or the work is not worth doing here."""
 
     def suits(self, cached_tokens: int) -> bool:
-        return cached_tokens >= max([self.cached_tokens, *(each.stop for each in self.marks)])
+        return cached_tokens >= max([self.least_cached_tokens, *(each.stop for each in self.marks)])
 
 
 class Declined(AttemptMessage):
@@ -325,7 +327,7 @@ class Cancel(AttemptMessage):
 
 
 Message = (
-    (Hello | Watch | Ping | Reset | Status | Models | Hush | Lend | Inspect | Inspection | Timed)
+    (Hello | Subscribe | Ping | Reset | Status | Models | Hush | Lend | Inspect | Inspection | Timed)
     | (Prefill | Need | Admitted | Offer | Miss | Features | Decode | Start | Tokens | Preempted | Failed | Cancel)
     | (LocalPrefill | Declined)
     | (Ask | Part | Ack | Confirm | Fail)

@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from common.node.protocol import STATUS_DELAY_S, Hello, Message, Status, Watch
+from common.node.protocol import STATUS_DELAY_S, Hello, Message, Status, Subscribe
 
 
 @dataclass
@@ -28,8 +28,8 @@ class Publisher:
         return peer in self._watchers
 
     def receive(self, peer: bytes, message: Message) -> None:
-        if isinstance(message, Watch) or (isinstance(message, Hello) and message.watch):
-            period_s = message.period_s if isinstance(message, Watch) else 0
+        if isinstance(message, Subscribe) or (isinstance(message, Hello) and message.watch):
+            period_s = message.period_s if isinstance(message, Subscribe) else 0
             self._watchers[peer] = _Watcher(period_s, status := self._status(), self._loop.time())
             self._send(peer, status)
 
@@ -47,7 +47,7 @@ class Publisher:
         for peer, watcher in self._watchers.items():
             if status == watcher.told:
                 continue
-            if status.holdings == watcher.told.holdings and now_s < watcher.told_s + watcher.period_s:
+            if status.offering == watcher.told.offering and now_s < watcher.told_s + watcher.period_s:
                 self.publish_soon()
             else:
                 watcher.told, watcher.told_s = status, now_s

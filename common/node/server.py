@@ -106,6 +106,9 @@ class NodeServer(BaseNode, ABC):
     def backlog(self) -> list[int]:
         """See `Outlook`."""
 
+    def outlook(self) -> Outlook:
+        return Outlook(self.meter.pace, self.backlog(), self.max_batch, self.kv_tokens, self._handoff_s)
+
     def calibrate(self) -> None:
         """Time some steps for `meter`, on the compute thread. Requests may be admitted meanwhile."""
 
@@ -228,16 +231,6 @@ class NodeServer(BaseNode, ABC):
         self.counters["preemptions"] += 1
         self.reply(protocol.Preempted(attempt))
 
-    def note_local_prefill(self, attempt: int, cached_tokens: int) -> None:
-        self.counters.update(local_prefills=1, tokens_cached=cached_tokens)
-        if cached_tokens:
-            self.journal.found_cached(attempt, tokens=cached_tokens)
-        self.reply(protocol.Admitted(attempt, cached_tokens, b""))
-
-    def decline(self, attempt: int) -> None:
-        self.reply(protocol.Declined(attempt))
-        self._end(attempt, "it goes to a prefill node")
-
     def fail(self, attempt: int, kind: FailureKind, reason: str, room: int | None = None) -> None:
         self.reply(protocol.Failed(attempt, kind, reason, room))
         self.journal.fail(attempt, kind)
@@ -324,7 +317,5 @@ class NodeServer(BaseNode, ABC):
             transports=sorted(self.transports.used),
             load=msgspec.structs.replace(self.load(), rooms=rooms),
             counters=dict(self.counters),
-            outlook=Outlook(
-                self.meter.pace, self.backlog(), self.max_batch, self.kv_tokens, self.prompt_meter.pace, self._handoff_s
-            ),
+            outlook=self.outlook(),
         )

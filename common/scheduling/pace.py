@@ -6,7 +6,8 @@ from dataclasses import dataclass
 Pace = list[tuple[float, float]]
 """Size and seconds, by size."""
 
-CALIBRATED_PROMPT_TOKENS = 64
+CALIBRATED_PROMPT_TOKENS, MOST_PROMPT_TOKENS = 64, 256
+"""In a step of a decode node."""
 
 _STALL_S, _LEAST_PROMPT_TOKENS = 0.05, 32
 _SMOOTHING = 0.1
@@ -60,4 +61,4 @@ def seconds(pace: Pace, size: float) -> float:
 def tokens_beside_streams(prompt_pace: Pace) -> int:
     """How many prompt tokens a decode node adds to a step that streams are waiting for."""
     size, step_s = prompt_pace[-1] if prompt_pace else (0, 0)
-    return max(_LEAST_PROMPT_TOKENS, int(_STALL_S * size / step_s) if step_s else 0)
+    return min(MOST_PROMPT_TOKENS, max(_LEAST_PROMPT_TOKENS, int(_STALL_S * size / step_s) if step_s else 0))

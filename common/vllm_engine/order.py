@@ -9,6 +9,7 @@ from common.node.protocol import Generation
 from common.scheduling.claim import Claim, Priority
 from common.scheduling.line import Line
 from common.scheduling.memory import by_right, can_all_finish
+from common.scheduling.pace import MOST_PROMPT_TOKENS
 from common.scheduling.turns import Turns, step_tokens
 
 
@@ -16,7 +17,7 @@ class Order:
     def __init__(self, scheduler: Any) -> None:
         self.least = Priority.BACKGROUND
         self.beside_tokens = 0
-        """On decode, the prompt tokens that a step may have."""
+        """On decode, the prompt tokens that a step may have beside streams."""
         self.must_retry = False
         """Whether the last step was kept for a priority that turned out to have nothing to compute."""
         self._scheduler = scheduler
@@ -63,7 +64,7 @@ class Order:
         if served and not self._is_decode:
             scheduler.max_num_scheduled_tokens = step_tokens(chunk_tokens, min(served))
         elif self._is_decode:
-            scheduler.max_num_scheduled_tokens = min(chunk_tokens, len(self._claims) + self.beside_tokens)
+            scheduler.scheduler_config.long_prefill_token_threshold = self._prompt_share()
         yield evicted
         scheduler.max_num_scheduled_tokens = chunk_tokens
         moved = {self._priority(request) for request, count in before.items() if request.num_computed_tokens > count}
@@ -74,6 +75,14 @@ class Order:
         for request in [request for request in line.waiting if request in holders]:
             line.admit(request)
         scheduler.waiting.extend(hidden)
+
+    def _prompt_share(self) -> int:
+        """The most tokens that one prompt gets in a decode node's step. Every stream keeps its own."""
+        unfinished = [request for request in self._claims if not request.is_finished()]
+        prompts = sum(not request.num_output_tokens and not request.kv_transfer_params for request in unfinished)
+        streams = (self._priority(request) for request in unfinished if request.num_output_tokens)
+        is_beside = any(priority is not Priority.BACKGROUND for priority in streams)
+        return max(1, (self.beside_tokens if is_beside else MOST_PROMPT_TOKENS) // max(1, prompts))
 
     def _arrange_running(self, served: set[Priority]) -> None:
         """vLLM serves them from the front, and preempts from the back."""

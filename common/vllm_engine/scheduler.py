@@ -70,7 +70,8 @@ class HandoffScheduler(Scheduler):
             if place.offset + place.length > computed and index not in landed:
                 attempt = int(request.request_id)
                 self.report.stalled[attempt] = min(computed, self.report.stalled.get(attempt, computed))
-                return int(place.offset)
+                is_decode = self.vllm_config.kv_transfer_config.is_kv_consumer
+                return computed if is_decode else int(place.offset)  # decode lacks the positions before media
         return int(self.max_model_len)
 
     def _ec_transfer_pending(self, request: Any, num_computed_tokens: int) -> bool:

@@ -85,4 +85,5 @@ def main():
     Console(width=120).print(table)
 
 
-main()
+if __name__ == "__main__":
+    main()

@@ -7,6 +7,9 @@ from collections import Counter
 import pytest
 
 from common.scheduling.claim import Claim, Priority
+from router.deadlines import Booking
+from router.errors import RequestError
+from router.ledger import Ledger
 from router.placement import Ring, place_pieces, place_prompt, place_sequence
 from router.request import Prompt
 from router.whereabouts import Whereabouts, prefix_keys
@@ -174,3 +177,20 @@ def test_brisk_streams_lend_cores_while_media_waits(stream, media, step_s, lends
         assert total(world, "decode", "lending_steps") == lent
 
     (world := World(0, [1, 1, 1], step_s=lambda _: step_s if world.loop.time() >= 0.5 else 0.01)).run(scenario())
+
+
+def test_a_deadline_reckons_with_the_prompts_that_wait_on_a_decode_node():
+    def check():
+        team = world.processes["router-0"].fleet.team(model.MODEL, needs_encoder=False)
+        Ledger().check([Booking(Claim(), world.loop.time() + 0.2, 0, 10, 2)], team)
+
+    async def scenario():
+        check()
+        chats = asyncio.gather(*(turn(world, Prompt(model.MODEL, [n] * 160, [])) for n in range(60)))
+        await asyncio.sleep(0.06)
+        with pytest.raises(RequestError, match="deadline"):
+            check()
+        await chats
+        assert total(world, "decode", "local_prefills") == 60
+
+    (world := World(0, [1, 1, 1], kv_cache_size=1000, chunk_tokens=64)).run(scenario())

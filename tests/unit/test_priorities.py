@@ -148,6 +148,22 @@ def test_on_decode_nobody_waits_for_work_that_is_itself_held_back():
     assert scheduler.plan(least=Priority.NORMAL) == ([background], [])
 
 
+def test_prompts_on_decode_take_turns_and_yield_only_to_streams_that_matter():
+    for stream, budget in ((NORMAL, 10), (BACKGROUND, 256)):
+        scheduler = DecodeScheduler(BlockPool(1000), max_batch=9)
+        scheduler.add(Sequence(0, 0, [0] * 9, 8, 99, claim=stream))
+        scheduler.receive(*scheduler.admit())
+        urgent, normal = (Sequence(n, n, [n] * 5000, 5000, 5001, has_kv=True) for n in (1, 2))
+        urgent.claim, normal.claim = INTERACTIVE, NORMAL
+        for each in (urgent, normal):
+            scheduler.add(each)
+        scheduler.admit()
+        for _ in range(5):
+            scheduler.plan(beside_tokens=10)
+            scheduler.apply()[0].tokens.append(0)
+        assert (urgent.computed, normal.computed) == (4 * budget, budget)
+
+
 @seeds
 def test_decode_finishes_every_priority_and_never_preempts_interactive_work(seed):
     rng, scheduler, live, preempted = random.Random(seed), DecodeScheduler(BlockPool(12), max_batch=5), {}, Counter()

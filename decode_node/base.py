@@ -1,0 +1,35 @@
+"""What a decode node tells its routers about the prompts that it computes itself, on either engine."""
+
+from abc import abstractmethod
+from collections.abc import Iterator
+
+from msgspec.structs import replace
+
+from common.node.protocol import Admitted, Declined, Decoding, Outlook, Role
+from common.node.server import NodeServer
+from common.scheduling.claim import by_priority
+
+
+class DecodeNode(NodeServer):
+    role = Role.DECODE
+
+    @abstractmethod
+    def sequences(self) -> Iterator[tuple[Decoding, int]]:
+        """Each with the tokens of its prompt that this node has yet to compute."""
+
+    def backlog(self) -> list[int]:
+        return by_priority((work.claim.priority, 1) for work, _ in self.sequences())
+
+    def outlook(self) -> Outlook:
+        tokens = by_priority((work.claim.priority, count) for work, count in self.sequences() if count)
+        return replace(super().outlook(), prompt_pace=self.prompt_meter.pace, prompt_backlog=tokens)
+
+    def accept(self, attempt: int, cached_tokens: int) -> None:
+        self.counters.update(local_prefills=1, tokens_cached=cached_tokens)
+        if cached_tokens:
+            self.journal.found_cached(attempt, tokens=cached_tokens)
+        self.reply(Admitted(attempt, cached_tokens, b""))
+
+    def decline(self, attempt: int) -> None:
+        self.reply(Declined(attempt))
+        self._end(attempt, "it goes to a prefill node")
