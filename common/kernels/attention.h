@@ -1,7 +1,7 @@
 /* Attention of a few queries to one head's keys and values. */
 #pragma once
+#include "product.h"
 #include "team.h"
-#include "tile.h"
 
 #define MAX_HEAD_DIM 256
 
@@ -10,23 +10,26 @@ typedef struct {
     weight_t *keys, *values;
     const int32_t *blocks;
     long block_stride;
+    long joined_tokens; /* if not 0, each panel of values lies in one piece, with room for that many tokens */
     int head_dim; /* a multiple of PANEL */
 } Head;
 
 /* `key` and `value` have head_dim elements. */
 static void store_token(const Head *head, int position, const float *key, const float *value) {
     long block = head->blocks[position / PANEL] * head->block_stride;
-    weight_t *keys = head->keys + block, *values = head->values + block;
+    long panel_stride = PANEL * (head->joined_tokens ?: PANEL);
+    weight_t *keys = head->keys + block;
+    weight_t *values = head->values + (head->joined_tokens ? position / PANEL * PANEL * PANEL : block);
     int slot = position % PANEL, dim = head->head_dim;
     if (slot == 0) { /* a former owner's NaN would survive a weight of zero */
         memset(keys, 0, PANEL * dim * sizeof(weight_t));
-        memset(values, 0, PANEL * dim * sizeof(weight_t));
+        for (int p = 0; p < dim / PANEL; p++) memset(values + p * panel_stride, 0, PANEL * PANEL * sizeof(weight_t));
     }
     weight_t rounded[MAX_HEAD_DIM];
     for (int d = 0; d < dim; d++) rounded[d] = to_weight(key[d]);
     for (int d = 0; d < dim; d += PAIR) memcpy(keys + d * PANEL + slot * PAIR, rounded + d, PAIR * sizeof(weight_t));
     for (int d = 0; d < dim; d += LANES) {
-        words *to = (words *)(values + d / PANEL * PANEL * PANEL + in_panel(slot - slot % PAIR, d % PANEL));
+        words *to = (words *)(values + d / PANEL * panel_stride + in_panel(slot - slot % PAIR, d % PANEL));
         words bits = (words)AT(value + d);
         if (BFLOAT16) bits = slot % 2 ? ROUND_TO_BFLOAT16(bits) << 16 | (*to & 0xffff) : ROUND_TO_BFLOAT16(bits);
         *to = bits;
@@ -79,6 +82,8 @@ static void attend(const Head *head, int rows, const float *const queries[], con
         norms[r] = softmax(scores + r * stride, visible[r], blocks * PANEL, scale, weights + r * stride);
     Matrix values = {head->values, NULL, head->blocks, PANEL * PANEL, head->block_stride, blocks * PANEL, PANEL,
                      is_cold ? block_bytes - to_values : LEAD_BYTES};
+    if (head->joined_tokens)
+        values = (Matrix){head->values, NULL, NULL, PANEL * head->joined_tokens, 0, values.depth, values.depth, LEAD_BYTES};
     multiply_paged(rows, weights, stride, &values, dim / PANEL, sums[0], MAX_HEAD_DIM);
     for (int r = 0; r < rows; r++)
         for (int d = 0; d < width; d++) out[r][d] = sums[r][d] * norms[r];

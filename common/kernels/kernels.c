@@ -6,3 +6,6 @@
  */
 #include "decoder.h"
 #include "tower.h"
+
+/* False if they need AMX, and the system does not let this process use it. */
+int may_run(void) { return are_tiles_granted(); }

@@ -1,15 +1,15 @@
 /* Linear layers, with the norm before them and the activation or residual sum after them. */
 #pragma once
+#include "product.h"
 #include "team.h"
-#include "tile.h"
 
 #define GROUP 4 /* panels in one task */
-#define BAND_BYTES (400 << 10)
-#define MIN_BAND_TILES 11 /* or the weights would be read too often */
-#define MAX_BAND_TILES 22 /* or tasks would be too long */
+#define BAND_BYTES ((AMX ? 800 : 400) << 10)
+#define MIN_BAND_TILES (AMX ? 4 : 11)  /* or the weights would be read too often */
+#define MAX_BAND_TILES (AMX ? 16 : 22) /* or tasks would be too long */
 
 typedef struct {
-    const weight_t *weight; /* [panel][inputs / PAIR][PANEL][PAIR], whole groups of panels */
+    const weight_t *weight; /* [panel][depth / PAIR][PANEL][PAIR], whole groups of panels */
     const float *bias;      /* padded likewise, or null */
     int32_t inputs, outputs;
 } Linear;
@@ -22,6 +22,8 @@ typedef struct {
 #define NO_NORM ((Norm){0})
 
 enum Epilogue { STORE, GELU_TANH, ADD, SWIGLU };
+
+INLINE long depth_of(long inputs) { return CEIL_DIV(inputs, 32) * 32; }
 
 INLINE float mean(const float *x, int width) {
     floats sums = splat(0);
@@ -56,7 +58,7 @@ static void stage(const float *x, int width, Norm norm, input_t *to) {
         float v = norm.weight ? (x[i] - centre) * scale * norm.weight[i] : x[i];
         to[i] = to_input(norm.bias ? v + norm.bias[i] : v);
     }
-    to[width] = 0; /* the partner of an odd last element */
+    for (; i < depth_of(width); i++) to[i] = 0;
 }
 
 INLINE floats finish(enum Epilogue epilogue, floats x, floats old) {
@@ -85,7 +87,7 @@ typedef struct {
 } Split;
 
 static Split split(const Linear *layer, long rows) {
-    long depth = CEIL_DIV(layer->inputs, 2) * 2, groups = CEIL_DIV(layer->outputs, GROUP * PANEL);
+    long depth = depth_of(layer->inputs), groups = CEIL_DIV(layer->outputs, GROUP * PANEL);
     long fitting = BAND_BYTES / (depth * sizeof(input_t) * ROWS), tiles = CEIL_DIV(MAX(rows, 1), ROWS);
     long bands = CEIL_DIV(tiles, MAX(MIN_BAND_TILES, MIN(MAX_BAND_TILES, fitting)));
     long band_rows = CEIL_DIV(tiles, bands) * ROWS;
@@ -123,9 +125,9 @@ static void linear(Worker *worker, const float *x, long rows, Norm norm, const L
         if (is_last) ahead = task_weights(following, next, stretch_start(worker, worker->self, next.tasks));
         long bytes = (is_last ? next : own).depth * GROUP * PANEL * sizeof(weight_t);
         long steps = tiles * (GROUP / TILE_PANELS) * own.depth / 2;
-        Upcoming upcoming = {(const char *)ahead, tiles > 1 ? MIN(128, CEIL_DIV(bytes, steps)) : 0};
+        Upcoming upcoming = {(const char *)ahead, AMX || tiles > 1 ? MIN(128, CEIL_DIV(bytes, steps)) : 0};
         for (long row = 0; tiles; tiles--) {
-            int height = CEIL_DIV(count - row, tiles);
+            int height = AMX ? MIN(ROWS, count - row) : CEIL_DIV(count - row, tiles);
             float *to = out + (first + row) * out_stride + column / narrowing;
             _Alignas(64) float sums[ROWS][GROUP * PANEL];
             multiply_group(height, staged + row * stride, stride, weights, own.depth, sums[0], &upcoming);

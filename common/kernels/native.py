@@ -13,6 +13,7 @@ from common.kernels.build import KernelsUnavailableError, load_library
 PANEL = 16
 MAX_HEAD_DIM = 256
 _GROUP_COLUMNS = 4 * PANEL
+_DEPTH_STEP = 32
 _SLAB_BYTES = 64 << 20
 
 
@@ -32,7 +33,10 @@ class Kernels:
             raise KernelsUnavailableError("they support only bfloat16 and float32")
         self.dtype = dtype
         self.pair = 4 // dtype.itemsize
-        self.library = load_library("kernels.c", [f"-DBFLOAT16={int(dtype == torch.bfloat16)}", *defines])
+        defines = [f"-DBFLOAT16={int(dtype == torch.bfloat16)}", *defines]
+        self.library = load_library("kernels.c", defines)
+        if not self.library.may_run():
+            self.library = load_library("kernels.c", [*defines, "-DAMX=0"])
         p, i = c_void_p, c_int
         self.library.run_linear.argtypes = (p, p, i, p, i)
         self.library.run_encoder.argtypes = (p, i, i, p, i, i)
@@ -47,7 +51,7 @@ class Kernels:
         """Copy a linear layer into the kernels' layout. The copy lives as long as this object."""
         outputs, inputs = weight.shape
         extra = -outputs % _GROUP_COLUMNS
-        padded = torch.nn.functional.pad(weight.to(self.dtype), (0, inputs % 2, 0, extra))
+        padded = torch.nn.functional.pad(weight.to(self.dtype), (0, -inputs % _DEPTH_STEP, 0, extra))
         panels = padded.view(-1, PANEL, padded.shape[1] // self.pair, self.pair).transpose(1, 2)
         packed = self._allocate(panels.numel()).view(panels.shape).copy_(panels)
         if bias is not None:

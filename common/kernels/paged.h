@@ -17,7 +17,8 @@ typedef struct {
 static Head kv_head(const Batch *batch, int layer, int head, Run run) {
     long size = PANEL * batch->head_dim, side = size * batch->kv_heads;
     weight_t *keys = batch->kv + 2 * layer * side + head * size;
-    return (Head){keys, keys + side, batch->tables + run.table_start, 2 * side * batch->layer_count, batch->head_dim};
+    long block_stride = 2 * side * batch->layer_count;
+    return (Head){keys, keys + side, batch->tables + run.table_start, block_stride, 0, batch->head_dim};
 }
 
 /* Each query sees the first `fixed` tokens or, if that is 0, those up to its own. `out` is [row][head][head_dim]. */

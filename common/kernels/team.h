@@ -11,7 +11,7 @@
 #include <stdatomic.h>
 #include <stdlib.h>
 
-#include "vectors.h"
+#include "product.h"
 
 typedef struct {
     _Alignas(64) atomic_long value;
@@ -32,7 +32,7 @@ typedef struct {
     memset(counters, 0, sizeof counters);                                                           \
     _Pragma("omp parallel num_threads(threads)")                                                    \
     for (Worker state = {counters + 1, counters, threads, omp_get_thread_num()}, *worker = &state;  \
-         worker; worker = NULL)
+         worker; release_tiles(), worker = NULL)
 
 INLINE long stretch_start(const Worker *worker, int thread, long count) { return count * thread / worker->threads; }
 

@@ -1,35 +1,11 @@
-/* The register tile that every product is built on. */
+/* Products in vector registers. */
 #pragma once
-#include "vectors.h"
+#include "matrix.h"
 
-#define PANEL 16 /* columns that are stored together, and tokens in a KV block */
 #define VECTORS (PANEL / LANES)
 #define ROWS 6
 #define TILE_PANELS (LANES == 16 ? 4 : 1)
 #define THIN_TILE_PANELS (LANES == 16 ? 4 : 2) /* one or two rows need more columns to hide latency */
-#define LEAD_BYTES 1024
-
-/* Where element (k, column) lies in a panel. */
-INLINE long in_panel(long k, int column) { return k / PAIR * PAIR * PANEL + column * PAIR + k % PAIR; }
-
-/* The right-hand side of a product. Its panels lie side by side and its slabs below each other;
- * either may be scattered by a block table, which is how attention reads paged KV in place. */
-typedef struct {
-    const weight_t *base;
-    const int32_t *panel_table, *slab_table;
-    long panel_stride, slab_stride;
-    int depth, slab_depth; /* even, and the first a multiple of the second */
-    long lead_bytes;       /* from an element to the one that is prefetched with it; usually LEAD_BYTES */
-} Matrix;
-
-/* Memory that a later product needs. It is fetched a little at every step of this one, so that the two overlap. */
-typedef struct {
-    const char *at;
-    long step_bytes;
-} Upcoming;
-
-/* A padded row length, so that the rows of a tile do not share cache sets. */
-INLINE long input_stride(long width) { return CEIL_DIV(width, 32) * 32 + 32; }
 
 /* The compiler would otherwise move sums from register to register, or put them off, and run out of registers. */
 INLINE floats add_product(floats sum, floats a, floats b) {

@@ -14,7 +14,7 @@ static Sequence sequence_of(long tokens, long heads, long width) {
     weight_t *kv = scratch(TOWER_KV, 2 * heads * size * sizeof(weight_t));
     int32_t *table = scratch(TOWER_BLOCKS, blocks * sizeof(int32_t));
     for (int i = 0; i < blocks; i++) table[i] = i;
-    return (Sequence){{kv, kv + size, table, PANEL * dim, dim}, tokens, heads, width};
+    return (Sequence){{kv, kv + size, table, PANEL * dim, blocks * PANEL, dim}, tokens, heads, width};
 }
 
 INLINE Head head_of(const Sequence *sequence, long index) {

@@ -1,4 +1,4 @@
-/* Vectors and element types. Tests set LANES and PAIRED_DOT to run other processors' code paths here. */
+/* Vectors and element types. Tests set LANES, PAIRED_DOT and AMX to run other processors' code paths here. */
 #pragma once
 #include <math.h>
 #include <stdint.h>
@@ -28,6 +28,14 @@
 #define PAIRED_DOT 1
 #else
 #define PAIRED_DOT 0
+#endif
+#endif
+
+#ifndef AMX
+#if PAIRED_DOT && defined(__AMX_BF16__) && defined(__linux__)
+#define AMX 1
+#else
+#define AMX 0
 #endif
 #endif
 
