@@ -152,12 +152,15 @@ def test_a_failed_transfer_is_avoided_for_a_while_and_bans_nobody(peer):
 
 
 def test_a_node_that_may_not_dial_its_peer_fails_no_request():
-    async def scenario():
-        world.processes["decode-0"].server.inbox._trust = Trust(None, ("10.0.0.0/8",))
+    async def scenario(name):
+        world.processes[name].server.inbox._trust = Trust(None, ("10.0.0.0/8",))
         assert await ask(world) == model.answer(PHOTO, 60)
-        assert "--peer-networks" in next(line for line in world.log if ROUTER in line)
+        return [line for line in world.log if ROUTER in line]
 
-    (world := World(0, [1, 1, 2])).run(scenario())
+    lines = []
+    for name in ("decode-0", "decode-1"):  # the prompt prefers one of them
+        lines += (world := World(0, [1, 1, 2])).run(scenario(name))
+    assert "--peer-networks" in lines[0]
 
 
 @pytest.mark.parametrize("how", ["killed", "cut off"])
