@@ -13,7 +13,9 @@ import compute
 import httpx
 import msgspec
 
+from common.models.checkpoint import fetch_checkpoint
 from common.node.address import reserve_port
+from common.node.settings import KvSettings
 from triptych.bench.plot import draw
 from triptych.bench.report import ROWS, Result, times_better
 
@@ -34,7 +36,8 @@ def vllm(dtype):
     }
     flags = ["--host", "127.0.0.1", "--dtype", dtype, "--max-model-len", "8192", "--max-num-batched-tokens", "8192"]
     flags += ["--block-size", "32", "--limit-mm-per-prompt", '{"image":4}', "--skip-mm-profiling"]
-    return [_VLLM / "bin/vllm", "serve", compute.MODEL, *flags], environment, "/health"
+    folder = fetch_checkpoint(KvSettings(model=compute.MODEL), weights=True).folder
+    return [_VLLM / "bin/vllm", "serve", folder, "--served-model-name", compute.MODEL, *flags], environment, "/health"
 
 
 def triptych():
@@ -95,7 +98,7 @@ def main():
             cells = [template.format(result.figures[name]) for result in (ours, theirs)]
             ratio = times_better(name, ours.figures[name], theirs.figures[name])
             floor = template.format(limits[name]) if name in limits else ""
-            print("", title, *cells, f"{ratio:.2f}" if ratio else "", floor, "", sep=" | ")
+            print("|", " | ".join([title, *cells, f"{ratio:.2f}" if ratio else "", floor]), "|")
 
 
 if __name__ == "__main__":
