@@ -13,6 +13,8 @@ import typer
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress, TimeElapsedColumn
 
+from triptych.bench.plan import Sweep, Targets
+
 
 class WorkloadName(StrEnum):
     IMAGES = "images"
@@ -57,17 +59,16 @@ def bench(
         Path | None, typer.Option(help="Draw it: a .png, .svg or .pdf file.", rich_help_panel=_SWEEP)
     ] = None,
     rate: Annotated[list[float] | None, _positive("Requests per second. Repeatable.", show_default="doubling")] = None,
-    rate_duration_s: Annotated[float, _positive("Time at each rate.")] = 40,
+    rate_duration_s: Annotated[float, _positive("Time at each rate.")] = Sweep.duration_s,
     photo_share: Annotated[
         float, typer.Option(min=0, max=1, help="Share of the requests that bring a new photo.", rich_help_panel=_SWEEP)
-    ] = 0.05,
-    chat_ttft_s: Annotated[float, _positive("Target for a chat's first token.")] = 1,
-    photo_ttft_s: Annotated[float, _positive("Target for a photo's first token.")] = 20,
-    gap_s: Annotated[float, _positive("Target for every gap between tokens.")] = 0.25,
+    ] = Sweep.photo_share,
+    chat_ttft_s: Annotated[float, _positive("Target for a chat's first token.")] = Targets.chat_ttft_s,
+    photo_ttft_s: Annotated[float, _positive("Target for a photo's first token.")] = Targets.photo_ttft_s,
+    gap_s: Annotated[float, _positive("Target for every gap between tokens.")] = Targets.gap_s,
 ) -> None:
     """Measure any OpenAI-compatible server."""
     from common.node.resources import allow_many_files
-    from triptych.bench.goodput import Sweep, Targets
     from triptych.bench.inputs import BenchError
     from triptych.bench.report import Result, table
     from triptych.bench.run import measure

@@ -1,42 +1,21 @@
-"""Latency targets, and the sweep of the request rate that finds how many requests a server keeps within them."""
+"""The sweep of the request rate, which finds how many requests a server keeps within latency targets."""
 
 import asyncio
-from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from operator import attrgetter
 
 import httpx
 import msgspec
 
-from triptych.bench.client import Client, Timing
+from triptych.bench.client import Client
 from triptych.bench.inputs import BenchError, Inputs
+from triptych.bench.plan import Sweep
 
 CHAT_TOKENS, PHOTO_TOKENS = 96, 32
 ATTAINMENT = 0.9
 _DOUBLING_RATES = tuple(2.0**power for power in range(-2, 9))
 _HOPELESS = 0.5
 _PATIENCE_S = 60  # after the last request's target for its first token
-
-
-@dataclass(frozen=True)
-class Targets:
-    chat_ttft_s: float = 1.0
-    photo_ttft_s: float = 20.0
-    gap_s: float = 0.25
-
-    def are_met(self, timing: Timing, is_photo: bool) -> bool:
-        limit_s = self.photo_ttft_s if is_photo else self.chat_ttft_s
-        return timing.ttft_s <= limit_s and timing.worst_gap_s <= self.gap_s
-
-
-@dataclass(frozen=True)
-class Sweep:
-    rates: Sequence[float]
-    """Without any, the rate doubles until most requests miss their targets."""
-    photo_share: float
-    duration_s: float
-    targets: Targets
 
 
 class Point(msgspec.Struct):
@@ -81,7 +60,7 @@ async def _offer(client: Client, inputs: Inputs, plan: Sweep, rate: float) -> Po
         with suppress(BenchError, httpx.HTTPError, TimeoutError):  # overload may break a request in any way
             async with asyncio.timeout_at(end_s):
                 timing = await client.stream(parts, PHOTO_TOKENS if is_photo else CHAT_TOKENS)
-                return plan.targets.are_met(timing, is_photo)
+                return plan.targets.are_met(timing.ttft_s, timing.worst_gap_s, is_photo)
         return False
 
     count, sends, photos = max(1, round(rate * plan.duration_s)), [], []

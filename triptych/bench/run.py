@@ -8,8 +8,9 @@ from rich.progress import Progress
 from tokenizers import Tokenizer
 
 from triptych.bench.client import Client
-from triptych.bench.goodput import Sweep, figures, sweep
+from triptych.bench.goodput import figures, sweep
 from triptych.bench.inputs import BenchError, Inputs
+from triptych.bench.plan import DEFAULT_SWEEP, Sweep
 from triptych.bench.report import Result
 from triptych.bench.workloads import WORKLOADS, warm_up
 
@@ -26,7 +27,7 @@ async def measure(
     tokenizer: str | None,
     api_key: str | None,
     progress: Progress,
-    plan: Sweep,
+    plan: Sweep = DEFAULT_SWEEP,
 ) -> Result:
     inputs = Inputs(seed)
     task = progress.add_task(f"{label}: warm-up", total=len(workloads))

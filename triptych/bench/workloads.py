@@ -7,8 +7,9 @@ from statistics import median
 
 from triptych.bench import urgency
 from triptych.bench.client import Client, Timing
-from triptych.bench.goodput import CHAT_TOKENS, PHOTO_TOKENS, Targets
+from triptych.bench.goodput import CHAT_TOKENS, PHOTO_TOKENS
 from triptych.bench.inputs import Inputs
+from triptych.bench.plan import Targets
 
 _PHOTOS = 3
 _CHANGES = 5
@@ -79,7 +80,7 @@ async def _mixed(client: Client, inputs: Inputs) -> Figures:
         after(i * _PHOTO_PERIOD_S, [inputs.photo(), inputs.question()], PHOTO_TOKENS) for i in range(_PHOTOS)
     ]
     chats, photos = await asyncio.gather(asyncio.gather(*chat_sends), asyncio.gather(*photo_sends))
-    good = [Targets().are_met(timing, timings is photos) for timings in (chats, photos) for timing in timings]
+    good = [Targets().are_met(t.ttft_s, t.worst_gap_s, kind is photos) for kind in (chats, photos) for t in kind]
     return {
         "mixed_worst_chat_ttft_s": max(timing.ttft_s for timing in chats),
         "mixed_worst_chat_gap_s": max(timing.worst_gap_s for timing in chats),

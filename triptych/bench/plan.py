@@ -1,0 +1,26 @@
+"""What a sweep sends, and the latency targets that requests are held to."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Targets:
+    chat_ttft_s: float = 1.0
+    photo_ttft_s: float = 20.0
+    gap_s: float = 0.25
+
+    def are_met(self, ttft_s: float, worst_gap_s: float, is_photo: bool) -> bool:
+        return ttft_s <= (self.photo_ttft_s if is_photo else self.chat_ttft_s) and worst_gap_s <= self.gap_s
+
+
+@dataclass(frozen=True)
+class Sweep:
+    rates: Sequence[float] = ()
+    """Without any, the rate doubles until most requests miss their targets."""
+    photo_share: float = 0.05
+    duration_s: float = 40
+    targets: Targets = Targets()
+
+
+DEFAULT_SWEEP = Sweep()
