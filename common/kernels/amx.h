@@ -53,10 +53,6 @@ INLINE void release_tiles(void) {
     shaped.rows = 0;
 }
 
-INLINE void fetch(const char *from, long bytes) {
-    for (long i = 0; i < bytes; i += 64) __builtin_prefetch(from + i, 0, 2);
-}
-
 INLINE void tile(const int is_tall, const int is_wide, int step, const input_t *a, long a_stride, const Matrix *matrix,
                  int panel, float *out, long out_stride, Upcoming *upcoming) {
     Matrix b = *matrix;

@@ -83,7 +83,8 @@ static void attend(const Head *head, int rows, const float *const queries[], con
     Matrix values = {head->values, NULL, head->blocks, PANEL * PANEL, head->block_stride, blocks * PANEL, PANEL,
                      is_cold ? block_bytes - to_values : LEAD_BYTES};
     if (head->joined_tokens)
-        values = (Matrix){head->values, NULL, NULL, PANEL * head->joined_tokens, 0, values.depth, values.depth, LEAD_BYTES};
+        values = (Matrix){head->values, NULL, NULL, PANEL * head->joined_tokens, 0, values.depth, values.depth,
+                          LEAD_BYTES};
     multiply_paged(rows, weights, stride, &values, dim / PANEL, sums[0], MAX_HEAD_DIM);
     for (int r = 0; r < rows; r++)
         for (int d = 0; d < width; d++) out[r][d] = sums[r][d] * norms[r];

@@ -59,26 +59,27 @@ void run_decoder(const Decoder *model, const Batch *batch, const Batch *picked, 
                  const float *rotations, const float *deepstack, int levels, float *logits, int threads) {
     const Layer *first = model->layers;
     long hidden = model->hidden, qkv_width = first->qkv.outputs, attended_width = first->out.inputs;
-    float *wide = scratch(ACTIVATIONS, rows * MAX(qkv_width + attended_width, first->down.inputs) * sizeof(float));
-    float *attended = wide + rows * qkv_width;
+    long widest = MAX(qkv_width + attended_width, input_stride(first->down.inputs));
+    float *wide = scratch(ACTIVATIONS, rows * widest * sizeof(float)), *attended = wide + rows * qkv_width;
+    Input activated = {.staged = (input_t *)wide};
     TEAM(threads) {
         for (long index = 0; index < batch->layer_count; index++) {
             const Layer *layer = model->layers + index;
             int is_last = index + 1 == batch->layer_count; /* then only picked rows need more than their KV */
             long live = is_last ? picked->run_count : rows;
-            linear(worker, x, rows, layer->attention_norm, &layer->qkv, STORE, wide, &layer->out);
+            linear(worker, (Input){x, layer->attention_norm}, rows, &layer->qkv, STORE, wide, &layer->out);
             rotate_and_store(worker, model, batch, index, rotations, wide);
             paged_attention(worker, is_last ? picked : batch, index, wide, qkv_width, model->heads, 0, attended);
             if (live < rows) PHASE(task, 2) keep_picked(picked, task ? x : attended, task ? hidden : attended_width);
-            linear(worker, attended, live, NO_NORM, &layer->out, ADD, x, &layer->gate_up);
-            linear(worker, x, live, layer->mlp_norm, &layer->gate_up, SWIGLU, wide, &layer->down);
-            linear(worker, wide, live, NO_NORM, &layer->down, ADD, x, is_last ? &model->head : &layer[1].qkv);
+            linear(worker, (Input){attended}, live, &layer->out, ADD, x, &layer->gate_up);
+            linear(worker, (Input){x, layer->mlp_norm}, live, &layer->gate_up, SWIGLU, wide, &layer->down);
+            linear(worker, activated, live, &layer->down, ADD, x, is_last ? &model->head : &layer[1].qkv);
             if (index >= levels) continue;
             PHASE(row, live) {
                 const float *level = deepstack + (index * rows + (is_last ? picked->runs[row].row : row)) * hidden;
                 for (long i = 0; i < hidden; i++) x[row * hidden + i] += level[i];
             }
         }
-        linear(worker, x, picked->run_count, model->norm, &model->head, STORE, logits, &first->qkv);
+        linear(worker, (Input){x, model->norm}, picked->run_count, &model->head, STORE, logits, &first->qkv);
     }
 }

@@ -7,6 +7,7 @@
 #define BAND_BYTES ((AMX ? 800 : 400) << 10)
 #define MIN_BAND_TILES (AMX ? 4 : 11)  /* or the weights would be read too often */
 #define MAX_BAND_TILES (AMX ? 16 : 22) /* or tasks would be too long */
+#define OWN_ROWS 96 /* with so many for each thread, reading all weights costs less than reading the others' rows */
 
 typedef struct {
     const weight_t *weight; /* [panel][depth / PAIR][PANEL][PAIR], whole groups of panels */
@@ -19,9 +20,16 @@ typedef struct {
     const float *weight, *bias;
     float epsilon;
 } Norm;
-#define NO_NORM ((Norm){0})
 
-enum Epilogue { STORE, GELU_TANH, ADD, SWIGLU };
+/* Rows of floats, which are normalised and staged on the way in, or else rows that are staged already. */
+typedef struct {
+    const float *floats;
+    Norm norm;
+    const input_t *staged;
+} Input;
+
+/* STORE and ADD write floats. An activation writes staged rows, since only another product reads them. */
+enum Epilogue { STORE, ADD, GELU_TANH, SWIGLU };
 
 INLINE long depth_of(long inputs) { return CEIL_DIV(inputs, 32) * 32; }
 
@@ -61,24 +69,23 @@ static void stage(const float *x, int width, Norm norm, input_t *to) {
     for (; i < depth_of(width); i++) to[i] = 0;
 }
 
-INLINE floats finish(enum Epilogue epilogue, floats x, floats old) {
-    if (epilogue == GELU_TANH) return gated(x, x * (1.59576912f + 0.0713548163f * x * x));
-    if (epilogue == ADD) return x + old;
-    return x;
+/* Write the sums of one row and group. For SWIGLU, gate and up panels alternate, and half as many come out. */
+INLINE void activate_row(enum Epilogue epilogue, const float *sums, input_t *to) {
+    for (int c = 0; epilogue == SWIGLU && c < GROUP * PANEL / 2; c += LANES) {
+        const float *gate = sums + c / PANEL * 2 * PANEL + c % PANEL;
+        store_inputs(to + c, gated(AT(gate), AT(gate)) * AT(gate + PANEL));
+    }
+    for (int c = 0; epilogue == GELU_TANH && c < GROUP * PANEL; c += LANES) {
+        floats x = AT(sums + c);
+        store_inputs(to + c, gated(x, x * (1.59576912f + 0.0713548163f * x * x)));
+    }
 }
 
-/* Write the sums of one row and group. For SWIGLU, gate and up panels alternate, and half as many come out. */
 INLINE void write_row(enum Epilogue epilogue, const float *sums, int count, float *to) {
     int c = 0;
-    if (epilogue == SWIGLU) {
-        for (; c < GROUP * PANEL / 2; c += LANES) {
-            const float *gate = sums + c / PANEL * 2 * PANEL + c % PANEL;
-            AT(to + c) = gated(AT(gate), AT(gate)) * AT(gate + PANEL);
-        }
-        return;
-    }
-    for (; c + LANES <= count; c += LANES) AT(to + c) = finish(epilogue, AT(sums + c), AT(to + c));
-    for (; c < count; c++) to[c] = finish(epilogue, splat(sums[c]), splat(to[c]))[0];
+    for (; epilogue == STORE && c + LANES <= count; c += LANES) AT(to + c) = AT(sums + c);
+    for (; epilogue == ADD && c + LANES <= count; c += LANES) AT(to + c) += AT(sums + c);
+    for (; c < count; c++) to[c] = epilogue == ADD ? sums[c] + to[c] : sums[c];
 }
 
 /* A task is a band of rows times a group of panels. A band stays in the L2 cache while the weights pass by. */
@@ -86,10 +93,11 @@ typedef struct {
     long depth, groups, band_rows, tasks;
 } Split;
 
-static Split split(const Linear *layer, long rows) {
+static Split split(const Linear *layer, long rows, int threads) {
     long depth = depth_of(layer->inputs), groups = CEIL_DIV(layer->outputs, GROUP * PANEL);
     long fitting = BAND_BYTES / (depth * sizeof(input_t) * ROWS), tiles = CEIL_DIV(MAX(rows, 1), ROWS);
     long bands = CEIL_DIV(tiles, MAX(MIN_BAND_TILES, MIN(MAX_BAND_TILES, fitting)));
+    if (rows >= threads * OWN_ROWS) bands = CEIL_DIV(bands, threads) * threads;
     long band_rows = CEIL_DIV(tiles, bands) * ROWS;
     return (Split){depth, groups, band_rows, groups * CEIL_DIV(rows, band_rows)};
 }
@@ -105,20 +113,23 @@ static __attribute__((noinline, nonnull)) void multiply_group(int rows, const in
     multiply(rows, a, a_stride, &b, GROUP, out, GROUP * PANEL, upcoming);
 }
 
-/* out = epilogue(norm(x) * layer). `following` is the layer that these rows meet next, whose weights are prefetched. */
-static void linear(Worker *worker, const float *x, long rows, Norm norm, const Linear *layer, enum Epilogue epilogue,
-                   float *out, const Linear *following) {
-    Split own = split(layer, rows), next = split(following, rows);
-    long stride = input_stride(layer->inputs), staged_row = -1, narrowing = epilogue == SWIGLU ? 2 : 1;
-    long out_stride = layer->outputs / narrowing;
-    input_t *staged = scratch(STAGED, own.band_rows * stride * sizeof(input_t));
+/* out = epilogue(x * layer). `following` is the layer that these rows meet next, whose weights are prefetched. */
+static void linear(Worker *worker, Input x, long rows, const Linear *layer, enum Epilogue epilogue, void *out,
+                   const Linear *following) {
+    Split own = split(layer, rows, worker->threads), next = split(following, rows, worker->threads);
+    int activates = epilogue == GELU_TANH || epilogue == SWIGLU;
+    long stride = input_stride(layer->inputs), staged_row = -1;
+    long row_bytes = activates ? input_stride(following->inputs) * sizeof(input_t) : layer->outputs * sizeof(float);
+    long group_bytes = GROUP * PANEL * (activates ? sizeof(input_t) : sizeof(float)) / (epilogue == SWIGLU ? 2 : 1);
+    input_t *copy = x.staged ? NULL : scratch(STAGED, own.band_rows * stride * sizeof(input_t));
     PHASE(task, own.tasks) {
         long column = task % own.groups * GROUP * PANEL, first = task / own.groups * own.band_rows;
         long count = MIN(own.band_rows, rows - first), tiles = CEIL_DIV(count, ROWS);
-        if (staged_row != first) /* each thread has its own copy, so there is no phase to wait for */
+        if (copy && staged_row != first) /* each thread has its own copy, so there is no phase to wait for */
             for (long r = 0; r < count; r++)
-                stage(x + (first + r) * layer->inputs, layer->inputs, norm, staged + r * stride);
+                stage(x.floats + (first + r) * layer->inputs, layer->inputs, x.norm, copy + r * stride);
         staged_row = first;
+        const input_t *staged = copy ?: x.staged + first * stride;
         /* One tile waits for memory throughout. Of several only the first would, so they fetch the next task's. */
         int is_last = task + 1 == worker->stretch_end;
         const weight_t *weights = task_weights(layer, own, task), *ahead = task_weights(layer, own, task + 1);
@@ -128,18 +139,20 @@ static void linear(Worker *worker, const float *x, long rows, Norm norm, const L
         Upcoming upcoming = {(const char *)ahead, AMX || tiles > 1 ? MIN(128, CEIL_DIV(bytes, steps)) : 0};
         for (long row = 0; tiles; tiles--) {
             int height = AMX ? MIN(ROWS, count - row) : CEIL_DIV(count - row, tiles);
-            float *to = out + (first + row) * out_stride + column / narrowing;
+            char *to = (char *)out + (first + row) * row_bytes + task % own.groups * group_bytes;
+            for (int r = 0; r < height; r++) fetch(to + r * row_bytes, group_bytes);
             _Alignas(64) float sums[ROWS][GROUP * PANEL];
             multiply_group(height, staged + row * stride, stride, weights, own.depth, sums[0], &upcoming);
-            for (int r = 0; r < height; r++, row++) {
+            for (int r = 0; r < height; r++, row++, to += row_bytes) {
                 for (int c = 0; layer->bias && c < GROUP * PANEL; c += LANES)
                     AT(sums[r] + c) += AT(layer->bias + column + c);
-                write_row(epilogue, sums[r], MIN(GROUP * PANEL, layer->outputs - column), to + r * out_stride);
+                if (activates) activate_row(epilogue, sums[r], (input_t *)to);
+                else write_row(epilogue, sums[r], MIN(GROUP * PANEL, layer->outputs - column), (float *)to);
             }
         }
     }
 }
 
 void run_linear(const Linear *layer, const float *x, int rows, float *out, int threads) {
-    TEAM(threads) linear(worker, x, rows, NO_NORM, layer, STORE, out, layer);
+    TEAM(threads) linear(worker, (Input){x}, rows, layer, STORE, out, layer);
 }

@@ -24,5 +24,10 @@ typedef struct {
     long step_bytes;
 } Upcoming;
 
+/* Into the L2 cache, without waiting. */
+INLINE void fetch(const void *from, long bytes) {
+    for (long i = 0; i < bytes; i += 64) __builtin_prefetch((const char *)from + i, 0, 2);
+}
+
 /* A padded row length, so that the rows of a tile do not share cache sets. */
 INLINE long input_stride(long width) { return CEIL_DIV(width, 32) * 32 + 32; }

@@ -10,6 +10,7 @@
 #include <sched.h>
 #include <stdatomic.h>
 #include <stdlib.h>
+#include <sys/mman.h>
 
 #include "product.h"
 
@@ -63,13 +64,18 @@ static long next_task(Worker *worker, long count) {
 
 /* Scratch memory is kept per thread and only ever grown. Running out of it ends the process. */
 enum Scratch { STAGED, SCORES, ACTIVATIONS, TOWER_KV, TOWER_BLOCKS, SCRATCH_KINDS };
+#define HUGE_PAGE_BYTES (2 << 20)
 
 static void *scratch(enum Scratch kind, size_t bytes) {
     static _Thread_local struct { void *memory; size_t bytes; } held[SCRATCH_KINDS];
     if (held[kind].bytes < bytes) {
         free(held[kind].memory);
-        held[kind].bytes = CEIL_DIV(bytes + bytes / 4, 64) * 64;
-        if (!(held[kind].memory = aligned_alloc(64, held[kind].bytes))) abort();
+        size_t unit = bytes < HUGE_PAGE_BYTES / 4 ? 64 : HUGE_PAGE_BYTES;
+        held[kind].bytes = CEIL_DIV(bytes + bytes / 4, unit) * unit;
+        if (!(held[kind].memory = aligned_alloc(unit, held[kind].bytes))) abort();
+#ifdef MADV_HUGEPAGE /* a tile's rows would each lie in another small page */
+        if (unit == HUGE_PAGE_BYTES) madvise(held[kind].memory, held[kind].bytes, MADV_HUGEPAGE);
+#endif
     }
     return held[kind].memory;
 }

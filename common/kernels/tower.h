@@ -31,9 +31,9 @@ static void full_attention(Worker *worker, const Sequence *sequence, const float
     long tokens = sequence->tokens, heads = sequence->heads, width = sequence->width, bands = CEIL_DIV(tokens, BAND);
     PHASE(block, CEIL_DIV(tokens, PANEL)) {
         _Alignas(64) float key[MAX_HEAD_DIM] = {0}, value[MAX_HEAD_DIM] = {0};
-        for (long h = 0; h < heads; h++) {
-            Head head = head_of(sequence, h);
-            for (long t = block * PANEL; t < MIN(tokens, (block + 1) * PANEL); t++) {
+        for (long t = block * PANEL; t < MIN(tokens, (block + 1) * PANEL); t++) {
+            for (long h = 0; h < heads; h++) {
+                Head head = head_of(sequence, h);
                 for (long d = 0, at = t * stride + h * width; d < width; d++) key[d] = k[at + d], value[d] = v[at + d];
                 store_token(&head, t, key, value);
             }
@@ -50,6 +50,8 @@ static void full_attention(Worker *worker, const Sequence *sequence, const float
                 queries[r] = q + (t + r) * stride + h * width;
                 results[r] = out + ((t + r) * heads + h) * width;
                 visible[r] = tokens;
+                fetch(queries[r] + ROWS * stride, width * sizeof(float));
+                fetch(results[r], width * sizeof(float));
             }
             attend(&head, rows, queries, visible, width, scale, 0, results);
         }
@@ -70,16 +72,17 @@ typedef struct {
 
 /* Run SigLIP's layers over x[tokens][hidden] in place. */
 void run_encoder(const EncoderLayer *layers, int layer_count, int heads, float *x, int tokens, int threads) {
-    long hidden = layers->out.outputs, width = hidden / heads, widest = MAX(4 * hidden, layers->up.outputs);
+    long hidden = layers->out.outputs, width = hidden / heads;
+    long widest = MAX(4 * hidden, input_stride(layers->up.outputs));
     Sequence sequence = sequence_of(tokens, heads, width);
     float scale = 1 / sqrtf(width);
     float *wide = scratch(ACTIVATIONS, tokens * widest * sizeof(float)), *attended = wide + 3 * hidden * tokens;
     TEAM(threads) for (int index = 0; index < layer_count; index++) {
         const EncoderLayer *layer = layers + index, *next = layers + (index + 1) % layer_count;
-        linear(worker, x, tokens, layer->attention_norm, &layer->qkv, STORE, wide, &layer->out);
+        linear(worker, (Input){x, layer->attention_norm}, tokens, &layer->qkv, STORE, wide, &layer->out);
         full_attention(worker, &sequence, wide, wide + hidden, wide + 2 * hidden, 3 * hidden, scale, attended);
-        linear(worker, attended, tokens, NO_NORM, &layer->out, ADD, x, &layer->up);
-        linear(worker, x, tokens, layer->mlp_norm, &layer->up, GELU_TANH, wide, &layer->down);
-        linear(worker, wide, tokens, NO_NORM, &layer->down, ADD, x, &next->qkv);
+        linear(worker, (Input){attended}, tokens, &layer->out, ADD, x, &layer->up);
+        linear(worker, (Input){x, layer->mlp_norm}, tokens, &layer->up, GELU_TANH, wide, &layer->down);
+        linear(worker, (Input){.staged = (input_t *)wide}, tokens, &layer->down, ADD, x, &next->qkv);
     }
 }
