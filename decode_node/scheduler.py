@@ -1,5 +1,6 @@
 """Decides which sequences hold blocks, and which give them up when the pool is full."""
 
+import math
 from dataclasses import dataclass, field
 
 from common.engine.blocks import BLOCK_TOKENS, BlockPool, blocks_for
@@ -52,12 +53,14 @@ class Sequence:
 
 
 class DecodeScheduler:
-    def __init__(self, pool: BlockPool, max_batch: int) -> None:
+    def __init__(self, pool: BlockPool, max_batch: int, doubling_tokens: float = math.inf) -> None:
+        """A token that attends to `doubling_tokens` others takes twice as long as the first."""
         self.pool = pool
         self.line = Line[Sequence]()
         self.running: list[Sequence] = []
         """Sequences that hold blocks. Some are still receiving their KV."""
         self._max_batch = max_batch
+        self._doubling_tokens = doubling_tokens
         self._turns = Turns()
         self._in_step: dict[Sequence, bool] = {}  # whether each was released meanwhile
 
@@ -92,7 +95,8 @@ class DecodeScheduler:
 
         There is none while all work is below `least`, counting those that wait for the running ones to finish.
         Only one that has had a token is preempted, so every attempt makes progress. An Interactive one never is:
-        it sits the step out. Prompts get `beside_tokens` together while any but Background is streaming.
+        it sits the step out. Prompts get `beside_tokens` together while any but Background is streaming,
+        and fewer the longer their context is.
         """
         ready = [sequence for sequence in self.running if sequence.can_run and sequence not in self.line.evicted]
         if all(sequence.claim.priority < least for sequence in (*ready, *self.line.heads().values())):
@@ -114,7 +118,7 @@ class DecodeScheduler:
                 batch.append(sequence)
         if prompts:
             is_beside = any(sequence.claim.priority is not Priority.BACKGROUND for sequence in batch)
-            batch += self._share_out(prompts, beside_tokens if is_beside else MOST_PROMPT_TOKENS)
+            batch += self._share_out(prompts, beside_tokens if is_beside else MOST_PROMPT_TOKENS, is_beside)
         self._in_step = dict.fromkeys(batch, False)
         return batch, preempted
 
@@ -137,12 +141,13 @@ class DecodeScheduler:
         else:
             self.pool.release(sequence.blocks)
 
-    def _share_out(self, prompts: list[Sequence], budget: int) -> list[Sequence]:
+    def _share_out(self, prompts: list[Sequence], budget: int, is_beside: bool) -> list[Sequence]:
         first = self._turns.take({sequence.claim.priority for sequence in prompts})
         prompts.sort(key=lambda sequence: (sequence.claim.priority is not first, self.line.rank(sequence)))
         for sequence in prompts:
-            sequence.step_tokens = min(budget, sequence.prefilled - sequence.computed)
-            budget -= sequence.step_tokens
+            cost = 1 + is_beside * sequence.computed / self._doubling_tokens
+            sequence.step_tokens = min(math.ceil(budget / cost), sequence.prefilled - sequence.computed)
+            budget = max(0, budget - round(cost * sequence.step_tokens))
         return [sequence for sequence in prompts if sequence.step_tokens]
 
     def _match(self, sequence: Sequence) -> list[int]:

@@ -29,6 +29,7 @@ from decode_node.settings import DecodeSettings
 log = logging.getLogger(__name__)
 
 _CALIBRATED_BATCH = 8
+_DOUBLING_WIDTHS = 2  # attention has the layers' FLOP at a context of 6 hidden sizes, and a third of their rate
 _BRISK_STEP_S = 0.08  # streams are still faster than people read
 
 
@@ -56,7 +57,8 @@ class DecodeServer(DecodeNode):
     async def start(self, checkpoint: Checkpoint, weights: Weights, compute: Compute) -> int:
         load = partial(Engine, checkpoint, weights, compute, self.settings, max_batch=self.settings.max_batch)
         self._engine = await self.on_compute_thread(load)
-        self._scheduler = DecodeScheduler(BlockPool(self._engine.blocks), self.settings.max_batch)
+        doubling_tokens = _DOUBLING_WIDTHS * self._engine.shape.hidden
+        self._scheduler = DecodeScheduler(BlockPool(self._engine.blocks), self.settings.max_batch, doubling_tokens)
         self._threads = await self.on_compute_thread(torch.get_num_threads)
         self.kv_tokens = self._engine.blocks * BLOCK_TOKENS
         self.transports.register(self._engine.kv)

@@ -59,7 +59,7 @@ def answer(prompt, max_tokens):
 
 
 class Engine:
-    shape = SimpleNamespace(vocabulary=VOCABULARY)
+    shape = SimpleNamespace(vocabulary=VOCABULARY, hidden=64)
     grammars = SimpleNamespace(constraint=lambda *_: None)
 
     def __init__(self, on_poison, _checkpoint, _weights, compute, settings, chunk_tokens=0, max_batch=0):

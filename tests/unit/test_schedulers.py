@@ -152,6 +152,21 @@ def test_decode_finishes_everything_in_a_small_pool_on_its_own_history(seed):
     assert scheduler.pool.used == 0
 
 
+def test_beside_a_stream_a_prompt_gets_fewer_tokens_the_longer_its_context():
+    scheduler, chunks = DecodeScheduler(BlockPool(100), max_batch=4, doubling_tokens=100), []
+    scheduler.add(Sequence(0, 0, [1, 1], 1, 50, has_kv=True))
+    scheduler.add(prompt := Sequence(1, 1, [2] * 400, 400, 401, has_kv=True))
+    stream, _ = scheduler.admit()
+    while prompt.computed < 300:
+        scheduler.plan(beside_tokens=100)
+        chunks.append(prompt.step_tokens)
+        scheduler.apply()
+        stream.tokens += [1] * (stream.computed == len(stream.tokens))
+    assert chunks == [100, 50, 40, 35, 31, 29, 26]
+    scheduler.release(stream)
+    assert scheduler.plan(beside_tokens=100) == ([prompt], []) and prompt.step_tokens == 89
+
+
 @seeds
 def test_encode_gives_every_room_its_own_embedding(seed):
     rng = random.Random(seed)
