@@ -11,13 +11,12 @@ from pathlib import Path
 
 import compute
 import httpx
-import msgspec
 
 from common.models.checkpoint import fetch_checkpoint
 from common.node.address import reserve_port
 from common.node.settings import KvSettings
 from triptych.bench.plot import draw
-from triptych.bench.report import ROWS, Result, times_better
+from triptych.bench.report import ROWS, read, times_better
 
 _VLLM = Path(__file__).parents[1] / ".venv-vllm"
 _WORKLOADS = ("images", "screenshot", "turns", "decode", "mixed", "sweep")
@@ -66,7 +65,7 @@ def bench(label, server, folder, flags):
     with (folder / f"{label}.log").open("w") as log, serving(*server, log) as url:
         command = [sys.executable, "-m", "triptych", "bench", f"--url={label}={url}", "--seed=1", *flags]
         subprocess.run([*command, "--json", folder / f"{label}.json"], check=True)
-    return msgspec.json.decode((folder / f"{label}.json").read_bytes(), type=list[Result])[0]
+    return read(folder / f"{label}.json")[0]
 
 
 def floors():

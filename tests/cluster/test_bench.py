@@ -1,12 +1,15 @@
 """`triptych bench` against a real server."""
 
 import json
+import os
+import signal
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from PIL import Image
 
-from support.cluster import Cluster, triptych
+from support.cluster import Cluster, eventually, triptych
 
 pytestmark = pytest.mark.slow
 
@@ -32,6 +35,7 @@ def test_it_measures_and_compares_with_an_earlier_run(cluster, tmp_path):
     (result,) = json.loads(output.read_text())
     assert f"1.0 tok/s ({result['figures']['decode_1_tokens_per_s']:.2f}x)" in run.stdout
     assert "Changed screenshot" in run.stdout and "Later turn" in run.stdout
+    assert "the models differ" in run.stderr and "the seeds differ" in run.stderr
 
 
 @pytest.mark.parametrize(("chat_ttft_s", "good"), [(1000, [2, 4]), (0.001, [1, 1])])
@@ -45,8 +49,26 @@ def test_a_sweep_counts_the_requests_within_its_targets_and_is_drawn(cluster, tm
     assert [(point["sent"], point["good"]) for point in result["sweep"]] == list(zip([2, 4], good, strict=True))
     assert [(point["photos"], point["good_photos"]) for point in result["sweep"]] == [(1, 1)] * 2
     assert result["figures"]["sweep_goodput"] == 4 * (good == [2, 4]) and Image.open(plot).width > 500
+    assert ("may sustain more" in run.stdout) == (good == [2, 4])
+    again = bench(cluster, "--workload", "sweep", *plan, "--seed", result["seed"], "--compare", output)
+    assert "the sweeps differ" in again.stderr and "seeds" not in again.stderr
 
 
-def test_a_plot_that_cannot_be_made_is_refused_before_the_run(cluster, tmp_path):
+def test_a_server_that_dies_in_a_sweep_is_an_error_and_earlier_results_are_kept(cluster, tiny_vlm, tmp_path):
+    output, flags = tmp_path / "new.json", ["--workload=sweep", "--rate=4", "--rate-duration-s=6", "--photo-share=0"]
+    with Cluster(tiny_vlm) as doomed, ThreadPoolExecutor() as pool:
+        doomed.start_roles([(role, "--device", "cpu") for role in ("encode", "prefill", "decode")])
+        running = pool.submit(bench, cluster, "--url", doomed.url, "--json", output, *flags)
+        eventually(lambda: doomed.count("decode", "local_prefills") > 17)  # the warm-up is over
+        os.kill(doomed.processes[-1].pid, signal.SIGKILL)
+        run = running.result()
+    assert run.returncode == 1 and "ConnectError" in run.stderr
+    assert [result["label"] for result in json.loads(output.read_text())] == ["new"]
+
+
+def test_what_cannot_be_done_is_refused_before_the_run(cluster, tmp_path):
     assert "needs the sweep" in bench(cluster, "--workload", "decode", "--plot", tmp_path / "a.png").stderr
     assert "no folder" in bench(cluster, "--plot", tmp_path / "missing" / "a.png").stderr
+    assert "need --workload sweep" in bench(cluster, "--workload", "decode", "--rate", 2).stderr
+    (tmp_path / "other.json").write_text("{}")
+    assert "other.json" in bench(cluster, "--compare", tmp_path / "other.json").stderr.replace("\n", "")

@@ -50,13 +50,13 @@ def bench(
     compare: Annotated[
         list[Path] | None, typer.Option(help="JSON of an earlier run to show beside this one. Repeatable.")
     ] = None,
-    json: Annotated[Path | None, typer.Option(help="Write the results to this file.")] = None,
+    json: Annotated[Path | None, typer.Option(dir_okay=False, help="Write the results to this file.")] = None,
     seed: Annotated[int | None, typer.Option(help="Seed of the photos and texts.", show_default="new")] = None,
     model: Annotated[str | None, typer.Option(help="Model to ask for.", show_default="the first listed")] = None,
     tokenizer: Annotated[str | None, typer.Option(help="Its hub id or folder.", show_default="the model")] = None,
     api_key: Annotated[str | None, typer.Option(envvar="TRIPTYCH_API_KEY", help="The server's key.")] = None,
     plot: Annotated[
-        Path | None, typer.Option(help="Draw it: a .png, .svg or .pdf file.", rich_help_panel=_SWEEP)
+        Path | None, typer.Option(dir_okay=False, help="Draw it: a .png, .svg or .pdf file.", rich_help_panel=_SWEEP)
     ] = None,
     rate: Annotated[list[float] | None, _positive("Requests per second. Repeatable.", show_default="doubling")] = None,
     rate_duration_s: Annotated[float, _positive("Time at each rate.")] = Sweep.duration_s,
@@ -70,7 +70,7 @@ def bench(
     """Measure any OpenAI-compatible server."""
     from common.node.resources import allow_many_files
     from triptych.bench.inputs import BenchError
-    from triptych.bench.report import Result, table
+    from triptych.bench.report import differences, read, sweep_table, table
     from triptych.bench.run import measure
 
     allow_many_files()
@@ -80,11 +80,13 @@ def bench(
     results, workloads = [], [name.value for name in workload or WorkloadName]
     plan = Sweep(rate or (), photo_share, rate_duration_s, Targets(chat_ttft_s, photo_ttft_s, gap_s))
     try:
-        earlier = [r for path in compare or [] for r in msgspec.json.decode(path.read_bytes(), type=list[Result])]
+        earlier = [result for path in compare or [] for result in read(path)]
         if math.isnan(sum([*plan.rates, photo_share, rate_duration_s, chat_ttft_s, photo_ttft_s, gap_s])):
             raise BenchError("the sweep's options must be numbers")
         if plot and (WorkloadName.SWEEP not in workloads or plot.suffix not in _PLOT_ENDINGS):
             raise BenchError(f"--plot needs the sweep workload, and a file that ends in {' or '.join(_PLOT_ENDINGS)}")
+        if plan != Sweep() and WorkloadName.SWEEP not in workloads:
+            raise BenchError("the sweep's options need --workload sweep")
         if plot and not find_spec("matplotlib"):
             raise BenchError("--plot needs matplotlib: install it, or Triptych's `bench` extra")
         for path in filter(None, (json, plot)):
@@ -105,13 +107,15 @@ def bench(
                     plan=plan,
                 )
                 results.append(asyncio.run(run))
-        Console().print(table(results + earlier))
-        if json:
-            json.write_bytes(msgspec.json.format(msgspec.json.encode(results)) + b"\n")
+                if json:  # at once, since the next server may fail
+                    json.write_bytes(msgspec.json.format(msgspec.json.encode(results)) + b"\n")
+        Console().print(*(sweep_table(result) for result in results if result.sweep), table(results + earlier))
+        for difference in differences(results + earlier):
+            errors.print(f"warning: {difference}")
         if plot:
             from triptych.bench.plot import draw
 
             draw([result for result in results + earlier if result.sweep], plot)
-    except (BenchError, OSError, msgspec.DecodeError) as error:
+    except (BenchError, OSError) as error:
         errors.print(f"error: {error}")
         raise typer.Exit(1) from error

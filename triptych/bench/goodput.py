@@ -1,8 +1,8 @@
 """The sweep of the request rate, which finds how many requests a server keeps within latency targets."""
 
 import asyncio
-from contextlib import suppress
 from operator import attrgetter
+from typing import Annotated
 
 import httpx
 import msgspec
@@ -21,11 +21,14 @@ _PATIENCE_S = 60  # after the last request's target for its first token
 class Point(msgspec.Struct):
     rate: float
     """Requests per second."""
-    sent: int
+    sent: Annotated[int, msgspec.Meta(gt=0)]
     good: int
     photos: int = 0
     """How many of those sent were photos."""
     good_photos: int = 0
+    failed: int = 0
+    """How many got an error. The other misses were late."""
+    first_error: str = ""
 
     @property
     def attainment(self) -> float:
@@ -40,6 +43,8 @@ async def sweep(client: Client, inputs: Inputs, plan: Sweep) -> list[Point]:
     points = []
     for rate in sorted(plan.rates) or _DOUBLING_RATES:
         points.append(await _offer(client, inputs, plan, rate))
+        if points[-1].failed:
+            await client.http.get("/v1/models")  # raises if the server has died, which is no measurement
         if not plan.rates and points[-1].attainment < _HOPELESS:
             break
     return points
@@ -57,12 +62,17 @@ async def _offer(client: Client, inputs: Inputs, plan: Sweep, rate: float) -> Po
 
     async def is_good(delay_s: float, parts: list[str], is_photo: bool) -> bool:
         await asyncio.sleep(delay_s)
-        with suppress(BenchError, httpx.HTTPError, TimeoutError):  # overload may break a request in any way
+        try:
             async with asyncio.timeout_at(end_s):
                 timing = await client.stream(parts, PHOTO_TOKENS if is_photo else CHAT_TOKENS)
                 return plan.targets.are_met(timing.ttft_s, timing.worst_gap_s, is_photo)
+        except (BenchError, httpx.HTTPError) as error:  # overload may break a request in any way
+            errors.append(repr(error))
+        except TimeoutError:
+            pass
         return False
 
+    errors: list[str] = []
     count, sends, photos = max(1, round(rate * plan.duration_s)), [], []
     for number, delay_s in enumerate(sorted(inputs.random.uniform(0, count / rate) for _ in range(count))):
         is_photo = int((number + 1) * plan.photo_share + 0.5) > int(number * plan.photo_share + 0.5)
@@ -70,4 +80,5 @@ async def _offer(client: Client, inputs: Inputs, plan: Sweep, rate: float) -> Po
         sends.append(is_good(delay_s, [inputs.photo(), inputs.question()] if is_photo else [inputs.chat()], is_photo))
     end_s = asyncio.get_running_loop().time() + count / rate + plan.targets.photo_ttft_s + _PATIENCE_S
     good = await asyncio.gather(*sends)
-    return Point(rate, count, sum(good), len(photos), sum(good[number] for number in photos))
+    good_photos = sum(good[number] for number in photos)
+    return Point(rate, count, sum(good), len(photos), good_photos, len(errors), next(iter(errors), ""))

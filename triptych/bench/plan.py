@@ -22,5 +22,13 @@ class Sweep:
     duration_s: float = 40
     targets: Targets = Targets()
 
+    def __str__(self) -> str:
+        """All that two sweeps must share to be compared."""
+        return (
+            f"{self.duration_s:g} s at each rate, {100 * self.photo_share:g}% photos; first token within "
+            f"{self.targets.chat_ttft_s:g} s (photo: {self.targets.photo_ttft_s:g} s), gaps within "
+            f"{self.targets.gap_s:g} s"
+        )
+
 
 DEFAULT_SWEEP = Sweep()

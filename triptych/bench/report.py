@@ -1,10 +1,13 @@
 """A run's result, as stored in JSON and as a side-by-side table."""
 
+from pathlib import Path
+
 import msgspec
 from rich.table import Table
 from rich.text import Text
 
-from triptych.bench.goodput import Point
+from triptych.bench.goodput import ATTAINMENT, Point
+from triptych.bench.inputs import BenchError
 
 ROWS = {  # figure: title, format, whether more is better
     "cold_image_ttft_s": ("Cold image TTFT", "{:.3g} s", False),
@@ -42,6 +45,24 @@ class Result(msgspec.Struct):
     seed: int
     figures: dict[str, float]
     sweep: list[Point] = []
+    sweep_plan: str = ""
+
+
+def read(path: Path) -> list[Result]:
+    try:
+        return msgspec.json.decode(path.read_bytes(), type=list[Result])
+    except msgspec.DecodeError as error:
+        raise BenchError(f"{path} is not what --json writes: {error}") from error
+
+
+def differences(results: list[Result]) -> list[str]:
+    """What makes their figures unfit to be compared."""
+    conditions = {
+        "models": {result.model for result in results},
+        "seeds": {str(result.seed) for result in results},
+        "sweeps": {result.sweep_plan for result in results if result.sweep_plan},
+    }
+    return [f"the {name} differ: {' | '.join(sorted(seen))}" for name, seen in conditions.items() if len(seen) > 1]
 
 
 def times_better(figure: str, ours: float | None, theirs: float | None) -> float | None:
@@ -50,8 +71,7 @@ def times_better(figure: str, ours: float | None, theirs: float | None) -> float
 
 def table(results: list[Result]) -> Table:
     """One column per result. Beside each other's figure stands how many times better the first is."""
-    caption = Text(f"In brackets: how many times better {results[0].label} is") if len(results) > 1 else None
-    out = Table("Figure", caption=caption)
+    out = Table("Figure")
     for result in results:
         out.add_column(Text(result.label), justify="right")
     for name, (title, template, _) in ROWS.items():
@@ -60,6 +80,19 @@ def table(results: list[Result]) -> Table:
         for i, other in enumerate(values[1:], start=1):
             if ratio := times_better(name, values[0], other):
                 cells[i] += f" ({ratio:.2f}x)"
+                out.caption = Text(f"In brackets: how many times better {results[0].label} is")
         if any(value is not None for value in values):
             out.add_row(title, *cells)
+    return out
+
+
+def sweep_table(result: Result) -> Table:
+    out = Table("Requests/s", "Sent", "On target", "Late", "Failed", "Photos on target", title=Text(result.label))
+    for point in result.sweep:
+        counts = point.sent, point.good, point.sent - point.good - point.failed, point.failed
+        out.add_row(f"{point.rate:g}", *map(str, counts), f"{point.good_photos} of {point.photos}")
+    notes = [f"First error: {point.first_error}" for point in result.sweep if point.failed][:1]
+    if result.sweep[-1].attainment >= ATTAINMENT:
+        notes.append("The highest rate passed, so the server may sustain more.")
+    out.caption = Text("\n".join(notes))
     return out

@@ -48,7 +48,7 @@ async def measure(
             for name in workloads:
                 progress.update(task, description=f"{label}: {name}")
                 if name == "sweep":
-                    result.sweep = await sweep(client, inputs, plan)
+                    result.sweep, result.sweep_plan = await sweep(client, inputs, plan), str(plan)
                     result.figures |= figures(result.sweep)
                 else:
                     result.figures |= await WORKLOADS[name].run(client, inputs)

@@ -57,7 +57,7 @@ async def _turns(client: Client, inputs: Inputs) -> Figures:
         for parts in (opening, *([inputs.question()] for _ in range(_TURNS - 1))):
             timing = await client.stream(parts, _ANSWER_TOKENS, earlier=earlier)
             ttfts_s += [timing.ttft_s] if earlier else []
-            earlier += [parts, [timing.text.strip()]]
+            earlier += [parts, [timing.text]]
     return {"later_turn_ttft_s": median(ttfts_s)}
 
 
