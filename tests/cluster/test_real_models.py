@@ -117,7 +117,7 @@ class TestATextModelFromTheWheel:
         install = ["pip", "install", "--quiet", "--no-deps", "--target", folder, Path(__file__).parents[2]]
         subprocess.run([sys.executable, "-m", *install], check=True)
         environment = os.environ | {"PYTHONPATH": str(folder), "TRIPTYCH_API_KEY": "secret"}
-        with Cluster(tiny.SMOLLM2, api_key="secret") as cluster:
+        with Cluster(tiny.by_file(tiny.SMOLLM2), api_key="secret") as cluster:
             cluster.up("--dtype", "float32", "--device", "cpu", "--kernels", "native", cwd=folder, env=environment)
             yield cluster
 
@@ -127,7 +127,7 @@ class TestATextModelFromTheWheel:
             {"role": "user", "content": "What is the capital of France?"},
         ]
         completion = cluster.chat(messages, 60)
-        Reference(tiny.SMOLLM2).check(completion, messages, 60)
+        Reference(cluster.model).check(completion, messages, 60)
         assert completion["choices"][0]["finish_reason"] == "stop"
 
     def test_it_has_no_encoder_and_refuses_images(self, cluster):

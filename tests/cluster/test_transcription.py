@@ -29,7 +29,7 @@ GERMAN = "Guten Morgen, ich habe heute leider keine Zeit, weil ich arbeiten muss
 
 @pytest.fixture(scope="module")
 def whisper():
-    with Cluster(tiny.WHISPER) as cluster:
+    with Cluster(tiny.by_file(tiny.WHISPER)) as cluster:
         cluster.start_exact()
         yield cluster
 

@@ -27,6 +27,7 @@ pytestmark = pytest.mark.vllm
     ],
 )
 def test_what_it_cannot_do_is_named(tiny_vlm, flags, cause):
+    flags = [tiny.by_file(flag, weights=False) if flag == tiny.WHISPER else flag for flag in flags]
     with Cluster(tiny_vlm, engine="vllm") as cluster:
         cluster.start("prefill", "--port", reserve_port(), *flags)
         assert cluster.processes[0].wait(200) == 1 and cause in cluster.log() and "Traceback" not in cluster.log()

@@ -1,6 +1,9 @@
 """Tiny random-weight checkpoints in the published layout, with the real tokenizers and processors."""
 
+from pathlib import Path
+
 import torch
+from huggingface_hub import hf_hub_download, list_repo_files
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, AutoProcessor, AutoTokenizer
 
 from common.models.checkpoint import fetch_checkpoint
@@ -29,6 +32,14 @@ _TOOL_TEMPLATE = (
     "{% for call in message.tool_calls %}<tool_call>\n{{ call.function | tojson }}\n</tool_call>{% endfor %}"
     "<|im_end|>\n{% endfor %}<|im_start|>assistant\n"
 )
+
+
+def by_file(name, weights=True):
+    """A published model's folder, fetched as `from_pretrained` does: some mirrors cannot list a commit's files."""
+    endings = (".json", ".txt", "model.safetensors") if weights else (".json", ".txt")
+    files = [file for file in list_repo_files(name) if "/" not in file and file.endswith(endings)]
+    (folder,) = {Path(hf_hub_download(name, file)).parent for file in files}
+    return folder
 
 
 def small_files(name):
@@ -67,7 +78,7 @@ def save_text_model(folder, model_type, **overrides):
 
 def save_reciter(folder, script):
     """A text model whose weights make it answer anything with `script`, a token for each part. It knows tools."""
-    tokenizer = AutoTokenizer.from_pretrained(small_files(SMOLLM2))
+    tokenizer = AutoTokenizer.from_pretrained(by_file(SMOLLM2, weights=False))
     tokenizer.add_tokens(script)
     tokenizer.chat_template = _TOOL_TEMPLATE
     tokenizer.save_pretrained(folder)

@@ -52,7 +52,7 @@ def test_typed_control_tokens_stay_text(processor, template, parts):
 
 
 def test_a_template_that_refuses_gives_a_400():
-    tokenizer = AutoProcessor.from_pretrained(tiny.small_files(tiny.SMOLLM2))
+    tokenizer = AutoProcessor.from_pretrained(tiny.by_file(tiny.SMOLLM2, weights=False))
     tokenizer.chat_template = "{{ raise_exception('roles must alternate') }}"
     strict = ChatTemplate(tokenizer)
     with pytest.raises(RequestError, match="roles must alternate"):
