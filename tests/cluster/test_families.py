@@ -80,8 +80,9 @@ class QwenFamily(Family):
 
     def test_positions_survive_preemption(self, cluster, reference):
         messages = user(picture(8, (600, 200)), CLIP)
-        for completion in cluster.chat_at_once([messages] * 24, 250):
-            reference.check(completion, messages, 250)
+        completion = cluster.chat(messages, 250, n=48)  # they start together, and the answers alone overfill the pools
+        for choice in completion["choices"]:
+            reference.check(completion | {"choices": [choice]}, messages, 250)
         cluster.settle()
         assert cluster.count("decode", "preemptions")
 
