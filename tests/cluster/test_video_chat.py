@@ -67,12 +67,12 @@ def test_a_decoder_that_does_not_answer_fails_only_its_request(cluster, ending):
     try:
         if ending == "disconnect":
             with cluster.abandoned(messages):
-                eventually(lambda: has_spooled(router))
+                eventually(lambda: has_spooled(router) and any(map(has_job, stopped)))
             eventually(lambda: not all(decoder.is_running() for decoder in stopped), timeout_s=4)
         else:
             with ThreadPoolExecutor(1) as pool:
                 response = pool.submit(cluster.post, messages)
-                eventually(lambda: has_spooled(router))
+                eventually(lambda: has_spooled(router) and any(map(has_job, stopped)))
                 assert len(cluster.tokens(user("Text goes on."), 2)) == 2
                 if ending == "crash":
                     for decoder in stopped:
@@ -96,3 +96,8 @@ def has_spooled(router):
             if target.startswith(tempfile.gettempdir()) and target.endswith("(deleted)") and entry.stat().st_size:
                 return True
     return False
+
+
+def has_job(decoder):
+    """Whether a file waits in its socket. A request that ends before that leaves the decoder alone."""
+    return "scm_fds: 1" in Path(f"/proc/{decoder.pid}/fdinfo/0").read_text()
