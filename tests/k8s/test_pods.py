@@ -149,7 +149,8 @@ def test_a_model_is_loaded_from_the_edited_registry_and_its_host_exposes_its_met
     with (fleet.namespace.folder / "registry/models.toml").open("a") as registry:
         registry.write(f'[models.poet.revisions.v1]\nsource = "{MODELS}/poet"\nkv_cache_size = "8MiB"\n')
     asyncio.run(load())
-    assert chat(fleet.routers[1], HELLO, model="poet")["choices"][0]["message"]["content"] == "I am a poet"
+    answer = chat(fleet.routers[1], HELLO, model="poet", priority="background")  # so decode never prefills it
+    assert answer["choices"][0]["message"]["content"] == "I am a poet"
     (decode,) = (pod for pod in fleet.namespace.pods if pod.role == "decode")
     assert scrape(decode).total("computed_tokens_total", model="poet", revision="v1") == 2
 
