@@ -113,7 +113,8 @@ static __attribute__((noinline, nonnull)) void multiply_group(int rows, const in
     multiply(rows, a, a_stride, &b, GROUP, out, GROUP * PANEL, upcoming);
 }
 
-/* out = epilogue(x * layer). `following` is the layer that these rows meet next, whose weights are prefetched. */
+/* out = epilogue(x * layer). `following` is the layer that these rows meet next: its weights are prefetched, and
+ * an activation's rows are staged for it. */
 static void linear(Worker *worker, Input x, long rows, const Linear *layer, enum Epilogue epilogue, void *out,
                    const Linear *following) {
     Split own = split(layer, rows, worker->threads), next = split(following, rows, worker->threads);

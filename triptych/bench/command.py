@@ -8,12 +8,11 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated, Any
 
-import msgspec
 import typer
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress, TimeElapsedColumn
 
-from triptych.bench.plan import Sweep, Targets
+from triptych.bench.plan import DEFAULT_SWEEP, Sweep, Targets
 
 
 class WorkloadName(StrEnum):
@@ -70,7 +69,7 @@ def bench(
     """Measure any OpenAI-compatible server."""
     from common.node.resources import allow_many_files
     from triptych.bench.inputs import BenchError
-    from triptych.bench.report import differences, read, sweep_table, table
+    from triptych.bench.report import differences, read, sweep_table, table, write
     from triptych.bench.run import measure
 
     allow_many_files()
@@ -85,7 +84,7 @@ def bench(
             raise BenchError("the sweep's options must be numbers")
         if plot and (WorkloadName.SWEEP not in workloads or plot.suffix not in _PLOT_ENDINGS):
             raise BenchError(f"--plot needs the sweep workload, and a file that ends in {' or '.join(_PLOT_ENDINGS)}")
-        if plan != Sweep() and WorkloadName.SWEEP not in workloads:
+        if plan != DEFAULT_SWEEP and WorkloadName.SWEEP not in workloads:
             raise BenchError("the sweep's options need --workload sweep")
         if plot and not find_spec("matplotlib"):
             raise BenchError("--plot needs matplotlib: install it, or Triptych's `bench` extra")
@@ -108,7 +107,7 @@ def bench(
                 )
                 results.append(asyncio.run(run))
                 if json:  # at once, since the next server may fail
-                    json.write_bytes(msgspec.json.format(msgspec.json.encode(results)) + b"\n")
+                    write(results, json)
         Console().print(*(sweep_table(result) for result in results if result.sweep), table(results + earlier))
         for difference in differences(results + earlier):
             errors.print(f"warning: {difference}")

@@ -55,6 +55,10 @@ def read(path: Path) -> list[Result]:
         raise BenchError(f"{path} is not what --json writes: {error}") from error
 
 
+def write(results: list[Result], path: Path) -> None:
+    path.write_bytes(msgspec.json.format(msgspec.json.encode(results)) + b"\n")
+
+
 def differences(results: list[Result]) -> list[str]:
     """What makes their figures unfit to be compared."""
     conditions = {
