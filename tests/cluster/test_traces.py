@@ -92,6 +92,7 @@ def test_every_role_logs_the_request_id(cluster):
 
 
 def test_a_failover_shows_in_the_trace_the_log_and_the_metrics(cluster):
+    cluster.settle()  # or the other node may still report an earlier request, and be taken for the victim
     trace = traced(cluster)
     with cluster.stream(user("Go on."), 1500, ignore_eos=True) as chunks:
         for _ in range(5):
