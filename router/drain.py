@@ -5,8 +5,8 @@ import logging
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
+from router.cluster.fleet import Fleet
 from router.errors import RequestError
-from router.fleet import Fleet
 
 log = logging.getLogger(__name__)
 

@@ -14,8 +14,8 @@ from common.models.family import Grid
 from common.models.identity import ModelId
 from common.scheduling.claim import Claim
 from common.wire import Modality, Tensor
-from router.clients.limits import Limits
-from router.whereabouts import prefix_keys
+from router.auth.limits import Limits
+from router.placement.cache_index import prefix_keys
 
 
 @dataclass(frozen=True)

@@ -18,9 +18,9 @@ from common.node.trust import Trust
 from common.telemetry.port import serve_metrics
 from common.transfer import segments
 from router.api.app import create_app
-from router.clients.keys import Keyring
+from router.auth.keys import Keyring
+from router.cluster.fleet import Fleet
 from router.drain import STRAGGLER_S, Drain
-from router.fleet import Fleet
 from router.service import Service
 from router.settings import RouterSettings
 

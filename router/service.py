@@ -12,24 +12,24 @@ from common.engine.sampling_params import SamplingParams
 from common.node.trust import Trust
 from common.scheduling.claim import Priority
 from common.scheduling.holdings import Holdings
-from router.chat_model import ChatModel
-from router.choices import Choice, Choices
-from router.clients.limits import Permit
-from router.deadlines import Booking
+from router.auth.limits import Permit
+from router.cluster.catalog import Catalog
+from router.cluster.fleet import Fleet
+from router.cluster.groups import Team
+from router.cluster.loader import Loader
+from router.deadlines.policy import Booking
 from router.drain import Drain
 from router.errors import RequestError, too_long
-from router.fleet import Fleet
-from router.generation import Answer, Generator
-from router.models.catalog import Catalog
-from router.models.loader import Loader
+from router.generation.choices import Choice, Choices
+from router.generation.retry_loop import Answer, Generator
+from router.generation.transcription import Transcription
+from router.prompt.chat_model import ChatModel
+from router.prompt.speech_model import SpeechModel
 from router.request import ChatRequest, Prompt, SpeechRequest, Terms
 from router.settings import ServingSettings
-from router.speech_model import SpeechModel
-from router.teams import Team
 from router.telemetry.record import current_record
 from router.telemetry.scrape import scrape
 from router.telemetry.traces import Traces
-from router.transcription import Transcription
 
 
 class Service:

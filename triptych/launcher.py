@@ -19,7 +19,7 @@ from common.models.registry import serves_own_model
 from common.node.address import Address, own_host
 from common.node.process import LAUNCHER_VARIABLE, with_settings
 from common.transfer import segments
-from router.clients.keys import read_keys
+from router.auth.keys import read_keys
 from triptych.plan import Child, plan_cluster
 from triptych.settings import UpSettings
 

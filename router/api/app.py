@@ -12,18 +12,18 @@ from starlette.routing import BaseRoute, Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from common.telemetry.families import MEDIA_TYPE
-from router.api.admission import Admission
+from router.api.body_limits import Admission
 from router.api.chat import ChatCompletions
 from router.api.completions import Completions
-from router.api.door import behind_door
 from router.api.endpoint import Endpoint
 from router.api.errors import error_response
 from router.api.execute import Execute
+from router.api.middleware import behind_door
 from router.api.native import NativeConnection
 from router.api.openapi import describe_api
 from router.api.replies import ModelCard, ModelList, Probe
 from router.api.transcriptions import Transcriptions
-from router.clients.keys import Keyring
+from router.auth.keys import Keyring
 from router.errors import RequestError
 from router.page import page_response
 from router.service import Service

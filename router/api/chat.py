@@ -3,7 +3,6 @@
 import secrets
 from typing import ClassVar
 
-from router.api.generation import Generation, Writer
 from router.api.replies import (
     ChatChoice,
     ChatChunkChoice,
@@ -17,9 +16,10 @@ from router.api.replies import (
     ToolCallReply,
 )
 from router.api.schema import ChatCompletionBody
-from router.choices import Choices, Step
+from router.api.streaming import Generation, Writer
+from router.generation.choices import Choices, Step
+from router.prompt.tools.parser import CallParser
 from router.request import ChatRequest
-from router.tools.parser import CallParser
 
 
 class ChatCompletions(Generation[ChatCompletionBody]):

@@ -3,10 +3,10 @@
 from collections import Counter
 from typing import ClassVar
 
-from router.api.generation import Generation, Writer
 from router.api.replies import ErrorBody, TextChoice, TextCompletion, TextLogprobs
 from router.api.schema import CompletionBody
-from router.choices import Choices, Step
+from router.api.streaming import Generation, Writer
+from router.generation.choices import Choices, Step
 from router.request import ChatRequest
 
 

@@ -11,7 +11,7 @@ from pydantic import BaseModel
 from starlette.requests import ClientDisconnect, Request
 from starlette.types import Message, Receive, Scope, Send
 
-from router.api.admission import Admission
+from router.api.body_limits import Admission
 from router.api.errors import error_response
 from router.drain import STRAGGLER_S, cut_short
 from router.errors import RequestError

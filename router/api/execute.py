@@ -12,7 +12,7 @@ from common.wire import Modality
 from router.api.endpoint import Endpoint
 from router.api.errors import as_failure
 from router.api.events import LineStream
-from router.api.terms import http_terms
+from router.api.qos import http_terms
 from router.request import ChatMessage, ChatRequest, MediaRef
 
 

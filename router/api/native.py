@@ -10,14 +10,14 @@ from starlette.websockets import WebSocket, WebSocketDisconnect
 
 from common.api.fields import Usage
 from common.api.native import DEFAULT_MAX_TOKENS, Failure, Inference, ModelRef, Tokens
-from router.api.admission import Admission
+from router.api.body_limits import Admission
 from router.api.endpoint import parse_json
 from router.api.errors import as_failure
-from router.api.terms import terms_of
-from router.choices import Choices
-from router.clients.keys import Caller
+from router.api.qos import terms_of
+from router.auth.keys import Caller
+from router.cluster.loader import Course
 from router.errors import RequestError
-from router.models.loader import Course
+from router.generation.choices import Choices
 from router.request import ChatMessage, ChatRequest
 from router.service import Service
 from router.telemetry.record import NATIVE_ROUTE, recording

@@ -8,8 +8,8 @@ from pydantic import TypeAdapter
 
 from common.api.fleet import FleetDescription
 from router.api.endpoint import Endpoint
+from router.api.qos import UrgencyHeaders
 from router.api.replies import ErrorBody, ModelCard, ModelList, Probe
-from router.api.terms import UrgencyHeaders
 
 PROBES = ("/health", "/ready")
 

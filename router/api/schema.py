@@ -9,7 +9,7 @@ from starlette.requests import Request
 from common.api.fields import MaxTokens, Penalty, Stops, Strict, Temperature, TopP
 from common.engine.sampling_params import MAX_LOGPROBS
 from router.api.messages import Message
-from router.api.terms import Urgency, http_terms
+from router.api.qos import Urgency, http_terms
 from router.api.timeline import TimelineOption
 from router.errors import RequestError
 from router.request import ChatRequest, Tool

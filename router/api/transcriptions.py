@@ -13,14 +13,14 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse, PlainTextResponse
 from starlette.types import Send
 
-from router.api.admission import Admission
+from router.api.body_limits import Admission
 from router.api.endpoint import Endpoint
 from router.api.events import EventStream
+from router.api.qos import Urgency, http_terms
 from router.api.replies import ErrorBody, Transcript, TranscriptDelta, TranscriptDone, WithTimeline
-from router.api.terms import Urgency, http_terms
 from router.api.timeline import TimelineOption
 from router.errors import RequestError
-from router.intake.files import no_room
+from router.media.files import no_room
 from router.request import SpeechRequest
 from router.service import Service
 

@@ -4,7 +4,7 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Proc
 
 from common.node.protocol import Role
 from common.telemetry.families import SECONDS
-from router.telemetry.tally import Tallies
+from router.telemetry.counters import Tallies
 
 REFUSAL_CODES = (
     *("overloaded", "no_nodes", "draining"),

@@ -10,7 +10,7 @@ from common.node.inspection import inspect
 from common.node.protocol import DRAINING, Role
 from common.node.trust import Trust
 from common.telemetry.families import exposition, snapshot
-from router.fleet import Fleet
+from router.cluster.fleet import Fleet
 from router.telemetry import metrics
 
 

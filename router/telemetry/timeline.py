@@ -5,7 +5,7 @@ import time
 from dataclasses import dataclass, replace
 
 from common.node.protocol import Timed
-from router.node import Node
+from router.cluster.node import Node
 
 MAX_SPANS = 2000
 

@@ -9,9 +9,9 @@ import pytest
 from common.engine.sampling_params import SamplingParams
 from common.node.address import Address
 from common.scheduling.claim import Claim, Priority
-from router.deadlines import Booking
-from router.fleet import Fleet
-from router.generation import Answer, Generator
+from router.cluster.fleet import Fleet
+from router.deadlines.policy import Booking
+from router.generation.retry_loop import Answer, Generator
 from router.request import Prompt
 from router.settings import ServingSettings
 from support.cluster import Cluster, eventually, frozen

@@ -17,7 +17,9 @@ from support.media import picture, user
 
 def decoders(cluster):
     children = psutil.Process(cluster.processes[0].pid).children(recursive=True)
-    return [child for child in children if child.status() != "zombie" and "router.decoding.worker" in child.cmdline()]
+    return [
+        child for child in children if child.status() != "zombie" and "router.media.workers.worker" in child.cmdline()
+    ]
 
 
 @pytest.mark.parametrize(("frames", "fps"), [(45, 10), (200, 5), (1, 30)])

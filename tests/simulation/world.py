@@ -15,9 +15,9 @@ from common.transfer.messages import Transport
 from decode_node.server import DecodeServer
 from encode_node.server import EncodeServer
 from prefill_node.server import PrefillServer
-from router.deadlines import Booking
-from router.fleet import Fleet
-from router.generation import Answer, Generator
+from router.cluster.fleet import Fleet
+from router.deadlines.policy import Booking
+from router.generation.retry_loop import Answer, Generator
 from simulation import model
 from simulation.loop import Loop, Process, current_process
 from simulation.network import Network, Socket

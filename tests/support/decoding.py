@@ -6,8 +6,8 @@ from functools import cache
 
 import numpy as np
 
-from router.decoding.messages import Limits, OpenVideo, ReadAudio, ReadFrames, ReadImage
-from router.decoding.pool import DecoderPool
+from router.media.workers.messages import Limits, OpenVideo, ReadAudio, ReadFrames, ReadImage
+from router.media.workers.pool import DecoderPool
 from support.clips import RATE
 
 

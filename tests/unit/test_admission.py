@@ -7,10 +7,10 @@ import pytest
 
 from common.scheduling.claim import ANYONE
 from common.scheduling.pace import PaceMeter, seconds
-from router.clients.limits import Limits, Permit
-from router.deadlines import Booking, objection
+from router.auth.limits import Limits, Permit
+from router.deadlines.forecast import Situation, Stage
+from router.deadlines.policy import Booking, objection
 from router.errors import RequestError
-from router.forecast import Situation, Stage
 
 
 @pytest.mark.parametrize("seed", range(10))

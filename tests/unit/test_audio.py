@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from router.decoding.audio import windows
+from router.media.workers.audio import windows
 from support.clips import RATE, Pipe, audio, espeak, moving, ruined, samples, tones, video
 from support.decoding import read_audio
 

@@ -6,8 +6,8 @@ import socket
 import pytest
 
 from common.node.trust import Trust
-from router.intake.destinations import Destinations
-from router.intake.download import Downloader
+from router.media.destinations import Destinations
+from router.media.download import Downloader
 from router.settings import ServingSettings
 
 PRIVATE = """127.0.0.1 127.9.9.9 0.0.0.0 10.1.2.3 172.16.0.1 192.168.1.1 169.254.169.254 100.100.100.200 192.0.0.192

@@ -7,12 +7,12 @@ from collections import Counter
 import pytest
 
 from common.scheduling.claim import Claim, Priority
-from router.deadlines import Booking
+from router.deadlines.admission import Ledger
+from router.deadlines.policy import Booking
 from router.errors import RequestError
-from router.ledger import Ledger
-from router.placement import Ring, place_pieces, place_prompt, place_sequence
+from router.placement.cache_index import Whereabouts, prefix_keys
+from router.placement.policy import Ring, place_pieces, place_prompt, place_sequence
 from router.request import Prompt
-from router.whereabouts import Whereabouts, prefix_keys
 from simulation import model
 from simulation.world import World
 

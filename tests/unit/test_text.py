@@ -9,9 +9,9 @@ from common.models.checkpoint import fetch_checkpoint
 from common.models.idefics3 import Idefics3Processor
 from common.node.settings import Settings
 from router.errors import RequestError
-from router.intake.template import ChatTemplate
+from router.generation.detokenizer import Detokenizer, StopFilter
+from router.prompt.template import ChatTemplate
 from router.request import ChatMessage
-from router.text import Detokenizer, StopFilter
 from support import tiny
 
 

@@ -7,9 +7,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from transformers import AutoTokenizer
 
-from router.intake.template import ChatTemplate
+from router.prompt.template import ChatTemplate
+from router.prompt.tools.parser import CallParser
 from router.request import ChatMessage, Tool, ToolCall
-from router.tools.parser import CallParser
 from support import tiny
 
 VALUES = st.recursive(st.integers() | st.text('a"\\{}]<') | st.just("</tool_call>"), st.lists, max_leaves=4)

@@ -10,7 +10,7 @@ import av
 import numpy as np
 import pytest
 
-from router.decoding.timeline import PACKET, Timeline
+from router.media.workers.frame_times import PACKET, Timeline
 from support.clips import Pipe, audio, moving, played, ruined, tones, video
 from support.decoding import read_audio, read_video
 
@@ -167,6 +167,6 @@ def test_a_playlist_opens_no_file_and_no_url(tmp_path):
 
 
 def test_a_decoder_that_holds_its_file_can_open_no_other():
-    script = "import os, router.decoding.worker as w; w._confine(); os.dup(0); print('one'); open(w.__file__)"
+    script = "import os, router.media.workers.worker as w; w._confine(); os.dup(0); print('one'); open(w.__file__)"
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, stdin=subprocess.DEVNULL)
     assert result.stdout == "one\n" and "Too many open files" in result.stderr

@@ -1,0 +1,45 @@
+"""What every request meets first: it gets an id, and its key is checked."""
+
+from collections.abc import Awaitable
+
+from starlette.datastructures import Headers
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from router.api.errors import error_response
+from router.api.openapi import PROBES
+from router.auth.keys import Keyring
+from router.errors import RequestError
+from router.page import page_response
+from router.telemetry import metrics
+from router.telemetry.record import request_id
+
+
+def behind_door(app: ASGIApp, keyring: Keyring) -> ASGIApp:
+    async def guarded(scope: Scope, receive: Receive, send: Send) -> None:
+        headers = Headers(scope=scope)
+        scope["state"] = {"id": (id_ := request_id(headers))}
+
+        def send_with_id(message: Message) -> Awaitable[None]:
+            if message["type"] in ("http.response.start", "websocket.accept"):
+                message["headers"] = [*message["headers"], (b"x-request-id", id_.encode())]
+            return send(message)
+
+        try:
+            if scope["path"] not in PROBES:
+                scope["state"]["caller"] = keyring.caller(headers.get("authorization", ""), scope["client"])
+            if scope["type"] == "websocket" and not keyring.has_keys:
+                _check_origin(headers)
+        except RequestError as error:
+            if scope["type"] == "http" and scope["path"] == "/":  # a browser shows it, and it asks for the key
+                return await page_response(401)(scope, receive, send_with_id)
+            metrics.refusals.labels(error.code).inc()
+            return await error_response(error)(scope, receive, send_with_id)
+        await app(scope, receive, send_with_id)
+
+    return guarded
+
+
+def _check_origin(headers: Headers) -> None:
+    """Browsers let any page open a WebSocket to any server. It could unload the models on its visitor's laptop."""
+    if "origin" in headers and headers["origin"].partition("://")[2] != headers.get("host"):
+        raise RequestError("a page from another origin may not connect", status=403, code="permission_denied")

@@ -1,0 +1,1 @@
+"""The nodes that a router reaches, and the models that they serve."""

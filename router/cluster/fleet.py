@@ -1,0 +1,222 @@
+"""Finds the nodes that this router can reach, and keeps track of them."""
+
+import asyncio
+import logging
+import socket
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager, suppress
+
+from common.models.identity import ModelId
+from common.node.address import Address
+from common.node.link import REFUSED
+from common.node.protocol import STATUS_DELAY_S, Hush, Lend, Role
+from common.node.trust import ANYBODY, Trust
+from common.scheduling.claim import Priority
+from router.cluster.groups import Serving, Team, describe_kinds, form_teams
+from router.cluster.node import Node
+from router.errors import RequestError
+
+log = logging.getLogger(__name__)
+
+_RESOLVE_PERIOD_S = 2
+_RECONNECT_DELAY_S = 0.1
+_MAX_NAMED = 5
+_EAGER_NODES = 16  # a larger fleet shares the rate of statuses that these would send
+_REFRESH_S = 0.1
+_ROLES = {False: [Role.PREFILL, Role.DECODE], True: list(Role)}  # by whether an encoder is needed
+
+
+class Fleet:
+    def __init__(self, names: list[Address], node_wait_s: float, trust: Trust = ANYBODY) -> None:
+        self._trust = trust
+        self._closed: RequestError | None = None
+        self._refusing: set[Address] = set()
+        self._resolved: dict[Address, set[Address]] = {name: set() for name in names}
+        self._node_wait_s = node_wait_s
+        self._is_due = False
+        self._nodes: dict[Address, Node] = {}
+        self._teams: dict[ModelId, list[Team]] = {}
+        self._seats: dict[object, list[Node]] = {}
+        self.changed = asyncio.Event()
+        """Set, and replaced, when a node comes, goes or changes its models."""
+
+    @property
+    def nodes(self) -> list[Node]:
+        """Those that answer, each once even if it has several addresses."""
+        answering = (node for node in self._nodes.values() if node.has_answered and not node.lost)
+        return list({node.status.id: node for node in sorted(answering, key=lambda node: node.is_wanted)}.values())
+
+    @property
+    def hosts(self) -> list[Node]:
+        return [node for node in self.nodes if node.host is None]
+
+    @contextmanager
+    def making_way(self, busy: Collection[Node], priority: Priority) -> Iterator[None]:
+        """Until a first token that depends on these nodes, tell those that share a device with one of them."""
+        encoders = [node for node in busy if node.status.role is Role.ENCODE and node.status.device == "cpu"]
+        signals: list[tuple[Node, type[Hush | Lend]]] = []
+        if priority is Priority.INTERACTIVE:
+            signals += [(node, Hush) for node in self._neighbours(busy)]
+        if priority is not Priority.BACKGROUND and encoders:
+            signals += [(node, Lend) for node in self._neighbours(encoders) if node.status.role is Role.DECODE]
+        for node, kind in signals:
+            node.signal(kind, +1)
+        try:
+            yield
+        finally:
+            for node, kind in signals:
+                node.signal(kind, -1)
+
+    async def refresh(self) -> None:
+        """Get the present figures of those nodes that send theirs only now and then."""
+        if answers := [node.subscribe(node.status_period_s) for node in self.nodes if node.status_period_s]:
+            await asyncio.wait(answers, timeout=_REFRESH_S)
+
+    def close(self, cause: RequestError) -> None:
+        """End every attempt, and every wait for nodes."""
+        self._closed = cause
+        self.note_change()
+        for attempt in {attempt for node in self._nodes.values() for attempt in node.attempts.values()}:
+            attempt.end(cause)
+
+    async def discover(self) -> None:
+        """Follow the addresses of every name, for ever."""
+        await asyncio.gather(self._keep_reconciling(), *map(self._follow, self._resolved))
+
+    def team(self, model: ModelId, needs_encoder: bool) -> Team:
+        """Raises a 503 that says what is missing."""
+        if team := self._team(model, needs_encoder):
+            return team
+        raise RequestError(self._explain(model, _ROLES[needs_encoder]), status=503, code="no_nodes")
+
+    async def wait_for_team(self, model: ModelId, needs_encoder: bool) -> Team:
+        if not self._closed and (team := self._team(model, needs_encoder)):
+            return team
+        with suppress(TimeoutError):
+            async with asyncio.timeout(self._node_wait_s):
+                while not self._closed:
+                    await self.changed.wait()
+                    if not self._closed and (team := self._team(model, needs_encoder)):
+                        return team
+        if self._closed:
+            raise self._closed
+        return self.team(model, needs_encoder)
+
+    def _neighbours(self, busy: Collection[Node]) -> set[Node]:
+        if not self._seats:
+            for node in self.nodes:
+                self._seats.setdefault(node.seat, []).append(node)
+        return {other for node in busy for other in self._seats.get(node.seat, ()) if other is not node}
+
+    def _team(self, model: ModelId, needs_encoder: bool) -> Team | None:
+        if model not in self._teams:
+            self._teams[model] = form_teams(self._serving(model))
+        for team in self._teams[model]:
+            if all(map(team.nodes.get, _ROLES[needs_encoder])):
+                return team
+        return None
+
+    def _serving(self, model: ModelId) -> Serving:
+        open_nodes = (node for node in self.nodes if node.is_wanted and not node.is_draining)
+        return [(node, hosted) for node in open_nodes if (hosted := node.hosted(model))]
+
+    def _explain(self, model: ModelId, roles: list[Role]) -> str:
+        serving = self._serving(model)
+        missing = [role for role in roles if not any(node.status.role is role for node, _ in serving)]
+        if not missing:
+            return f"the nodes differ in dtype, weights, engine or KV format: {describe_kinds(serving)}"
+        hosts = [host for host in self.hosts if host.status.role in missing]
+        others = [f"; {host} {_excuse(host, model)}" for host in hosts]
+        others += [f"; {address} {REFUSED}" for address in sorted(self._refusing)]
+        silent = [address for address, node in self._nodes.items() if not node.has_answered and not node.host]
+        silent += [name for name, addresses in self._resolved.items() if not addresses]
+        others += [f"; nothing answers at {each}" for each in silent[:_MAX_NAMED] if each not in self._refusing]
+        return f"no {' or '.join(missing)} node is ready for {model}{''.join(others)}"
+
+    async def _follow(self, name: Address) -> None:
+        resolves = True
+        while True:
+            try:
+                found = await asyncio.to_thread(socket.getaddrinfo, *name, type=socket.SOCK_STREAM)
+            except (OSError, UnicodeError) as error:  # keep the addresses we have: their nodes may be fine
+                if resolves:
+                    log.warning("cannot resolve %s: %s", name.host, error)
+                resolves = False
+            else:
+                addresses, resolves = {Address(str(entry[4][0]), name.port) for entry in found}, True
+                if addresses != self._resolved[name]:
+                    self._resolved[name] = addresses
+                    self._reconcile_soon(0)
+                if addresses == {name}:  # an address, not a name
+                    return
+            await asyncio.sleep(_RESOLVE_PERIOD_S)
+
+    async def _keep_reconciling(self) -> None:
+        """For nodes that are no longer wanted, and have meanwhile finished their work."""
+        while True:
+            await asyncio.sleep(_RESOLVE_PERIOD_S)
+            self._reconcile()
+
+    def _reconcile_soon(self, delay_s: float) -> None:
+        """It looks at every node, so it must not run for each of them."""
+
+        def reconcile() -> None:
+            self._is_due = False
+            self._reconcile()
+
+        if not self._is_due:
+            self._is_due = True
+            asyncio.get_running_loop().call_later(delay_s, reconcile)
+
+    def _reconcile(self) -> None:
+        """A guest is kept for as long as it answers: its host is away for a moment when it unloads its own model."""
+        wanted: dict[Address, Address | None] = dict.fromkeys(set[Address]().union(*self._resolved.values()))
+        for host in self.hosts:
+            ports = (guest.port for guest in host.status.guests if not guest.error and host.address in wanted)
+            wanted |= {Address(host.address.host, port): host.address for port in ports}
+        for address, node in list(self._nodes.items()):
+            is_wanted = address in wanted or (node.host in wanted and node.has_answered)
+            if node.lost or not (is_wanted or node.attempts):
+                self._nodes.pop(address).close()
+                self.note_change()
+            elif node.is_wanted != is_wanted:  # or under load it would never be without attempts
+                node.is_wanted = is_wanted
+                self.note_change()
+        self._refusing &= wanted.keys()
+        for address in sorted(wanted.keys() - self._nodes.keys()):
+            self._nodes[address] = Node(address, wanted[address], self._on_status, self._on_lost, self._trust)
+        doublings = ((len(self._nodes) - 1) // _EAGER_NODES).bit_length() if self._nodes else 0
+        period_s = STATUS_DELAY_S * 2**doublings if doublings else 0
+        for node in self._nodes.values():
+            if node.status_period_s != period_s:
+                node.subscribe(period_s)
+
+    def _on_status(self, node: Node) -> None:
+        log.debug("%s is %s", node, node.status.state)
+        self._refusing.discard(node.address)
+        if node.status.guests:
+            self._reconcile()
+        self.note_change()
+
+    def _on_lost(self, node: Node, reason: str) -> None:
+        if node.has_answered:
+            log.log(logging.INFO if node.is_draining else logging.WARNING, "%s %s", node, reason)
+        elif reason == REFUSED and node.address not in self._refusing:
+            self._refusing.add(node.address)
+            log.warning("%s %s", node.address, reason)
+        self.note_change()
+        self._reconcile_soon(_RECONNECT_DELAY_S)
+
+    def note_change(self) -> None:
+        self._teams.clear()
+        self._seats.clear()
+        self.changed.set()
+        self.changed = asyncio.Event()
+
+
+def _excuse(host: Node, model: ModelId) -> str:
+    status = host.status
+    for guest in status.guests:
+        if guest.model == model and not host.is_draining:
+            return f"cannot run it: {guest.error}" if guest.error else "is starting it"
+    return f"serves {status.models[0].id}" if status.state == "ready" else f"is {status.state}"

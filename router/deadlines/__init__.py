@@ -1,0 +1,1 @@
+"""Whether a request can meet its deadline, and so may start."""

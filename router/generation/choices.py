@@ -1,0 +1,120 @@
+"""From tokens to text, for each of the answers that a request asks for."""
+
+import asyncio
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+from dataclasses import dataclass
+from typing import Literal
+
+import msgspec
+
+from common.api.fields import Usage
+from common.engine.sampling_params import Logprobs, SamplingParams
+from router.deadlines.policy import Booking
+from router.errors import RequestError
+from router.generation.detokenizer import Detokenizer, StopFilter
+from router.generation.retry_loop import Answer, Generator
+from router.prompt.chat_model import ChatModel
+from router.prompt.tools import OPEN
+from router.request import ChatRequest
+
+_CONTEXT_TOKENS = 4
+
+
+class Step(msgspec.Struct, frozen=True, gc=False):
+    """One token of one choice."""
+
+    index: int
+    token: int
+    text: str
+    logprobs: Logprobs | None
+    finish_reason: Literal["stop", "length"] | None
+    has_more: bool
+    """Whether the choice's next step is ready, so that both may go in one write."""
+
+
+@dataclass(frozen=True)
+class Choice:
+    index: int
+    answer: Answer
+    sampling: SamplingParams
+    booking: Booking
+
+
+class Choices:
+    """Choice `i` answers prompt `i // n`."""
+
+    def __init__(self, request: ChatRequest, model: ChatModel, generator: Generator, each: list[Choice]) -> None:
+        self.model = model
+        self.each = each
+        self._request = request
+        self._generator = generator
+
+    @property
+    def usage(self) -> Usage:
+        """So far. A prompt counts once, and only when it has been computed."""
+        firsts = [choice.answer for choice in self.each[:: self._request.n] if choice.answer.token_ids]
+        return Usage(
+            input_tokens=sum(len(answer.prompt.token_ids) for answer in firsts),
+            output_tokens=sum(len(choice.answer.token_ids) for choice in self.each),
+            cached_tokens=sum(answer.cached_tokens for answer in firsts),
+        )
+
+    def steps(self) -> AsyncGenerator[Step, None]:
+        """Closing this cancels the work on every node."""
+        return self._steps(self.each[0]) if len(self.each) == 1 else self._merged()
+
+    async def _steps(self, choice: Choice) -> AsyncGenerator[Step, None]:
+        model, request, answer, sampling = self.model, self._request, choice.answer, choice.sampling
+        context = [] if request.messages else answer.prompt.token_ids[-_CONTEXT_TOKENS:]
+        detokenizer = Detokenizer(model.tokenizer.decode, context)
+        stops = StopFilter(() if request.must_call else request.stop, until=OPEN if request.tools else "")
+        arrival_ns = request.terms.arrival_ns + choice.index
+        async with aclosing(self._generator.tokens(answer, sampling, arrival_ns, choice.booking)) as tokens:
+            async for token, logprobs in tokens:
+                reason = sampling.finish_reason(token, len(answer.token_ids))
+                text = "" if reason == "stop" else detokenizer.add(token)
+                if reason:
+                    text = stops.add(text + detokenizer.flush(), last=True)
+                elif request.stop:
+                    text = stops.add(text, last=False)
+                step = Step(choice.index, token, text, logprobs, "stop" if stops.stopped else reason, answer.has_more)
+                if step.finish_reason:
+                    break
+                yield step
+        model.ledger.strike(choice.booking)
+        if not request.ignore_eos:
+            model.ledger.note_length(len(answer.token_ids), was_cut=step.finish_reason == "length")
+        constraint = model.grammars.constraint(sampling.grammar, sampling.stop_token_ids)
+        if reason == "stop" and constraint:  # a node whose matcher gives up can only end the answer
+            objection = await asyncio.to_thread(constraint.objection, answer.token_ids[:-1])
+            if objection:
+                raise RequestError(f"the answer could not be held to its schema: {objection[:400]}")
+        yield step  # after the nodes were told, so that a slow reader holds nothing of theirs
+
+    async def _merged(self) -> AsyncGenerator[Step, None]:
+        n, queue = self._request.n, asyncio.Queue[Step | Exception](len(self.each))
+        are_cached = [asyncio.Event() for _ in self.each[::n]]
+
+        async def pump(choice: Choice) -> None:
+            if choice.index % n:  # it will find the first one's prompt in the cache
+                await are_cached[choice.index // n].wait()
+            try:
+                async with aclosing(self._steps(choice)) as steps:
+                    async for step in steps:
+                        are_cached[choice.index // n].set()
+                        await queue.put(step)
+            except Exception as error:
+                await queue.put(error)
+
+        tasks, unfinished = [asyncio.create_task(pump(choice)) for choice in self.each], len(self.each)
+        try:
+            while unfinished:
+                if isinstance(step := await queue.get(), Exception):
+                    raise step
+                unfinished -= bool(step.finish_reason)
+                yield step
+        finally:
+            for task in tasks:
+                task.cancel()
+            await asyncio.wait(tasks)

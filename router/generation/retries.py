@@ -1,0 +1,51 @@
+"""How often a request is resumed: through any run of other people's faults, but not until it has crashed the fleet."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+from common.node.protocol import Role
+from router.cluster.groups import Team
+from router.cluster.node import Node
+from router.errors import RequestError
+
+_PROGRESS_TOKENS = 8  # prefill gives one even to a request that crashes decode
+_MAX_IN_A_ROW, _MAX_IN_ALL = 6, 20
+_MAX_DEATHS = 3
+_DELAY_S = 0.05
+
+
+class Retries:
+    def __init__(self) -> None:
+        self.suspicions = Counter[str]()
+        """By node, the faults that it had a part in."""
+        self._dead: dict[str, Role] = {}
+        self._in_a_row = self._in_all = 0
+
+    @property
+    def delay_s(self) -> float:
+        """A peer may report a dead node just before we notice it ourselves. Wait this long before `count`."""
+        return _DELAY_S * (1 + self._in_a_row)
+
+    def count(self, reason: str, suspects: Sequence[Node], tokens: int) -> None:
+        """For an attempt that was interrupted after so many tokens. Raises a 503 if it was the last."""
+        if tokens >= _PROGRESS_TOKENS:
+            self._dead.clear()
+            self._in_a_row = 0
+        if any(node.lost and node.is_draining for node in suspects):
+            return
+        self.suspicions.update(node.status.id for node in suspects)
+        self._dead |= {node.status.id: node.status.role for node in suspects if node.lost}
+        self._in_a_row, self._in_all = self._in_a_row + 1, self._in_all + 1
+        if self._in_a_row >= _MAX_IN_A_ROW or self._in_all >= _MAX_IN_ALL:
+            message = f"the request failed {self._in_all} times; last: {reason}"
+            raise RequestError(message, status=503, code="interrupted")
+
+    def check(self, team: Team) -> None:
+        """Raises a 503 unless the request may try this team. After two deaths, it does not get a role's last node."""
+        deaths = Counter(role for id_, role in self._dead.items() if id_ not in team.nodes[role])  # else it is back
+        for role, count in deaths.items():
+            if count >= _MAX_DEATHS - (len(team.nodes[role]) == 1):
+                message = (
+                    f"{count} {role} nodes in a row died or froze while they ran this request, so it is not tried again"
+                )
+                raise RequestError(message, status=503, code="crashes_nodes")

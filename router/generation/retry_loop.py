@@ -1,0 +1,91 @@
+"""From a prompt to its last token, over as many attempts as it takes."""
+
+import asyncio
+import logging
+import secrets
+from collections.abc import AsyncGenerator
+from dataclasses import dataclass, field
+from itertools import count
+
+from common.engine.sampling_params import SamplingParams
+from common.node.protocol import Generation
+from common.scheduling.claim import Priority
+from router.cluster.fleet import Fleet
+from router.deadlines.policy import Booking
+from router.generation.attempt import Attempt, InterruptedAttemptError, PreemptedError
+from router.generation.retries import Retries
+from router.generation.token_queue import Drawn
+from router.placement.routing import Routing
+from router.request import Prompt
+from router.settings import ServingSettings
+from router.telemetry.latency import Watch
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class Answer:
+    """A request's progress so far."""
+
+    prompt: Prompt
+    choice: int = 0
+    token_ids: list[int] = field(default_factory=list)
+    cached_tokens: int = 0
+    has_more: bool = False
+    """Whether the next token has come already."""
+
+
+class Generator:
+    def __init__(self, fleet: Fleet, settings: ServingSettings) -> None:
+        self.routing = Routing(settings.local_prefill_tokens)
+        self._fleet = fleet
+        self._settings = settings
+
+    async def tokens(
+        self, answer: Answer, sampling: SamplingParams, arrival_ns: int, booking: Booking
+    ) -> AsyncGenerator[Drawn, None]:
+        """The caller closes this at the last token, which ends the work on every node.
+
+        Preemption and failover are one operation: submit the prompt and the output so far again.
+        """
+        prompt, output, settings = answer.prompt, answer.token_ids, self._settings
+        retries, watch, claim = Retries(), Watch(booking.claim.priority), booking.claim
+        # Background prompts must not slow streams down, and a deadline was forecast for the way through prefill.
+        may_be_local = claim.priority is not Priority.BACKGROUND and booking.due_s is None
+        for number in count():
+            team = await self._fleet.wait_for_team(prompt.model, needs_encoder=bool(prompt.pieces))
+            retries.check(team)
+            team, before = team.least_suspect(retries.suspicions), len(output)
+            route = self.routing.route(team, prompt, output, before + 1 < sampling.max_tokens, may_be_local)
+            work = Generation(
+                *(secrets.randbits(63), prompt.model, prompt.token_ids + output, len(prompt.token_ids), sampling),
+                arrival_ns=arrival_ns,
+                claim=claim,
+                is_resumed=number > 0,
+                request_id=watch.record.id,
+                is_traced=bool(watch.record.timeline),
+            )
+            watch.begin_attempt(answer.choice, number)
+            attempt = Attempt(work, prompt, route, self.routing, settings, watch)
+            try:
+                with self._fleet.making_way(attempt.front, claim.priority):
+                    drawn = await attempt.tokens.take()
+                if not output:
+                    answer.cached_tokens = attempt.cached_tokens
+                while True:
+                    output.append(drawn[0])
+                    booking.produced += 1
+                    answer.has_more = attempt.tokens.has_token
+                    yield drawn
+                    drawn = await attempt.tokens.take()
+            except PreemptedError:
+                watch.end_attempt(preempted="for memory")
+            except InterruptedAttemptError as error:
+                watch.end_attempt(interrupted=str(error))
+                await asyncio.sleep(retries.delay_s)
+                retries.count(str(error), error.suspects, len(output) - before)
+                watch.on_failover(error.suspects)
+                log.warning("resuming a request: %s", error, extra=watch.record.about())
+            finally:
+                watch.end_attempt()
+                attempt.close()

@@ -1,1 +1,0 @@
-"""From chat messages and media URLs to token ids and pieces."""

@@ -1,0 +1,1 @@
+"""From media URLs and uploads to the pieces that encoders take."""

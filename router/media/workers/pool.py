@@ -1,0 +1,143 @@
+"""The router's side of its decoder processes."""
+
+import asyncio
+import logging
+import os
+import socket
+import subprocess
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from typing import IO, Any, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from common.node.resources import usable_cores
+from router.media.workers.messages import Done, Job, Message, ReadImage, receive, send
+
+log = logging.getLogger(__name__)
+
+_MAX_WORKERS = 8
+
+T = TypeVar("T")
+
+
+class Decoder:
+    """One process. Its methods block, and raise ValueError with the cause when the file cannot be decoded."""
+
+    def __init__(self, timeout_s: float) -> None:
+        self._timeout_s = timeout_s
+        self._socket, theirs = socket.socketpair()
+        self._socket.settimeout(timeout_s)
+        # The environment holds the router's keys. numpy would start a thread for each core.
+        environment = {name: value for name, value in os.environ.items() if name.startswith(("PYTHON", "LD_"))}
+        with theirs:
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-m", "router.media.workers.worker", str(timeout_s)],
+                stdin=theirs.fileno(),
+                stdout=subprocess.DEVNULL,
+                env=environment | {"OPENBLAS_NUM_THREADS": "1"},
+            )
+        self._is_busy = False
+
+    @property
+    def is_free(self) -> bool:
+        return not self._is_busy and self._process.poll() is None
+
+    def start(self, job: Job, file: IO[bytes]) -> None:
+        self._is_busy = True
+        with suppress(ConnectionError):  # `receive` tells of it
+            socket.send_fds(self._socket, [b"\0"], [file.fileno()])
+        self.send(job)
+
+    def send(self, message: Message) -> None:
+        with suppress(ConnectionError):
+            send(self._socket, message)
+
+    def receive(self) -> Message | NDArray[Any]:
+        try:
+            message = receive(self._socket)
+        except TimeoutError:
+            log.warning("a decoder hung")
+            raise ValueError(f"its decoder made no progress for {self._timeout_s:g} s") from None
+        except (EOFError, ConnectionError):
+            raise ValueError(f"its decoder crashed with status {self._process.wait()}") from None
+        if isinstance(message, Done):
+            self._is_busy = False
+            if message.refusal is not None:
+                raise ValueError(message.refusal)
+        return message
+
+    def arrays(self) -> Iterator[NDArray[Any]]:
+        """The rest of the job's results."""
+        while isinstance(message := self.receive(), np.ndarray):
+            yield message
+
+    def kill(self) -> None:
+        self._process.kill()
+
+    def close(self) -> None:
+        self._process.kill()
+        self._process.wait()
+        self._socket.close()
+
+
+class _Lease:
+    """Lets the event loop end a job that a thread is running."""
+
+    def __init__(self) -> None:
+        self.lock = threading.Lock()
+        self.decoder: Decoder | None = None
+        self.is_cancelled = False
+
+
+class DecoderPool:
+    """Images and clips each have their own places, so that a photo never waits for somebody's film."""
+
+    def __init__(self, timeout_s: float) -> None:
+        workers = min(_MAX_WORKERS, usable_cores())
+        self._timeout_s = timeout_s
+        self._images, self._clips = ThreadPoolExecutor(workers, "image"), ThreadPoolExecutor(workers, "clip")
+        self._idle = [Decoder(timeout_s)]
+
+    async def run(self, job: Job, file: IO[bytes], read: Callable[[Decoder], T]) -> T:
+        """Calls `read` in a thread, with a decoder that has begun the job. Cancelling this ends the decoder."""
+        lease = _Lease()
+        lane = self._images if isinstance(job, ReadImage) else self._clips
+        try:
+            return await asyncio.get_running_loop().run_in_executor(lane, self._work, lease, job, file, read)
+        finally:
+            with lease.lock:
+                lease.is_cancelled = True
+                if lease.decoder:
+                    lease.decoder.kill()
+
+    def _work(self, lease: _Lease, job: Job, file: IO[bytes], read: Callable[[Decoder], T]) -> T:
+        decoder = self._take()
+        try:
+            with lease.lock:  # after a cancel the file is closed, and its descriptor may be another request's
+                if lease.is_cancelled:
+                    raise ValueError("the request ended")
+                lease.decoder = decoder
+                decoder.start(job, file)
+            return read(decoder)
+        finally:
+            with lease.lock:
+                is_killed = lease.is_cancelled and lease.decoder is not None
+                lease.decoder = None
+            if decoder.is_free and not is_killed:
+                self._idle.append(decoder)
+            else:
+                decoder.close()
+                if not self._idle:
+                    self._idle.append(Decoder(self._timeout_s))
+
+    def _take(self) -> Decoder:
+        with suppress(IndexError):
+            while not (decoder := self._idle.pop()).is_free:
+                decoder.close()
+            return decoder
+        return Decoder(self._timeout_s)

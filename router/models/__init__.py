@@ -1,1 +1,0 @@
-"""Which models a router serves, and how they come and go."""

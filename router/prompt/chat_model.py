@@ -1,0 +1,149 @@
+"""A chat model as the router knows it: its tokenizer, template and processor, but no weights."""
+
+import asyncio
+import json
+import re
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+import msgspec
+from transformers import AutoTokenizer
+
+from common.engine.grammar import Grammars
+from common.engine.sampling_params import SamplingParams
+from common.errors import StartupError
+from common.models.checkpoint import Checkpoint
+from router.deadlines.admission import Ledger
+from router.errors import RequestError, too_long
+from router.media.intake import MediaIntake
+from router.media.resources import MediaCommons
+from router.prompt.output_grammar import output_grammar
+from router.prompt.positions import mrope_positions
+from router.prompt.template import ChatTemplate
+from router.prompt.tools import CLOSE, OPEN
+from router.request import ChatRequest, MediaRef, Piece, Prompt
+from router.settings import ServingSettings
+
+_INLINE_CHARACTERS = 2000  # a shorter prompt is tokenized sooner than a thread would wake
+_MAX_GRAMMAR_CHARACTERS = 256_000
+_POSITION = re.compile(r"^at \d+\(\d+\): ")  # in our grammar, which the client has not seen
+_DEFAULTED = ("temperature", "top_p", "top_k", "repetition_penalty")
+
+
+class ChatModel:
+    def __init__(self, checkpoint: Checkpoint, settings: ServingSettings, commons: MediaCommons) -> None:
+        self.id = checkpoint.id
+        self.ledger = Ledger()
+        self.vocabulary: int = checkpoint.config.get_text_config().vocab_size
+        self.grammars = Grammars(checkpoint.folder, self.vocabulary)
+        self._media: MediaIntake | None = None
+        processor = None
+        if checkpoint.has_tower and checkpoint.family.processor:
+            processor = checkpoint.family.processor(checkpoint)
+            tokenizer = processor.reference.tokenizer
+            self._media = MediaIntake(self.id, processor, commons, settings)
+        else:
+            tokenizer = AutoTokenizer.from_pretrained(checkpoint.folder, trust_remote_code=False)
+        self._modalities = list(processor.markers) if processor else []
+        self._placeholders = set(tokenizer.convert_tokens_to_ids(list(processor.placeholders)) if processor else ())
+        self._template = ChatTemplate(tokenizer, processor)
+        self.tokenizer = tokenizer.backend_tokenizer
+        self.tokenizer.no_truncation()
+        self.tokenizer.no_padding()
+        added = self.tokenizer.get_added_tokens_decoder().items()
+        self._tag_tokens = {t.content: id_ for id_, t in added if t.content in (OPEN, CLOSE) and not t.special}
+        path = checkpoint.folder / "generation_config.json"
+        generation = json.loads(path.read_bytes()) if path.exists() else {}
+        self.eos_token_ids = _eos_token_ids(generation, tokenizer)
+        self.sampling_defaults = _sampling_defaults(generation)
+
+    async def grammar(self, request: ChatRequest) -> str | None:
+        """Raises RequestError for one that cannot be enforced, before a node finds that out."""
+        if request.tools and not request.must_call and not (self._template.has_tagged_calls or self._tag_tokens):
+            message = f'{self.id.name} was not taught to call tools in tagged JSON; use "required" or name a tool'
+            raise RequestError(f"tool_choice: {message}", param="tool_choice")
+        param = "tools" if request.tools else "response_format"
+        try:
+            grammar = output_grammar(request, self._tag_tokens)
+        except RecursionError as error:
+            raise RequestError(f"{param}: it is nested too deeply", param=param) from error
+        if grammar and len(grammar) > _MAX_GRAMMAR_CHARACTERS:
+            raise RequestError(f"{param}: the schemas exceed {_MAX_GRAMMAR_CHARACTERS} characters", param=param)
+        if grammar and request.ignore_eos:
+            raise RequestError(f"ignore_eos: an answer that follows {param} must be able to end", param="ignore_eos")
+        if grammar or request.logprobs is not None:  # `token_bytes` needs the same index of the vocabulary
+            objection = await asyncio.to_thread(self.grammars.objection, grammar or 'start: "."', self.eos_token_ids)
+            if objection:
+                param = param if grammar else "logprobs"
+                raise RequestError(f"{param}: {_POSITION.sub('', objection.splitlines()[0])[:400]}", param=param)
+        return grammar
+
+    def token_bytes(self, token: int) -> bytes:
+        """Also of a token that is only part of a character."""
+        return self.grammars.tokenizer(self.eos_token_ids).decode_bytes([token])
+
+    async def prompts(self, request: ChatRequest, max_tokens: int, held: ExitStack) -> list[Prompt]:
+        """Raises RequestError unless each leaves room for a token. Media counts as in use until `held` closes."""
+        prompts = [await self._plain_prompt(text, max_tokens) for text in request.texts]
+        prompts = prompts or [await self._chat_prompt(request, max_tokens, held)]
+        if (longest := max(len(prompt.token_ids) for prompt in prompts)) >= max_tokens:
+            raise too_long(f"the prompt has {longest} tokens, and the limit is {max_tokens} with the answer")
+        return prompts
+
+    async def _plain_prompt(self, text: str | list[int], max_tokens: int) -> Prompt:
+        if isinstance(text, str):
+            self._template.check_length(len(text), max_tokens)
+            encode = partial(self.tokenizer.encode_batch_fast, [text])
+            (encoding,) = encode() if len(text) < _INLINE_CHARACTERS else await asyncio.to_thread(encode)
+            text = list[int](encoding.ids)
+        if not text:
+            raise RequestError("prompt: it is empty, and the model needs tokens to continue", param="prompt")
+        if max(text) >= self.vocabulary:
+            raise RequestError(f"prompt: the model has only token ids below {self.vocabulary}", param="prompt")
+        return Prompt(self.id, text, [])
+
+    async def _chat_prompt(self, request: ChatRequest, max_tokens: int, held: ExitStack) -> Prompt:
+        parts = [part for message in request.messages for part in message.parts]
+        characters = sum(len(part) for part in parts if isinstance(part, str))
+        characters += sum(len(call.name + call.arguments) for each in request.messages for call in each.tool_calls)
+        characters += sum(len(msgspec.json.encode(tool)) for tool in request.tools)
+        self._template.check_length(characters, max_tokens, len(request.messages))
+        refs = [part for part in parts if isinstance(part, MediaRef)]
+        for ref in refs:
+            if ref.modality not in self._modalities:
+                taken = ", ".join(["text", *(modality.name.lower() for modality in self._modalities)])
+                raise RequestError(f"{ref.where}: {self.id.name} takes only {taken}", param=ref.where)
+        kwargs = request.processor_kwargs
+        items = await self._media.load(refs, kwargs, max_tokens, held) if self._media and (refs or kwargs) else []
+        render = partial(self._template.token_ids, request.messages, items, request.tools)
+        compact = render() if characters + len(parts) < _INLINE_CHARACTERS else await asyncio.to_thread(render)
+        if not items:
+            return Prompt(self.id, compact, [])
+        token_ids: list[int] = []
+        placed: list[tuple[int, Piece]] = []
+        pieces = (piece for item in items for piece in item.pieces)
+        for token in compact:
+            if token in self._placeholders:
+                piece = next(pieces)
+                placed.append((len(token_ids), piece))
+                token_ids.extend([token] * piece.rows)
+            else:
+                token_ids.append(token)
+        return Prompt(self.id, token_ids, placed, mrope_positions(len(token_ids), placed))
+
+
+def _eos_token_ids(generation: dict[str, Any], tokenizer: Any) -> frozenset[int]:
+    """The tokens at which `generate` stops, or the tokenizer's if the checkpoint names none."""
+    ids = generation.get("eos_token_id")
+    ids = tokenizer.eos_token_id if ids is None else ids
+    return frozenset([ids] if isinstance(ids, int) else ids or [])
+
+
+def _sampling_defaults(generation: dict[str, Any]) -> dict[str, Any]:
+    defaults = {name: generation[name] for name in _DEFAULTED if generation.get(name) not in (None, -1)}
+    try:
+        msgspec.convert({"max_tokens": 1, **defaults}, SamplingParams)
+    except msgspec.ValidationError as error:
+        raise StartupError(f"the model's generation_config.json: {error}") from error
+    return defaults
