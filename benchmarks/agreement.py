@@ -12,11 +12,11 @@ from compute import load
 from PIL import Image
 from transformers import AutoModelForImageTextToText
 
-from common.engine.blocks import blocks_for
 from common.engine.sampler import Sampler
-from common.engine.sampling_params import SamplingParams
-from common.engine.span import Span
+from common.engine.torch.span import Span
 from common.models.features import as_features
+from common.scheduling.blocks import blocks_for
+from common.scheduling.sampling_params import SamplingParams
 from triptych.bench.inputs import sample_photographs
 
 _MORE_PHOTOGRAPHS = ("camera.png", "coins.png", "hubble_deep_field.jpg", "retina.jpg", "brick.png")

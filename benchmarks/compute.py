@@ -11,16 +11,17 @@ from functools import partial
 import torch
 from torch.nn import functional as F
 
-from common.engine.blocks import blocks_for
-from common.engine.compute import Compute, prepare_compute_thread
-from common.engine.engine import Engine
+from common.config.checkpoint import fetch_checkpoint
+from common.config.settings import KvSettings
+from common.device.compute import Compute, prepare_compute_thread
 from common.engine.sampler import Sampler
-from common.engine.sampling_params import SamplingParams
-from common.engine.span import Span
-from common.models.checkpoint import fetch_checkpoint
+from common.engine.torch.runner import Engine
+from common.engine.torch.span import Span
+from common.models.family import family_of
 from common.models.features import as_features
 from common.models.weights import Weights
-from common.node.settings import KvSettings
+from common.scheduling.blocks import blocks_for
+from common.scheduling.sampling_params import SamplingParams
 
 MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 _ROWS, _INPUTS, _OUTPUTS = 1024, 768, 3072
@@ -34,7 +35,7 @@ def load():
     settings = KvSettings(model=MODEL, device="cpu", dtype="bfloat16", kv_cache_size=256 << 20)
     checkpoint = fetch_checkpoint(settings, weights=True)
     compute, weights = Compute.choose(settings, checkpoint), Weights(checkpoint, settings.load_format)
-    tower = checkpoint.family.tower(checkpoint, weights, compute)
+    tower = family_of(checkpoint).tower(checkpoint, weights, compute)
     return checkpoint, tower, Engine(checkpoint, weights, compute, settings)
 
 

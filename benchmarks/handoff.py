@@ -15,10 +15,10 @@ import numpy as np
 import torch
 import uvloop
 
-from common.node.address import Address
-from common.node.listener import Listener
+from common.rpc.address import Address
+from common.rpc.listener import Listener
+from common.rpc.rooms import Ask, RoomMessage, Ticket, Transport
 from common.transfer.inbox import Destination, Inbox
-from common.transfer.messages import Ask, RoomMessage, Ticket, Transport
 from common.transfer.outbox import Outbox
 from common.transfer.pages import Pages
 from common.transfer.transports import Transports

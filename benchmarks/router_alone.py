@@ -18,15 +18,15 @@ from rich.table import Table
 from stand_ins import StandIn
 from tokenizers import Tokenizer
 
-from common.engine.sampling_params import SamplingParams
-from common.models.checkpoint import fetch_checkpoint
-from common.node import protocol
-from common.node.address import reserve_port
-from common.node.link import Link
-from common.node.protocol import Role
-from common.node.resources import allow_many_files
-from common.node.settings import Settings
-from common.node.trust import ANYBODY
+from common.config.checkpoint import fetch_checkpoint
+from common.config.resources import allow_many_files
+from common.config.settings import Settings
+from common.rpc import protocol
+from common.rpc.address import reserve_port
+from common.rpc.link import Link
+from common.rpc.peer_policy import ANYBODY
+from common.rpc.protocol import Role
+from common.scheduling.sampling_params import SamplingParams
 from triptych.bench.inputs import Inputs
 
 MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"

@@ -5,11 +5,11 @@ import os
 import random
 from collections import Counter
 
-from common.node import protocol
-from common.node.address import Address, reserve_port
-from common.node.listener import Listener
-from common.node.protocol import Role
 from common.node.publisher import Publisher
+from common.rpc import protocol
+from common.rpc.address import Address, reserve_port
+from common.rpc.listener import Listener
+from common.rpc.protocol import Role
 
 _PACE = [(1, 0.01), (64, 0.02)]
 

@@ -12,9 +12,9 @@ from pathlib import Path
 import compute
 import httpx
 
-from common.models.checkpoint import fetch_checkpoint
-from common.node.address import reserve_port
-from common.node.settings import KvSettings
+from common.config.checkpoint import fetch_checkpoint
+from common.config.settings import KvSettings
+from common.rpc.address import reserve_port
 from triptych.bench.plot import draw
 from triptych.bench.report import ROWS, read, times_better
 

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 
 from msgspec.structs import replace
 
-from common.node.protocol import Admitted, Declined, Decoding, Outlook, Role
 from common.node.server import NodeServer
-from common.scheduling.claim import by_priority
+from common.rpc.protocol import Admitted, Declined, Decoding, Outlook, Role
+from common.scheduling.tenant import by_priority
 
 
 class DecodeNode(NodeServer):

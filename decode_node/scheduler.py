@@ -3,13 +3,13 @@
 import math
 from dataclasses import dataclass, field
 
-from common.engine.blocks import BLOCK_TOKENS, BlockPool, blocks_for
-from common.engine.prefix import BlockKeys, reusable_blocks
-from common.scheduling.claim import ANYONE, Claim, Priority
-from common.scheduling.line import Line
+from common.scheduling.aging import Turns
+from common.scheduling.blocks import BLOCK_TOKENS, BlockPool, blocks_for
+from common.scheduling.fair_queue import Line
 from common.scheduling.memory import by_right, can_all_finish
-from common.scheduling.pace import MOST_PROMPT_TOKENS
-from common.scheduling.turns import Turns
+from common.scheduling.prefix import BlockKeys, reusable_blocks
+from common.scheduling.step_profile import MOST_PROMPT_TOKENS
+from common.scheduling.tenant import ANYONE, Claim, Priority
 
 
 @dataclass(eq=False)

@@ -9,19 +9,19 @@ from functools import partial
 import msgspec
 import torch
 
-from common.engine.blocks import BLOCK_TOKENS, BlockPool, blocks_for
-from common.engine.compute import Compute
-from common.engine.engine import Engine
-from common.engine.prefix import BlockKeys
+from common.config.checkpoint import Checkpoint
+from common.device.compute import Compute
+from common.device.copies import exit_if_faulted
 from common.engine.sampler import Sampler
-from common.engine.span import Span
-from common.models.checkpoint import Checkpoint
+from common.engine.torch.runner import Engine
+from common.engine.torch.span import Span
 from common.models.weights import Weights
-from common.node.protocol import AttemptMessage, Decode, Decoding, FailureKind, Load, LocalPrefill, Role, Start
 from common.node.server import OverloadedError
-from common.scheduling.pace import CALIBRATED_PROMPT_TOKENS, seconds, tokens_beside_streams
-from common.transfer.device import exit_if_faulted
-from common.transfer.messages import Ticket
+from common.rpc.protocol import AttemptMessage, Decode, Decoding, FailureKind, Load, LocalPrefill, Role, Start
+from common.rpc.rooms import Ticket
+from common.scheduling.blocks import BLOCK_TOKENS, BlockPool, blocks_for
+from common.scheduling.prefix import BlockKeys
+from common.scheduling.step_profile import CALIBRATED_PROMPT_TOKENS, seconds, tokens_beside_streams
 from decode_node.base import DecodeNode
 from decode_node.scheduler import DecodeScheduler, Sequence
 from decode_node.settings import DecodeSettings

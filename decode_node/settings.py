@@ -2,7 +2,7 @@
 
 from pydantic import Field
 
-from common.node.settings import KvSettings, Port
+from common.config.settings import KvSettings, Port
 
 
 class DecodeSettings(KvSettings):

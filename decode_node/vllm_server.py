@@ -8,15 +8,15 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from common.engine.compute import Compute
-from common.models.checkpoint import Checkpoint
+from common.config.checkpoint import Checkpoint
+from common.device.compute import Compute
+from common.engine.vllm.job import Handoff, Job, Report
 from common.models.weights import Weights
-from common.node.protocol import AttemptMessage, Decode, Decoding, FailureKind, Load, LocalPrefill, Start
 from common.node.server import OverloadedError
+from common.node.vllm_server import VllmServer
+from common.rpc.protocol import AttemptMessage, Decode, Decoding, FailureKind, Load, LocalPrefill, Start
+from common.rpc.rooms import Transport
 from common.transfer.inbox import Destination
-from common.transfer.messages import Transport
-from common.vllm_engine.job import Handoff, Job, Report
-from common.vllm_engine.server import VllmServer
 from decode_node.base import DecodeNode
 from decode_node.settings import DecodeSettings
 

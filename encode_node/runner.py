@@ -3,11 +3,12 @@
 import logging
 from dataclasses import dataclass
 
-from common.engine.compute import Compute
+from common.config.checkpoint import Checkpoint
+from common.device.compute import Compute
+from common.device.copies import exit_if_faulted, finish_work
 from common.errors import StartupError
-from common.models.checkpoint import Checkpoint
+from common.models.family import family_of
 from common.models.weights import Weights
-from common.transfer.device import exit_if_faulted, finish_work
 from common.transfer.embeddings import EmbeddingPool, pool_pages
 from common.wire import Tensor
 
@@ -25,7 +26,7 @@ class EncodeRunner:
     def __init__(self, checkpoint: Checkpoint, weights: Weights, compute: Compute, pool_bytes: int) -> None:
         if not checkpoint.has_tower:
             raise StartupError(f"{checkpoint.id.name} is text-only, so it needs no encode node")
-        self._tower = checkpoint.family.tower(checkpoint, weights, compute)
+        self._tower = family_of(checkpoint).tower(checkpoint, weights, compute)
         width, dtype = checkpoint.embedding_width, compute.dtype
         self.pool = EmbeddingPool(pool_pages(pool_bytes, width, dtype), width, dtype, compute.device, shared=True)
 

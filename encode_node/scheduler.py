@@ -10,9 +10,9 @@ from itertools import accumulate
 from typing import Generic, TypeVar
 
 from common.errors import TooLargeError
-from common.scheduling.claim import ANYONE, Claim, Priority, by_priority
-from common.scheduling.line import Line
-from common.scheduling.turns import Turns
+from common.scheduling.aging import Turns
+from common.scheduling.fair_queue import Line
+from common.scheduling.tenant import ANYONE, Claim, Priority, by_priority
 
 F = TypeVar("F")
 

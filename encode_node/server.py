@@ -6,13 +6,13 @@ import time
 import torch
 
 from common import wire
-from common.engine.blocks import embedding_pages
-from common.engine.compute import Compute
-from common.models.checkpoint import Checkpoint
-from common.models.identity import piece_key
+from common.config.checkpoint import Checkpoint
+from common.device.compute import Compute
+from common.identity import piece_key
 from common.models.weights import Weights
-from common.node.protocol import AttemptMessage, FailureKind, Features, Load, Miss, Offer, Role
 from common.node.server import NodeServer, OverloadedError
+from common.rpc.protocol import AttemptMessage, FailureKind, Features, Load, Miss, Offer, Role
+from common.scheduling.blocks import embedding_pages
 from common.transfer import segments
 from encode_node.runner import EncodeRunner, Job
 from encode_node.scheduler import EncodeScheduler, Piece

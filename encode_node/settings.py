@@ -2,7 +2,7 @@
 
 from pydantic import Field
 
-from common.node.settings import EmbeddingSettings, Port
+from common.config.settings import EmbeddingSettings, Port
 
 
 class EncodeSettings(EmbeddingSettings):

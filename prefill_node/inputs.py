@@ -7,10 +7,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from common import wire
-from common.engine.prefix import Mark, check_layout, mark
 from common.errors import TooLargeError
-from common.node.protocol import Prefill
-from common.transfer.messages import Ticket
+from common.rpc.protocol import Prefill
+from common.rpc.rooms import Ticket
+from common.scheduling.prefix import Mark, check_layout, mark
 from prefill_node.prompt import Piece
 
 

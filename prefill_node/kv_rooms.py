@@ -1,7 +1,7 @@
 """The rooms in which a prefill node offers KV, on either engine. An attempt ends here when its room closes."""
 
-from common.node.protocol import FailureKind, Prefill
 from common.node.server import NodeServer
+from common.rpc.protocol import FailureKind, Prefill
 from common.transfer.pages import Pages
 
 

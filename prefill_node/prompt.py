@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from common.engine.blocks import embedding_pages
-from common.scheduling.claim import ANYONE, Claim
+from common.scheduling.blocks import embedding_pages
+from common.scheduling.tenant import ANYONE, Claim
 
 
 @dataclass(eq=False)

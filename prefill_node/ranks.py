@@ -8,10 +8,10 @@ from dataclasses import dataclass
 import msgspec
 import zmq
 
-from common.node.channel import Channel, new_socket
-from common.transfer.messages import Ticket
+from common.engine.vllm.rank_messages import Joined, Leave, Pull, Pulled, Settled, decoder
+from common.rpc.channel import Channel, new_socket
+from common.rpc.rooms import Ticket
 from common.transfer.transports import Transports
-from common.vllm_engine.rank_messages import Joined, Leave, Pull, Pulled, Settled, decoder
 
 
 @dataclass

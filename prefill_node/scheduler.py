@@ -3,11 +3,11 @@
 from collections import Counter
 from dataclasses import dataclass
 
-from common.engine.blocks import BLOCK_TOKENS, BlockPool, blocks_for
-from common.engine.prefix import reusable_blocks
-from common.scheduling.claim import Priority
-from common.scheduling.line import Line
-from common.scheduling.turns import Turns, step_tokens
+from common.scheduling.aging import Turns, step_tokens
+from common.scheduling.blocks import BLOCK_TOKENS, BlockPool, blocks_for
+from common.scheduling.fair_queue import Line
+from common.scheduling.prefix import reusable_blocks
+from common.scheduling.tenant import Priority
 from prefill_node.prompt import Prompt
 
 

@@ -7,19 +7,19 @@ from functools import partial
 
 import msgspec
 
-from common.engine.blocks import BLOCK_TOKENS, BlockPool
-from common.engine.compute import Compute
-from common.engine.engine import Engine
-from common.engine.prefix import BlockKeys
+from common.config.checkpoint import Checkpoint
+from common.device.compute import Compute
+from common.device.copies import exit_if_faulted
 from common.engine.sampler import Sampler
-from common.engine.sampling_params import Logprobs
-from common.engine.span import Span
-from common.models.checkpoint import Checkpoint
+from common.engine.torch.runner import Engine
+from common.engine.torch.span import Span
 from common.models.weights import Weights
-from common.node.protocol import Admitted, AttemptMessage, FailureKind, Load, Need, Prefill, Role
 from common.node.server import NodeServer, OverloadedError
-from common.scheduling.claim import by_priority
-from common.transfer.device import exit_if_faulted
+from common.rpc.protocol import Admitted, AttemptMessage, FailureKind, Load, Need, Prefill, Role
+from common.scheduling.blocks import BLOCK_TOKENS, BlockPool
+from common.scheduling.prefix import BlockKeys
+from common.scheduling.sampling_params import Logprobs
+from common.scheduling.tenant import by_priority
 from common.transfer.embeddings import EmbeddingPool, pool_pages
 from prefill_node.inputs import Media, read_media
 from prefill_node.kv_rooms import KvRooms

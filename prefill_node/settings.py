@@ -2,7 +2,7 @@
 
 from pydantic import Field
 
-from common.node.settings import EmbeddingSettings, KvSettings, Port
+from common.config.settings import EmbeddingSettings, KvSettings, Port
 
 
 class PrefillSettings(KvSettings, EmbeddingSettings):

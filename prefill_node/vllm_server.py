@@ -6,21 +6,21 @@ from typing import Any
 
 import msgspec
 
-from common.engine.blocks import BlockPool
-from common.engine.compute import Compute
-from common.engine.prefix import Mark
-from common.engine.sampling_params import Logprobs
-from common.models.checkpoint import Checkpoint
+from common.config.checkpoint import Checkpoint
+from common.device.compute import Compute
+from common.engine.vllm.job import Handoff, Job, Remote, Report
+from common.engine.vllm.rank_messages import RankSetup
 from common.models.weights import Weights
-from common.node.protocol import Admitted, AttemptMessage, FailureKind, Load, Need, Prefill, Role
 from common.node.server import OverloadedError
-from common.scheduling.claim import by_priority
-from common.scheduling.line import Line
+from common.node.vllm_server import VllmServer
+from common.rpc.protocol import Admitted, AttemptMessage, FailureKind, Load, Need, Prefill, Role
+from common.scheduling.blocks import BlockPool
+from common.scheduling.fair_queue import Line
+from common.scheduling.prefix import Mark
+from common.scheduling.sampling_params import Logprobs
+from common.scheduling.tenant import by_priority
 from common.transfer.embeddings import pool_pages
 from common.transfer.outbox import Delivery
-from common.vllm_engine.job import Handoff, Job, Remote, Report
-from common.vllm_engine.rank_messages import RankSetup
-from common.vllm_engine.server import VllmServer
 from prefill_node.inputs import Media, read_media
 from prefill_node.kv_rooms import KvRooms
 from prefill_node.ranks import Ranks

@@ -9,10 +9,10 @@ from typing import IO, Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from common.engine.prefix import Mark, mark
+from common.identity import ModelId
 from common.models.family import Grid
-from common.models.identity import ModelId
-from common.scheduling.claim import Claim
+from common.scheduling.prefix import Mark, mark
+from common.scheduling.tenant import Claim
 from common.wire import Modality, Tensor
 from router.auth.limits import Limits
 from router.placement.cache_index import prefix_keys

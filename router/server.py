@@ -13,8 +13,8 @@ from types import FrameType
 import torch
 import uvicorn
 
-from common.node.address import Address, is_loopback
-from common.node.trust import Trust
+from common.rpc.address import Address, is_loopback
+from common.rpc.peer_policy import Trust
 from common.telemetry.port import serve_metrics
 from common.transfer import segments
 from router.api.app import create_app

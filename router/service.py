@@ -8,10 +8,10 @@ from typing import Any
 from blake3 import blake3
 from msgspec.structs import replace
 
-from common.engine.sampling_params import SamplingParams
-from common.node.trust import Trust
-from common.scheduling.claim import Priority
-from common.scheduling.holdings import Holdings
+from common.rpc.peer_policy import Trust
+from common.scheduling.quota import Holdings
+from common.scheduling.sampling_params import SamplingParams
+from common.scheduling.tenant import Priority
 from router.auth.limits import Permit
 from router.cluster.catalog import Catalog
 from router.cluster.fleet import Fleet

@@ -7,8 +7,8 @@ from typing import Annotated
 from pydantic import ByteSize, Field, field_validator
 from pydantic_settings import NoDecode
 
-from common.node.address import Address
-from common.node.settings import Listing, Networks, Settings, listed
+from common.config.settings import Listing, Networks, Settings, listed
+from common.rpc.address import Address
 
 _HOST = re.compile(r"[\w*-]+(\.[\w*-]+)*\.?|([0-9a-fA-F]*:){2,}[0-9a-fA-F]*")
 

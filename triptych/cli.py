@@ -5,12 +5,12 @@ from importlib import import_module
 
 import typer
 
-from common.models.checkpoint import fetch_checkpoint
-from common.models.registry import serves_own_model
+from common.config.checkpoint import fetch_checkpoint
+from common.config.registry import serves_own_model
+from common.config.settings import EngineName, NodeSettings
 from common.node.base import BaseNode
-from common.node.process import HANDOVER_VARIABLE, run_to_exit, set_up_process
-from common.node.protocol import Role
-from common.node.settings import EngineName, NodeSettings
+from common.rpc.protocol import Role
+from common.supervisor.lifecycle import HANDOVER_VARIABLE, run_to_exit, set_up_process
 from decode_node.settings import DecodeSettings
 from encode_node.settings import EncodeSettings
 from prefill_node.settings import PrefillSettings

@@ -5,7 +5,7 @@ from collections import Counter
 from dataclasses import dataclass
 
 from common.errors import StartupError
-from common.node.protocol import Role
+from common.rpc.protocol import Role
 
 _ENCODER_SHARE, _MAX_ENCODERS_SHARE = 0.15, 0.45
 

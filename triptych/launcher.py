@@ -13,11 +13,11 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 
 from common.api.fleet import FleetDescription
+from common.config.checkpoint import fetch_checkpoint
+from common.config.registry import serves_own_model
 from common.errors import StartupError
-from common.models.checkpoint import fetch_checkpoint
-from common.models.registry import serves_own_model
-from common.node.address import Address, own_host
-from common.node.process import LAUNCHER_VARIABLE, with_settings
+from common.rpc.address import Address, own_host
+from common.supervisor.lifecycle import LAUNCHER_VARIABLE, with_settings
 from common.transfer import segments
 from router.auth.keys import read_keys
 from triptych.plan import Child, plan_cluster

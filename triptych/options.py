@@ -12,9 +12,9 @@ from pydantic import ByteSize, ValidationError
 from pydantic.fields import FieldInfo
 from pydantic_settings import EnvSettingsSource
 
+from common.config.registry import read_toml
+from common.config.settings import EngineName, KvSettings, Settings
 from common.errors import StartupError
-from common.models.registry import read_toml
-from common.node.settings import EngineName, KvSettings, Settings
 from router.settings import RouterSettings
 from triptych.settings import UpSettings
 

@@ -3,13 +3,13 @@
 from dataclasses import dataclass
 from typing import Any
 
+from common.config.checkpoint import Checkpoint
+from common.config.registry import read_registry
+from common.config.resources import usable_cores, usable_memory_bytes
+from common.config.settings import Settings
 from common.errors import StartupError
-from common.models.checkpoint import Checkpoint
-from common.models.registry import read_registry
-from common.node.address import Address, reserve_port
-from common.node.protocol import Role
-from common.node.resources import usable_cores, usable_memory_bytes
-from common.node.settings import Settings
+from common.rpc.address import Address, reserve_port
+from common.rpc.protocol import Role
 from decode_node.settings import DecodeSettings
 from encode_node.settings import EncodeSettings
 from prefill_node.settings import PrefillSettings

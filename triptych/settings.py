@@ -2,7 +2,7 @@
 
 from pydantic import Field
 
-from common.node.settings import Port
+from common.config.settings import Port
 from decode_node.settings import DecodeSettings
 from encode_node.settings import EncodeSettings
 from prefill_node.settings import PrefillSettings

@@ -1,1 +1,1 @@
-"""The embedded `torch` engine: one dense decoder over paged KV, for prefill and decode nodes."""
+"""What runs a language model for a node. `interface.py` is all that a node sees of it."""

@@ -14,9 +14,9 @@ import torch
 from blake3 import blake3
 from numpy.typing import NDArray
 
+from common.device.copies import upload
 from common.engine.grammar import Constraint, Grammars
-from common.engine.sampling_params import Logprobs, SamplingParams
-from common.transfer.device import upload
+from common.scheduling.sampling_params import Logprobs, SamplingParams
 
 _NUCLEUS_GUESS = 1024
 

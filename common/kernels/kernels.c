@@ -4,7 +4,7 @@
  * Sums are float32 and always run in the same order, so a token's result does not depend on the batch, the chunking
  * or the number of threads.
  */
-#include "decoder.h"
+#include "transformer.h"
 #include "tower.h"
 
 /* False if they need AMX, and the system does not let this process use it. */

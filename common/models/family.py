@@ -2,13 +2,14 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from importlib import import_module
 from typing import Annotated, Any, ClassVar
 
 import msgspec
 import torch
 
-from common.engine.compute import Compute
-from common.models.checkpoint import Checkpoint
+from common.config.checkpoint import Checkpoint
+from common.device.compute import Compute
 from common.models.weights import Weights
 from common.wire import Modality, Tensor
 
@@ -123,3 +124,8 @@ class Family:
     tower: Callable[[Checkpoint, Weights, Compute], Tower]
     processor: Callable[[Checkpoint], Processor] | None
     """None for a model that does not chat."""
+
+
+def family_of(checkpoint: Checkpoint) -> Family:
+    family: Family = import_module(f"common.models.{checkpoint.adapter}").FAMILY
+    return family

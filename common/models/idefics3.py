@@ -8,13 +8,13 @@ import torch
 from transformers.image_utils import SizeDict
 from transformers.models.smolvlm.processing_smolvlm import DEFAULT_CHAT_TEMPLATE
 
-from common.engine.compute import Compute
-from common.models.checkpoint import Checkpoint
+from common.config.checkpoint import Checkpoint
+from common.device.compute import Compute
+from common.device.copies import upload
 from common.models.family import Clip, Cut, CutPiece, Family, FrameCount, FrameRate, Options, Order, Processor
 from common.models.features import as_features, normalized, read_squares
 from common.models.towers import load_parts
 from common.models.weights import Weights
-from common.transfer.device import upload
 from common.wire import Modality, Tensor
 
 _IMAGE, _BORDER, _OVERVIEW = "<image>", "<fake_token_around_image>", "<global-img>"

@@ -2,14 +2,14 @@
 
 import torch
 
-from common.engine.compute import Compute
+from common.config.checkpoint import Checkpoint
+from common.device.compute import Compute
+from common.device.copies import upload
 from common.errors import StartupError
-from common.models.checkpoint import Checkpoint
 from common.models.family import Cut, CutPiece, Family, Order, Processor
 from common.models.features import as_features, normalized, read_squares
 from common.models.towers import load_parts
 from common.models.weights import Weights
-from common.transfer.device import upload
 from common.wire import Modality, Tensor
 
 _CLASS_TOKENS = {"clip_vision_model": 1, "siglip_vision_model": 0}

@@ -5,13 +5,13 @@ from collections.abc import Iterator
 import torch
 from torch.nn.functional import gelu
 
-from common.engine.compute import Compute
-from common.models.checkpoint import Checkpoint
+from common.config.checkpoint import Checkpoint
+from common.device.compute import Compute
+from common.device.copies import upload
 from common.models.family import Cut, CutPiece, Family, Order, Processor
 from common.models.features import as_features, spectrograms
 from common.models.towers import load_parts
 from common.models.weights import Weights
-from common.transfer.device import upload
 from common.wire import Modality, Tensor
 
 

@@ -2,7 +2,7 @@
 
 from transformers.models.qwen3_vl.video_processing_qwen3_vl import smart_resize
 
-from common.models.checkpoint import Checkpoint
+from common.config.checkpoint import Checkpoint
 from common.models.family import Clip, Family, Order
 from common.models.qwen_vision import QwenProcessor, QwenTower
 from common.wire import Modality

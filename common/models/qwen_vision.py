@@ -10,14 +10,14 @@ from torchvision.transforms.v2.functional import resize
 from transformers.image_utils import pil_torch_interpolation_mapping
 from transformers.models.qwen2_vl.image_processing_qwen2_vl import smart_resize
 
-from common.engine.compute import Compute
+from common.config.checkpoint import Checkpoint
+from common.device.compute import Compute
+from common.device.copies import upload
 from common.kernels.modules import accelerate
-from common.models.checkpoint import Checkpoint
 from common.models.family import Clip, Cut, CutPiece, FrameCount, FrameRate, Grid, Options, Order, Processor
 from common.models.features import as_features, normalized
 from common.models.towers import load_parts
 from common.models.weights import Weights
-from common.transfer.device import upload
 from common.wire import Modality, Tensor
 
 _LOW_DETAIL_ROWS = 64  # the processors allow as few as 4, in which nothing can be made out

@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from transformers import AutoModel
 
-from common.engine.compute import Compute
+from common.config.checkpoint import Checkpoint
+from common.device.compute import Compute
 from common.kernels.modules import accelerate
-from common.models.checkpoint import Checkpoint
 from common.models.weights import Weights
 
 

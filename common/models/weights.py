@@ -9,9 +9,9 @@ import torch
 from blake3 import blake3
 from safetensors import SafetensorError, safe_open
 
+from common.config.checkpoint import WEIGHT_FILES, Checkpoint
+from common.config.settings import LoadFormat
 from common.errors import StartupError
-from common.models.checkpoint import WEIGHT_FILES, Checkpoint
-from common.node.settings import LoadFormat
 
 _DIGEST_SAMPLES = 256
 _DIGEST_SAMPLE_BYTES = 4096

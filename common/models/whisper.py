@@ -9,15 +9,15 @@ from tokenizers import Tokenizer
 from transformers import GenerationConfig
 from transformers.models.whisper.tokenization_whisper import LANGUAGES, TO_LANGUAGE_CODE
 
-from common.engine.compute import Compute
-from common.engine.sampling_params import SamplingParams
-from common.engine.whisper_model import WhisperShape
-from common.models.checkpoint import Checkpoint
+from common.config.checkpoint import Checkpoint
+from common.device.compute import Compute
+from common.device.copies import upload
 from common.models.family import Family
 from common.models.features import spectrograms
 from common.models.towers import load_parts
 from common.models.weights import Weights
-from common.transfer.device import upload
+from common.models.whisper_shape import WhisperShape
+from common.scheduling.sampling_params import SamplingParams
 from common.wire import Tensor
 
 _MULTILINGUAL_VOCABULARY = 51_865

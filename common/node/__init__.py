@@ -1,1 +1,1 @@
-"""What every node has: the control protocol, its sockets, settings and the server loop."""
+"""A node's server: its port, status and metrics, and the loop that steps it."""

@@ -7,18 +7,18 @@ import secrets
 import signal
 from contextlib import suppress
 
+from common.config.settings import NodeSettings
 from common.errors import StartupError
-from common.models.identity import ModelId
-from common.node import protocol
-from common.node.address import Address, is_loopback, own_host
-from common.node.host import Host
-from common.node.inspection import inspect
-from common.node.listener import Listener
+from common.identity import ModelId
 from common.node.metrics import NodeMetrics
-from common.node.protocol import Message, Role
 from common.node.publisher import Publisher
-from common.node.roster import State
-from common.node.settings import NodeSettings
+from common.rpc import protocol
+from common.rpc.address import Address, is_loopback, own_host
+from common.rpc.desired_models import State
+from common.rpc.inspection import inspect
+from common.rpc.listener import Listener
+from common.rpc.protocol import Message, Role
+from common.supervisor.models import Host
 from common.telemetry.families import exposition
 from common.telemetry.port import serve_metrics
 from common.transfer.arena import memory_domain

@@ -7,9 +7,9 @@ from prometheus_client import Counter, Histogram, ProcessCollector
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.metrics_core import Metric
 
-from common.node.protocol import Role, Status
+from common.rpc.protocol import Role, Status
+from common.rpc.rooms import WITHOUT_RDMA
 from common.telemetry.families import SECONDS, Family, snapshot
-from common.transfer.messages import WITHOUT_RDMA
 
 _PREEMPTIONS = {"preemptions": ("preemptions", "Requests that gave their memory to others, to be resumed.")}
 _TOKENS = {

@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from common.node.protocol import STATUS_DELAY_S, Hello, Message, Status, Subscribe
+from common.rpc.protocol import STATUS_DELAY_S, Hello, Message, Status, Subscribe
 
 
 @dataclass

@@ -20,25 +20,25 @@ from typing import ClassVar, TypeVar
 
 import msgspec
 
-from common.engine.blocks import BlockPool
-from common.engine.compute import Compute, prepare_compute_thread
+from common.config.checkpoint import Checkpoint, fetch_as, fetch_checkpoint
+from common.config.settings import NodeSettings
+from common.device.compute import Compute, prepare_compute_thread
 from common.errors import TooLargeError, without_values
-from common.models.checkpoint import Checkpoint, fetch_as, fetch_checkpoint
-from common.models.identity import ModelId
+from common.identity import ModelId
 from common.models.weights import Weights
-from common.node import protocol
-from common.node.address import Address
 from common.node.base import BaseNode
-from common.node.courtesy import Courtesy
-from common.node.fit import check_fit, giving_way
-from common.node.journal import Journal
-from common.node.process import GUEST_VARIABLE
-from common.node.protocol import AttemptMessage, Emitted, FailureKind, HostedModel, Load, Message, Outlook, Role
-from common.node.settings import NodeSettings
-from common.scheduling.claim import Priority
-from common.scheduling.pace import PaceMeter
+from common.node.throttle import Courtesy
+from common.node.timing import Journal
+from common.rpc import protocol
+from common.rpc.address import Address
+from common.rpc.protocol import AttemptMessage, Emitted, FailureKind, HostedModel, Load, Message, Outlook, Role
+from common.rpc.rooms import Fail, RoomMessage, Ticket
+from common.scheduling.blocks import BlockPool
+from common.scheduling.step_profile import PaceMeter
+from common.scheduling.tenant import Priority
+from common.supervisor.fit import check_fit, giving_way
+from common.supervisor.lifecycle import GUEST_VARIABLE
 from common.transfer.inbox import Destination, Inbox
-from common.transfer.messages import Fail, RoomMessage, Ticket
 from common.transfer.outbox import Delivery, Outbox
 from common.transfer.pages import Pages
 from common.transfer.transports import Transports

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable
 from typing import TypeVar
 
-from common.scheduling.claim import Claim
+from common.scheduling.tenant import Claim
 
 T = TypeVar("T")
 

@@ -5,6 +5,9 @@ import logging
 from datetime import UTC, datetime
 from enum import StrEnum
 
+LOG_VARIABLE = "_TRIPTYCH_LOG"
+"""Set by every process to its log's format and its name, for vLLM's ranks."""
+
 
 class LogFormat(StrEnum):
     TEXT = "text"

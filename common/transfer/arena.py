@@ -10,7 +10,7 @@ import secrets
 from functools import cache
 from pathlib import Path
 
-from common.transfer.messages import ArenaHandle
+from common.rpc.rooms import ArenaHandle
 
 
 @cache

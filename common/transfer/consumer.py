@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from common.transfer.messages import Ack, Ask, Fail, Part, RoomMessage
+from common.rpc.rooms import Ack, Ask, Fail, Part, RoomMessage
 from common.transfer.states import OutOfTurnError, State, advance
 
 Send = Callable[[RoomMessage], None]

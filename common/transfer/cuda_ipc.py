@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from common.transfer.messages import CudaHandle
+from common.rpc.rooms import CudaHandle
 
 
 @cache

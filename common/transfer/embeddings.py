@@ -4,8 +4,8 @@ from collections.abc import Iterator
 
 import torch
 
-from common.engine.blocks import ROWS_PER_PAGE
 from common.errors import StartupError
+from common.scheduling.blocks import ROWS_PER_PAGE
 from common.transfer.pages import Pages, runs
 
 

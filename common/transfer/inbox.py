@@ -6,13 +6,13 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
-from common.node.address import Address
-from common.node.link import Link
-from common.node.protocol import Message
-from common.node.trust import ANYBODY, Trust
+from common.device.copies import Copy
+from common.rpc.address import Address
+from common.rpc.link import Link
+from common.rpc.peer_policy import ANYBODY, Trust
+from common.rpc.protocol import Message
+from common.rpc.rooms import Ask, Part, RoomMessage, Ticket
 from common.transfer.consumer import Consumer
-from common.transfer.device import Copy
-from common.transfer.messages import Ask, Part, RoomMessage, Ticket
 from common.transfer.pages import Pages
 from common.transfer.reader import Reader
 from common.transfer.transports import Transports

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from common.kernels.build import KernelsUnavailableError, load_library
-from common.transfer.messages import WITHOUT_RDMA, NixlHandle
+from common.rpc.rooms import WITHOUT_RDMA, NixlHandle
 from common.transfer.pages import Pages, runs
 
 log = logging.getLogger(__name__)

@@ -6,9 +6,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
+from common.rpc.rooms import ArenaHandle, Ask, Confirm, CudaHandle, Origin, Part, Reach, RoomMessage, Transport
 from common.transfer.arena import memory_domain
 from common.transfer.cuda_ipc import export_pool, visible_gpus
-from common.transfer.messages import ArenaHandle, Ask, Confirm, CudaHandle, Origin, Part, Reach, RoomMessage, Transport
 from common.transfer.pages import Pages
 from common.transfer.producer import Producer
 from common.transfer.transports import Transports, choose_transport

@@ -8,10 +8,10 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from common.device.copies import SideCopy, host_buffer
 from common.kernels.copy import host_copier
+from common.rpc.rooms import ArenaHandle
 from common.transfer.arena import create_arena, memory_domain
-from common.transfer.device import SideCopy, host_buffer
-from common.transfer.messages import ArenaHandle
 
 Bytes = NDArray[np.uint8] | torch.Tensor
 """[pages, page_bytes]. Host memory is numpy here: this runs on the event loop, where torch would start threads."""

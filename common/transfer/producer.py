@@ -4,7 +4,7 @@ from collections import OrderedDict
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from common.transfer.messages import Ask, Confirm, Fail, Part, RoomMessage
+from common.rpc.rooms import Ask, Confirm, Fail, Part, RoomMessage
 from common.transfer.states import OutOfTurnError, State, advance
 
 

@@ -2,10 +2,10 @@
 
 import numpy as np
 
+from common.device.copies import Copy
+from common.rpc.rooms import ArenaHandle, CudaHandle, NixlHandle, Origin, Part, Transport
 from common.transfer.arena import map_arena
 from common.transfer.cuda_ipc import map_pool
-from common.transfer.device import Copy
-from common.transfer.messages import ArenaHandle, CudaHandle, NixlHandle, Origin, Part, Transport
 from common.transfer.pages import Bytes, Pages, runs
 from common.transfer.transports import Transports
 

@@ -2,7 +2,7 @@
 
 from enum import Enum, auto
 
-from common.transfer.messages import Ack, Ask, Confirm, Fail, Part, RoomMessage
+from common.rpc.rooms import Ack, Ask, Confirm, Fail, Part, RoomMessage
 
 
 class State(Enum):

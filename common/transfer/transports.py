@@ -6,10 +6,10 @@ from importlib.util import find_spec
 import torch
 
 from common.errors import StartupError
-from common.node.address import is_loopback
+from common.rpc.address import is_loopback
+from common.rpc.rooms import NixlHandle, Reach, Transport
 from common.transfer.arena import memory_domain
 from common.transfer.cuda_ipc import visible_gpus
-from common.transfer.messages import NixlHandle, Reach, Transport
 from common.transfer.nixl_agent import NixlAgent, prepare_ucx, rdma_shortfall
 from common.transfer.pages import Pages
 

@@ -6,8 +6,8 @@ from contextlib import ExitStack, aclosing, contextmanager
 
 from starlette.requests import ClientDisconnect, Request
 
-from common.scheduling.claim import Claim
-from common.scheduling.holdings import Holdings
+from common.scheduling.quota import Holdings
+from common.scheduling.tenant import Claim
 from router.errors import RequestError
 from router.settings import ServingSettings
 

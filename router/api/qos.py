@@ -6,7 +6,7 @@ from pydantic import BeforeValidator, Field
 from starlette.requests import Request
 
 from common.api.fields import Seconds, Strict
-from common.scheduling.claim import Priority
+from common.scheduling.tenant import Priority
 from router.auth.keys import Caller
 from router.request import Terms
 

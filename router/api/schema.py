@@ -7,7 +7,7 @@ from pydantic import Field, field_validator
 from starlette.requests import Request
 
 from common.api.fields import MaxTokens, Penalty, Stops, Strict, Temperature, TopP
-from common.engine.sampling_params import MAX_LOGPROBS
+from common.scheduling.sampling_params import MAX_LOGPROBS
 from router.api.messages import Message
 from router.api.qos import Urgency, http_terms
 from router.api.timeline import TimelineOption

@@ -7,9 +7,9 @@ from typing import Annotated, Literal
 from blake3 import blake3
 from pydantic import BeforeValidator, Field
 
+from common.config.registry import Table, read_tables
 from common.errors import StartupError
-from common.models.registry import Table, read_tables
-from common.scheduling.claim import Claim, Priority
+from common.scheduling.tenant import Claim, Priority
 from router.auth.limits import Limits
 from router.errors import RequestError
 from router.settings import ServingSettings

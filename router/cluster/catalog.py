@@ -11,11 +11,11 @@ from typing import Any, TypeVar
 
 from msgspec.structs import replace
 
+from common.config.checkpoint import Checkpoint, fetch_as
 from common.errors import StartupError
-from common.models.checkpoint import Checkpoint, fetch_as
-from common.models.identity import ModelId
-from common.node.protocol import Models
-from common.node.roster import PRELOAD_STAMP, Entry, Roster, State
+from common.identity import ModelId
+from common.rpc.desired_models import PRELOAD_STAMP, Entry, Roster, State
+from common.rpc.protocol import Models
 from router.cluster.fleet import Fleet
 from router.cluster.load_progress import Survey, is_anywhere, survey
 from router.errors import RequestError

@@ -6,12 +6,12 @@ import socket
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 
-from common.models.identity import ModelId
-from common.node.address import Address
-from common.node.link import REFUSED
-from common.node.protocol import STATUS_DELAY_S, Hush, Lend, Role
-from common.node.trust import ANYBODY, Trust
-from common.scheduling.claim import Priority
+from common.identity import ModelId
+from common.rpc.address import Address
+from common.rpc.link import REFUSED
+from common.rpc.peer_policy import ANYBODY, Trust
+from common.rpc.protocol import STATUS_DELAY_S, Hush, Lend, Role
+from common.scheduling.tenant import Priority
 from router.cluster.groups import Serving, Team, describe_kinds, form_teams
 from router.cluster.node import Node
 from router.errors import RequestError

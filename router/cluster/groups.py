@@ -5,7 +5,7 @@ from collections import Counter
 from dataclasses import dataclass
 from functools import cached_property
 
-from common.node.protocol import HostedModel, Role
+from common.rpc.protocol import HostedModel, Role
 from router.cluster.node import Node
 from router.placement.policy import Ring
 

@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
-from common.models.identity import ModelId
-from common.node.protocol import Role
-from common.node.roster import Entry
+from common.identity import ModelId
+from common.rpc.desired_models import Entry
+from common.rpc.protocol import Role
 from router.cluster.fleet import Fleet
 from router.errors import RequestError
 

@@ -11,11 +11,11 @@ from typing import Any
 from msgspec.structs import replace
 
 from common.api.native import Progress
+from common.config.checkpoint import fetch_checkpoint
+from common.config.registry import Revision, read_registry, serves_own_model
 from common.errors import StartupError
-from common.models.checkpoint import fetch_checkpoint
-from common.models.identity import ModelId
-from common.models.registry import Revision, read_registry, serves_own_model
-from common.node.roster import OWN_STAMP, PRELOAD_STAMP, Entry, State
+from common.identity import ModelId
+from common.rpc.desired_models import OWN_STAMP, PRELOAD_STAMP, Entry, State
 from router.cluster.catalog import Catalog
 from router.cluster.fleet import Fleet
 from router.cluster.load_progress import is_anywhere, missing_roles

@@ -9,11 +9,11 @@ from weakref import WeakKeyDictionary
 
 import msgspec
 
-from common.engine.sampling_params import Logprobs
-from common.models.identity import ModelId
-from common.node.address import Address
-from common.node.link import Link
-from common.node.protocol import (
+from common.identity import ModelId
+from common.rpc.address import Address
+from common.rpc.link import Link
+from common.rpc.peer_policy import Trust
+from common.rpc.protocol import (
     DRAINING,
     AttemptMessage,
     HostedModel,
@@ -26,7 +26,7 @@ from common.node.protocol import (
     Subscribe,
     Tokens,
 )
-from common.node.trust import Trust
+from common.scheduling.sampling_params import Logprobs
 from common.wire import Frame
 
 _CUT_REMEMBERED_S = 30

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from statistics import fmean
 
-from common.node.protocol import Role
-from common.scheduling.claim import Priority
+from common.rpc.protocol import Role
+from common.scheduling.tenant import Priority
 from router.cluster.groups import Team
 from router.deadlines.forecast import Situation, Stage
 from router.deadlines.policy import Booking, objection

@@ -4,7 +4,7 @@ import math
 from collections import Counter
 from dataclasses import dataclass
 
-from common.scheduling.pace import Pace, seconds
+from common.scheduling.step_profile import Pace, seconds
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 import time
 from dataclasses import dataclass, field
 
-from common.scheduling.claim import Claim
+from common.scheduling.tenant import Claim
 from router.deadlines.forecast import Situation
 
 _MARGIN = 1.15

@@ -7,11 +7,11 @@ from typing import Any
 from msgspec.structs import asdict
 
 from common import wire
-from common.engine.sampling_params import Logprobs
-from common.node import protocol
-from common.node.protocol import AttemptMessage, FailureKind
+from common.rpc import protocol
+from common.rpc.protocol import AttemptMessage, FailureKind
+from common.rpc.rooms import Ticket, new_room
+from common.scheduling.sampling_params import Logprobs
 from common.transfer import segments
-from common.transfer.messages import Ticket, new_room
 from router.cluster.node import Node
 from router.errors import RequestError
 from router.generation.pieces import Placed, prefill_inputs

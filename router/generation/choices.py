@@ -9,7 +9,7 @@ from typing import Literal
 import msgspec
 
 from common.api.fields import Usage
-from common.engine.sampling_params import Logprobs, SamplingParams
+from common.scheduling.sampling_params import Logprobs, SamplingParams
 from router.deadlines.policy import Booking
 from router.errors import RequestError
 from router.generation.detokenizer import Detokenizer, StopFilter

@@ -8,9 +8,9 @@ import msgspec
 import numpy as np
 
 from common import wire
+from common.rpc.rooms import Ticket, Transport
 from common.transfer import segments
 from common.transfer.arena import memory_domain
-from common.transfer.messages import Ticket, Transport
 from common.transfer.transports import choose_transport
 from router.cluster.node import Node
 from router.request import Piece, Prompt

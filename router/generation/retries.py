@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 
-from common.node.protocol import Role
+from common.rpc.protocol import Role
 from router.cluster.groups import Team
 from router.cluster.node import Node
 from router.errors import RequestError

@@ -7,9 +7,9 @@ from collections.abc import AsyncGenerator
 from dataclasses import dataclass, field
 from itertools import count
 
-from common.engine.sampling_params import SamplingParams
-from common.node.protocol import Generation
-from common.scheduling.claim import Priority
+from common.rpc.protocol import Generation
+from common.scheduling.sampling_params import SamplingParams
+from common.scheduling.tenant import Priority
 from router.cluster.fleet import Fleet
 from router.deadlines.policy import Booking
 from router.generation.attempt import Attempt, InterruptedAttemptError, PreemptedError

@@ -3,7 +3,7 @@
 import asyncio
 from collections import deque
 
-from common.engine.sampling_params import Logprobs
+from common.scheduling.sampling_params import Logprobs
 from router.errors import RequestError
 
 Drawn = tuple[int, Logprobs | None]

@@ -9,7 +9,7 @@ from contextlib import aclosing
 
 import numpy as np
 
-from common.engine.sampling_params import SamplingParams
+from common.scheduling.sampling_params import SamplingParams
 from router.deadlines.policy import Booking
 from router.errors import RequestError
 from router.generation.detokenizer import Detokenizer

@@ -3,7 +3,7 @@
 from fnmatch import fnmatchcase
 from ipaddress import IPv4Address, IPv6Address, ip_address, ip_network
 
-from common.node.settings import listed
+from common.config.settings import listed
 
 _NAT64 = ip_network("64:ff9b::/96")
 # Clouds answer with their own services here, and `ipaddress` takes them for public.

@@ -6,8 +6,8 @@ from typing import Any
 
 import msgspec
 
+from common.identity import ModelId
 from common.models.family import Order, Processor, TooManyRowsError
-from common.models.identity import ModelId
 from common.wire import Modality
 from router.errors import RequestError, too_long
 from router.media.files import Allowance, MediaFile, no_room

@@ -8,8 +8,8 @@ from typing import IO
 import msgspec
 import torch
 
+from common.identity import ModelId, piece_key
 from common.models.family import Clip, Cut, Order, Processor
-from common.models.identity import ModelId, piece_key
 from common.wire import Modality
 from router.media.workers.messages import Job, Limits, OpenVideo, ReadAudio, ReadFrames, ReadImage, VideoInfo
 from router.media.workers.pool import Decoder, DecoderPool

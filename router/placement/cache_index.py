@@ -3,7 +3,7 @@
 from collections import OrderedDict
 from collections.abc import Container, Hashable, Iterable, Sequence
 
-from common.engine.blocks import BLOCK_TOKENS
+from common.scheduling.blocks import BLOCK_TOKENS
 
 _KEPT = 1 << 16
 _HOLDERS = 3

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 import msgspec
 from blake3 import blake3
 
-from common.engine.prefix import reusable_blocks
-from common.node.protocol import Role
-from common.scheduling.pace import seconds
+from common.rpc.protocol import Role
+from common.scheduling.prefix import reusable_blocks
+from common.scheduling.step_profile import seconds
 from router.cluster.groups import Team
 from router.cluster.node import Node
 from router.placement.cache_index import Whereabouts, prefix_keys

@@ -10,10 +10,11 @@ from typing import Any
 import msgspec
 from transformers import AutoTokenizer
 
+from common.config.checkpoint import Checkpoint
 from common.engine.grammar import Grammars
-from common.engine.sampling_params import SamplingParams
 from common.errors import StartupError
-from common.models.checkpoint import Checkpoint
+from common.models.family import family_of
+from common.scheduling.sampling_params import SamplingParams
 from router.deadlines.admission import Ledger
 from router.errors import RequestError, too_long
 from router.media.intake import MediaIntake
@@ -39,8 +40,8 @@ class ChatModel:
         self.grammars = Grammars(checkpoint.folder, self.vocabulary)
         self._media: MediaIntake | None = None
         processor = None
-        if checkpoint.has_tower and checkpoint.family.processor:
-            processor = checkpoint.family.processor(checkpoint)
+        if checkpoint.has_tower and (make_processor := family_of(checkpoint).processor):
+            processor = make_processor(checkpoint)
             tokenizer = processor.reference.tokenizer
             self._media = MediaIntake(self.id, processor, commons, settings)
         else:

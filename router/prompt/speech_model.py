@@ -4,8 +4,8 @@ import os
 import tempfile
 from typing import IO
 
-from common.models.checkpoint import Checkpoint
-from common.models.identity import piece_key
+from common.config.checkpoint import Checkpoint
+from common.identity import piece_key
 from common.models.whisper import WhisperPrompts
 from common.wire import Modality, Tensor
 from router.deadlines.admission import Ledger

@@ -4,8 +4,8 @@ import time
 from bisect import bisect_left
 from collections.abc import Sequence
 
-from common.node.protocol import Role, Timed
-from common.scheduling.claim import Priority
+from common.rpc.protocol import Role, Timed
+from common.scheduling.tenant import Priority
 from common.telemetry.families import SECONDS
 from router.cluster.node import Node
 from router.telemetry import metrics

@@ -2,7 +2,7 @@
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
-from common.node.protocol import Role
+from common.rpc.protocol import Role
 from common.telemetry.families import SECONDS
 from router.telemetry.counters import Tallies
 

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 
 from opentelemetry import trace
 
-from common.node.protocol import REQUEST_ID
+from common.rpc.protocol import REQUEST_ID
 from common.telemetry.logs import about
 from router.errors import RequestError
 from router.telemetry import metrics

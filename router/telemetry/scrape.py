@@ -6,9 +6,9 @@ from collections.abc import Iterable
 
 from prometheus_client.core import GaugeMetricFamily
 
-from common.node.inspection import inspect
-from common.node.protocol import DRAINING, Role
-from common.node.trust import Trust
+from common.rpc.inspection import inspect
+from common.rpc.peer_policy import Trust
+from common.rpc.protocol import DRAINING, Role
 from common.telemetry.families import exposition, snapshot
 from router.cluster.fleet import Fleet
 from router.telemetry import metrics

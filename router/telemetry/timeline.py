@@ -4,7 +4,7 @@ import math
 import time
 from dataclasses import dataclass, replace
 
-from common.node.protocol import Timed
+from common.rpc.protocol import Timed
 from router.cluster.node import Node
 
 MAX_SPANS = 2000

@@ -6,9 +6,9 @@ from concurrent.futures import ThreadPoolExecutor
 import openai
 import pytest
 
-from common.engine.sampling_params import SamplingParams
-from common.node.address import Address
-from common.scheduling.claim import Claim, Priority
+from common.rpc.address import Address
+from common.scheduling.sampling_params import SamplingParams
+from common.scheduling.tenant import Claim, Priority
 from router.cluster.fleet import Fleet
 from router.deadlines.policy import Booking
 from router.generation.retry_loop import Answer, Generator

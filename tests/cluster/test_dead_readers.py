@@ -7,10 +7,10 @@ import psutil
 import zmq
 
 from common import wire
-from common.models.identity import piece_key
-from common.node import protocol
-from common.node.address import Address, reserve_port
-from common.transfer.messages import Ask, NixlHandle, Part, Reach, Ticket, Transport, new_room
+from common.identity import piece_key
+from common.rpc import protocol
+from common.rpc.address import Address, reserve_port
+from common.rpc.rooms import Ask, NixlHandle, Part, Reach, Ticket, Transport, new_room
 from support import tiny
 from support.cluster import Cluster, frozen
 from support.nixl_reader import nixl_reader

@@ -9,10 +9,10 @@ from pathlib import Path
 import pytest
 
 from common import wire
-from common.engine.sampling_params import SamplingParams
-from common.models.identity import ModelId, piece_key
-from common.node import protocol
-from common.transfer.messages import new_room
+from common.identity import ModelId, piece_key
+from common.rpc import protocol
+from common.rpc.rooms import new_room
+from common.scheduling.sampling_params import SamplingParams
 from support import tiny
 from support.cluster import eventually, frozen
 from support.media import data_url, image_part, picture, saved, user

@@ -11,12 +11,12 @@ import msgspec
 import pytest
 
 from common import wire
-from common.engine.prefix import mark
-from common.engine.sampling_params import SamplingParams
-from common.models.identity import piece_key
-from common.node import protocol
-from common.node.address import Address
-from common.transfer.messages import Ack, Ask, Fail, Part, Ticket, new_room
+from common.identity import piece_key
+from common.rpc import protocol
+from common.rpc.address import Address
+from common.rpc.rooms import Ack, Ask, Fail, Part, Ticket, new_room
+from common.scheduling.prefix import mark
+from common.scheduling.sampling_params import SamplingParams
 from support import tiny
 from support.media import picture, user
 from support.mutation import mutated

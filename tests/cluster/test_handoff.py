@@ -7,12 +7,12 @@ import msgspec
 import pytest
 
 from common import wire
-from common.engine.sampling_params import SamplingParams
-from common.models.identity import piece_key
-from common.node import protocol
-from common.node.address import Address
-from common.transfer.messages import Fail, Ticket, new_room
-from common.vllm_engine.job import Handoff
+from common.engine.vllm.job import Handoff
+from common.identity import piece_key
+from common.rpc import protocol
+from common.rpc.address import Address
+from common.rpc.rooms import Fail, Ticket, new_room
+from common.scheduling.sampling_params import SamplingParams
 from support import tiny
 from support.cluster import ALWAYS_HAND_OFF, Cluster, eventually, frozen
 from support.media import picture, user

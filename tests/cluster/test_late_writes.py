@@ -9,12 +9,12 @@ import pytest
 import torch
 
 from common import wire
-from common.models.identity import piece_key
-from common.node import protocol
-from common.node.address import Address
+from common.identity import piece_key
+from common.rpc import protocol
+from common.rpc.address import Address
+from common.rpc.rooms import Ticket, Transport, new_room
 from common.transfer.embeddings import EmbeddingPool
 from common.transfer.inbox import Destination, Inbox
-from common.transfer.messages import Ticket, Transport, new_room
 from common.transfer.transports import Transports
 from support import tiny
 from support.cluster import Cluster, frozen

@@ -7,7 +7,7 @@ from urllib.parse import quote
 
 import pytest
 
-from common.node.address import reserve_port
+from common.rpc.address import reserve_port
 from support.media import data_url, image_part, picture, saved, user
 
 

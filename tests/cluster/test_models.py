@@ -11,7 +11,7 @@ from contextlib import ExitStack
 import psutil
 import pytest
 
-from common.node.address import reserve_port
+from common.rpc.address import reserve_port
 from support import tiny
 from support.cluster import ALWAYS_HAND_OFF, Cluster, eventually, frozen, is_gone, triptych
 from support.media import picture, user

@@ -11,9 +11,9 @@ import psutil
 import pytest
 import zmq
 
-from common.node import protocol
-from common.node.address import reserve_port
-from common.node.trust import Trust, _key_pair
+from common.rpc import protocol
+from common.rpc.address import reserve_port
+from common.rpc.peer_policy import Trust, _key_pair
 from support.cluster import Cluster, eventually
 from support.media import data_url, image_part, picture, user
 

@@ -10,7 +10,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from common.node.address import reserve_port
+from common.rpc.address import reserve_port
 from support.clips import moving, video, video_part
 from support.cluster import triptych
 from support.media import picture, user

@@ -7,7 +7,7 @@ import pytest
 from huggingface_hub.constants import HF_HUB_CACHE
 from PIL import Image
 
-from common.node.address import reserve_port
+from common.rpc.address import reserve_port
 from support import tiny
 from support.cluster import Cluster, eventually, is_gone
 from support.media import user

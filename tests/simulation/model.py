@@ -6,9 +6,9 @@ from zlib import crc32
 import numpy as np
 import torch
 
-from common.engine.blocks import BLOCK_TOKENS
-from common.engine.compute import Compute
-from common.models.identity import ModelId, piece_key
+from common.device.compute import Compute
+from common.identity import ModelId, piece_key
+from common.scheduling.blocks import BLOCK_TOKENS
 from common.transfer.pages import Pages
 from common.wire import Modality, Tensor
 from router.request import Piece
@@ -33,9 +33,8 @@ def _tower(batch):
     return [torch.tensor(_embedding(features))[:, None] for features in batch]
 
 
-CHECKPOINT = SimpleNamespace(
-    id=MODEL, has_tower=True, embedding_width=1, family=SimpleNamespace(tower=lambda *_: _tower)
-)
+CHECKPOINT = SimpleNamespace(id=MODEL, has_tower=True, embedding_width=1)
+FAMILY = SimpleNamespace(tower=lambda *_: _tower)
 
 
 def _kv(before, value):

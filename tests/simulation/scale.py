@@ -10,7 +10,7 @@ from unittest.mock import patch
 from rich.console import Console
 from rich.table import Table
 
-from common.node.protocol import read_message
+from common.rpc.protocol import read_message
 from router.request import Prompt
 from simulation import model
 from simulation.network import Socket

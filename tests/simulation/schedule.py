@@ -5,7 +5,7 @@ import math
 import random
 from collections import Counter
 
-from common.scheduling.claim import Claim, Priority
+from common.scheduling.tenant import Claim, Priority
 from router.errors import RequestError
 from router.request import Prompt
 from simulation import model

@@ -8,10 +8,10 @@ from functools import partial
 from types import SimpleNamespace
 from unittest.mock import patch
 
-from common.engine.sampling_params import SamplingParams
-from common.node.address import Address
-from common.scheduling.claim import ANYONE
-from common.transfer.messages import Transport
+from common.rpc.address import Address
+from common.rpc.rooms import Transport
+from common.scheduling.sampling_params import SamplingParams
+from common.scheduling.tenant import ANYONE
 from decode_node.server import DecodeServer
 from encode_node.server import EncodeServer
 from prefill_node.server import PrefillServer
@@ -147,15 +147,16 @@ class World(logging.Handler):
     def _wired_in(self):
         sockets = {"new_socket": lambda *_: Socket(self.network), "Channel": Socket.opened}
         replacements = {
-            **{f"common.node.{side}.{name}": new for side in ("link", "listener") for name, new in sockets.items()},
+            **{f"common.rpc.{side}.{name}": new for side in ("link", "listener") for name, new in sockets.items()},
             **{
                 f"{role}_node.server.Engine": partial(model.Engine, lambda: self.kill(current_process().name))
                 for role in ("prefill", "decode")
             },
             "common.node.server.fetch_checkpoint": lambda *_, **__: model.CHECKPOINT,
+            "encode_node.runner.family_of": lambda _: model.FAMILY,
             "common.node.server.Weights": lambda *_: SimpleNamespace(digest=""),
             "common.node.server.Compute.choose": lambda *_: model.COMPUTE,
-            "common.node.host.Host._tend": lambda _: None,
+            "common.supervisor.models.Host._tend": lambda _: None,
             "common.transfer.pages.memory_domain": lambda: None,
             "common.transfer.segments.sweep": lambda: None,
             "gc.freeze": lambda: None,

@@ -16,7 +16,7 @@ import httpx
 import openai
 import psutil
 
-from common.node.address import reserve_port
+from common.rpc.address import reserve_port
 from support.forked import ForkedCommand, fork_server
 
 HELD = ("running", "waiting", "rooms", "kv_blocks_used", "embedding_pages_used")

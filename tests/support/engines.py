@@ -2,14 +2,14 @@
 
 import torch
 
-from common.engine.compute import Compute
-from common.engine.engine import Engine
+from common.config.checkpoint import fetch_checkpoint
+from common.config.settings import KvSettings
+from common.device.compute import Compute
 from common.engine.sampler import Sampler
-from common.engine.sampling_params import SamplingParams
-from common.engine.span import Span
-from common.models.checkpoint import fetch_checkpoint
+from common.engine.torch.runner import Engine
+from common.engine.torch.span import Span
 from common.models.weights import Weights
-from common.node.settings import KvSettings
+from common.scheduling.sampling_params import SamplingParams
 
 GREEDY = Sampler(SamplingParams(1, temperature=0), 1)
 TOKENS = torch.randint(1001, (70,), generator=torch.Generator().manual_seed(1)).tolist()

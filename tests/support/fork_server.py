@@ -28,7 +28,7 @@ _FOR_VLLM = [
 def preload(engine):
     if engine == "vllm":
         # A node sets this before it imports vLLM, which reads it only then.
-        logging_config = Path(import_module("common.vllm_engine").__file__).with_name("logging.json")
+        logging_config = Path(import_module("common.engine.vllm").__file__).with_name("logging.json")
         if "VLLM_LOGGING_LEVEL" not in os.environ:
             os.environ.setdefault("VLLM_LOGGING_CONFIG_PATH", str(logging_config))
     for module in ["triptych.cli", *(_FOR_VLLM if engine == "vllm" else _FOR_TORCH)]:

@@ -7,8 +7,8 @@ import msgspec
 import zmq
 
 from common import wire
-from common.models.identity import ModelId
-from common.node import protocol
+from common.identity import ModelId
+from common.rpc import protocol
 
 _PATIENCE_S = 60
 

@@ -6,8 +6,8 @@ import torch
 from huggingface_hub import hf_hub_download, list_repo_files
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, AutoProcessor, AutoTokenizer
 
-from common.models.checkpoint import fetch_checkpoint
-from common.node.settings import Settings
+from common.config.checkpoint import fetch_checkpoint
+from common.config.settings import Settings
 
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 SMOLVLM2 = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"

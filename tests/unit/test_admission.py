@@ -5,8 +5,8 @@ from contextlib import suppress
 
 import pytest
 
-from common.scheduling.claim import ANYONE
-from common.scheduling.pace import PaceMeter, seconds
+from common.scheduling.step_profile import PaceMeter, seconds
+from common.scheduling.tenant import ANYONE
 from router.auth.limits import Limits, Permit
 from router.deadlines.forecast import Situation, Stage
 from router.deadlines.policy import Booking, objection

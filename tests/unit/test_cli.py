@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from common.errors import StartupError
-from common.node.address import reserve_port
+from common.rpc.address import reserve_port
 from router.settings import RouterSettings
 from triptych.options import flag, load_settings
 from triptych.settings import UpSettings

@@ -5,7 +5,7 @@ import socket
 
 import pytest
 
-from common.node.trust import Trust
+from common.rpc.peer_policy import Trust
 from router.media.destinations import Destinations
 from router.media.download import Downloader
 from router.settings import ServingSettings

@@ -9,7 +9,7 @@ from torch.nn import functional as F
 from transformers import AutoModelForCausalLM, SmolVLMVisionConfig
 from transformers.models.smolvlm.modeling_smolvlm import SmolVLMEncoder
 
-from common.engine.span import Span
+from common.engine.torch.span import Span
 from common.errors import StartupError
 from common.kernels.modules import accelerate
 from common.kernels.native import Kernels
@@ -61,8 +61,8 @@ def test_torch_attention_in_bounded_calls_gives_the_same_logits(llama, monkeypat
         sizes.append((len(keys) * keys.shape[2], queries.shape[2]))
         return attend(queries, keys, *arguments, **options)
 
-    monkeypatch.setattr("common.engine.torch_attention._MAX_GATHERED", 16)
-    monkeypatch.setattr("common.engine.torch_attention._MAX_SCORES", 600)
+    monkeypatch.setattr("common.engine.torch.torch_attention._MAX_GATHERED", 16)
+    monkeypatch.setattr("common.engine.torch.torch_attention._MAX_SCORES", 600)
     monkeypatch.setattr(F, "scaled_dot_product_attention", measured)
     torch.testing.assert_close(load(llama, kernels="torch").logits(spans), expected, atol=2e-4, rtol=1e-4)
     assert (10, 5) in sizes and max(history * queries for history, queries in sizes) <= 600

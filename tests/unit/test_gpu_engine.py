@@ -7,11 +7,11 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from common.engine.engine import choose_tokens
-from common.engine.memory import gpu_pool_bytes
+from common.device.memory import gpu_pool_bytes
 from common.engine.sampler import Sampler
-from common.engine.sampling_params import SamplingParams
-from common.engine.span import Span
+from common.engine.torch.runner import choose_tokens
+from common.engine.torch.span import Span
+from common.scheduling.sampling_params import SamplingParams
 from support import tiny
 from support.devices import INTERPRET, ON_GPU, interprets, needs_gpu
 from support.engines import BLOCKS, GREEDY, TOKENS, load, logits_at
@@ -97,7 +97,7 @@ def test_the_pool_fills_most_of_its_share(llama):
 
 _FAULT = """
 import torch
-from common.transfer.device import exit_if_faulted
+from common.device.copies import exit_if_faulted
 
 device = torch.device("cuda:0")
 exit_if_faulted(device)
@@ -117,14 +117,14 @@ def test_a_faulted_context_ends_its_process():
 def test_the_pool_is_bounded_by_the_share_and_by_what_is_free(llama, monkeypatch):
     sizes = {"total": 80 * GIB, "share": 0.5, "held": 16 * GIB, "step": 2 * GIB}
     assert [gpu_pool_bytes(free=free * GIB, **sizes) // GIB for free in (60, 10, 3)] == [19, 5, 0]
-    monkeypatch.setattr("common.engine.engine.default_pool_bytes", lambda device, share, step: step() or 1 << 20)
+    monkeypatch.setattr("common.engine.torch.runner.default_pool_bytes", lambda device, share, step: step() or 1 << 20)
     assert load(llama, kernels="torch", max_batch=4, kv_cache_size=None).blocks == (1 << 20) // tiny.KV_BLOCK_BYTES
 
 
 _COMPILE = """
 import triton
 from triton.backends.compiler import GPUTarget
-from common.engine.triton_attention import kernel_constants
+from common.engine.torch.triton_attention import kernel_constants
 from common.kernels.paged import attend_paged
 
 for is_decode in (True, False):

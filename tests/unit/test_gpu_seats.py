@@ -4,9 +4,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from common.engine.vllm.options import ranks_first
 from common.errors import StartupError
-from common.node.protocol import Role
-from common.vllm_engine.options import ranks_first
+from common.rpc.protocol import Role
 from triptych.gpus import seats
 
 

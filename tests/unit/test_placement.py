@@ -6,7 +6,7 @@ from collections import Counter
 
 import pytest
 
-from common.scheduling.claim import Claim, Priority
+from common.scheduling.tenant import Claim, Priority
 from router.deadlines.admission import Ledger
 from router.deadlines.policy import Booking
 from router.errors import RequestError

@@ -2,7 +2,7 @@
 
 import pytest
 
-from common.node.address import Address, reserve_port
+from common.rpc.address import Address, reserve_port
 
 
 @pytest.mark.parametrize("host", ["127.0.0.1", "localhost"])

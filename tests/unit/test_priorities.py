@@ -5,12 +5,12 @@ from collections import Counter
 
 import pytest
 
-from common.engine.blocks import BlockPool
-from common.engine.prefix import BlockKeys
-from common.scheduling.claim import Claim, Priority
-from common.scheduling.holdings import Holdings
-from common.scheduling.line import Line
-from common.scheduling.turns import PATIENCE
+from common.scheduling.aging import PATIENCE
+from common.scheduling.blocks import BlockPool
+from common.scheduling.fair_queue import Line
+from common.scheduling.prefix import BlockKeys
+from common.scheduling.quota import Holdings
+from common.scheduling.tenant import Claim, Priority
 from decode_node.scheduler import DecodeScheduler, Sequence
 from encode_node.scheduler import EncodeScheduler
 from prefill_node.prompt import Prompt

@@ -4,10 +4,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from common.config.registry import read_registry
 from common.errors import StartupError
-from common.models.identity import ModelId
-from common.models.registry import read_registry
-from common.node.roster import Entry, Roster, State
+from common.identity import ModelId
+from common.rpc.desired_models import Entry, Roster, State
 
 MODELS = st.builds(ModelId, st.sampled_from("ab"), st.sampled_from("cd"), st.sampled_from("12"))
 ENTRIES = st.builds(Entry, MODELS, st.integers(1, 3), st.sampled_from(State), st.just(""), st.booleans())

@@ -5,8 +5,8 @@ from collections import deque
 
 import pytest
 
+from common.rpc.rooms import Ack, Ask, Transport
 from common.transfer.consumer import Consumer
-from common.transfer.messages import Ack, Ask, Transport
 from common.transfer.producer import Producer
 from common.transfer.transports import choose_transport
 

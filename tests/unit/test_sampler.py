@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from common.engine.sampler import Sampler, score
-from common.engine.sampling_params import SamplingParams
+from common.scheduling.sampling_params import SamplingParams
 
 PROBABILITIES = torch.tensor([0.1, 0.4, 0.05, 0.3, 0.15])
 MIXED = [

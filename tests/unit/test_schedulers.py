@@ -4,8 +4,8 @@ import random
 
 import pytest
 
-from common.engine.blocks import BLOCK_TOKENS, BlockPool
-from common.engine.prefix import BlockKeys, check_layout, mark
+from common.scheduling.blocks import BLOCK_TOKENS, BlockPool
+from common.scheduling.prefix import BlockKeys, check_layout, mark
 from decode_node.scheduler import DecodeScheduler, Sequence
 from encode_node.scheduler import BATCH_ROWS, EncodeScheduler
 from prefill_node.prompt import Piece, Prompt

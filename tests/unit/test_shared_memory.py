@@ -7,9 +7,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from common.kernels.copy import host_copier
+from common.rpc.rooms import ArenaHandle, CudaHandle
 from common.transfer import segments
 from common.transfer.arena import create_arena, map_arena
-from common.transfer.messages import ArenaHandle, CudaHandle
 from common.wire import ShmTensorHandle, Tensor
 
 TENSOR = Tensor("uint8", [2, 2], b"abcd")

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from common.node.trust import Trust
+from common.rpc.peer_policy import Trust
 from common.transfer.consumer import Consumer
 from common.transfer.producer import Producer
 from router.errors import RequestError

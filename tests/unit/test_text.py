@@ -5,9 +5,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from transformers import AutoProcessor
 
-from common.models.checkpoint import fetch_checkpoint
+from common.config.checkpoint import fetch_checkpoint
+from common.config.settings import Settings
 from common.models.idefics3 import Idefics3Processor
-from common.node.settings import Settings
 from router.errors import RequestError
 from router.generation.detokenizer import Detokenizer, StopFilter
 from router.prompt.template import ChatTemplate

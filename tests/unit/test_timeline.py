@@ -3,7 +3,7 @@ from unittest.mock import patch
 
 import pytest
 
-from common.node.protocol import Timed
+from common.rpc.protocol import Timed
 from router.telemetry.timeline import MAX_SPANS, Timeline
 
 

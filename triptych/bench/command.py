@@ -67,7 +67,7 @@ def bench(
     gap_s: Annotated[float, _positive("Target for every gap between tokens.")] = Targets.gap_s,
 ) -> None:
     """Measure any OpenAI-compatible server."""
-    from common.node.resources import allow_many_files
+    from common.config.resources import allow_many_files
     from triptych.bench.inputs import BenchError
     from triptych.bench.report import differences, read, sweep_table, table, write
     from triptych.bench.run import measure

@@ -12,7 +12,7 @@ from rich.table import Table
 from rich.text import Text
 
 from common.api.fleet import FleetDescription, NodeDescription
-from common.node.protocol import Role
+from common.rpc.protocol import Role
 from triptych.client import TriptychError
 from triptych.options import fail
 from triptych.terminal.remote import DEFAULT_URL, UNWRAPPED, Key, Remote, Url, printable

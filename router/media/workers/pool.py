@@ -15,7 +15,7 @@ from typing import IO, Any, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from common.node.resources import usable_cores
+from common.config.resources import usable_cores
 from router.media.workers.messages import Done, Job, Message, ReadImage, receive, send
 
 log = logging.getLogger(__name__)

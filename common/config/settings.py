@@ -1,0 +1,125 @@
+"""Settings that several commands have. Each field is a flag, a TRIPTYCH_* variable and a TOML key."""
+
+from enum import StrEnum
+from ipaddress import ip_network
+from pathlib import Path
+from typing import Annotated
+
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    ByteSize,
+    Field,
+    StringConstraints,
+    ValidationInfo,
+    field_validator,
+)
+from pydantic_settings import BaseSettings, SettingsConfigDict
+
+from common.rpc.peer_policy import Trust
+from common.rpc.rooms import Transport
+from common.telemetry.logs import LogFormat, LogLevel
+
+Port = Annotated[int, Field(ge=1, le=65_535, description="Port to listen on.")]
+
+
+def listed(text: str) -> list[str]:
+    return text.replace(",", " ").split()
+
+
+def _networks(text: str) -> str:
+    return ",".join(str(ip_network(each, strict=False)) for each in listed(text))
+
+
+Listing = Annotated[str, BeforeValidator(lambda value: ",".join(map(str, value)) if isinstance(value, list) else value)]
+"""Separated by commas, or a list in the TOML file."""
+Networks = Annotated[Listing, AfterValidator(_networks)]
+
+
+class Dtype(StrEnum):
+    AUTO = "auto"
+    BFLOAT16 = "bfloat16"
+    FLOAT16 = "float16"
+    FLOAT32 = "float32"
+
+
+class EngineName(StrEnum):
+    TORCH = "torch"
+    VLLM = "vllm"
+
+
+class KernelChoice(StrEnum):
+    AUTO = "auto"
+    NATIVE = "native"
+    TRITON = "triton"
+    TORCH = "torch"
+
+
+class LoadFormat(StrEnum):
+    AUTO = "auto"
+    DUMMY = "dummy"
+
+
+class Settings(BaseSettings):
+    model_config = SettingsConfigDict(env_prefix="TRIPTYCH_", env_ignore_empty=True)
+
+    model: str = Field("HuggingFaceTB/SmolVLM2-256M-Video-Instruct", description="Hub id or folder. Empty for none.")
+    revision: str | None = Field(None, description="Branch, tag or commit of a hub model.")
+    registry: Path | None = Field(
+        None, description="TOML file with the models that may be loaded. Default: --config, if it has any."
+    )
+    host: str = Field("127.0.0.1", description="Address to listen on.")
+    port: Port = 8000
+    transport: Transport = Field(Transport.AUTO, description="How tensors move. auto: shm, else nixl, else tcp.")
+    cluster_secret: Annotated[str, StringConstraints(strip_whitespace=True, min_length=16)] | None = Field(
+        None, description="Authenticates and encrypts all messages between routers and nodes."
+    )
+    drain_timeout_s: float = Field(
+        600, ge=0, description="Time that requests get to finish when their model or their router goes."
+    )
+    metrics_port: int | None = Field(
+        None, ge=1, le=65_535, description="Port for /metrics, /health and /ready, which need no key there."
+    )
+    log_format: LogFormat = Field(LogFormat.TEXT, description="json: one object on each line.")
+    log_level: LogLevel = Field(LogLevel.INFO, description="debug: also a line for each request.")
+
+
+class NodeSettings(Settings):
+    dtype: Dtype = Field(Dtype.AUTO, description="Type of the weights and KV. auto: bfloat16 where it is fast.")
+    device: str = Field("auto", pattern=r"^(auto|cpu|cuda(:\d+)?)$", description="auto, cpu, cuda or cuda:N.")
+    engine: EngineName = Field(EngineName.TORCH, description="Engine of prefill and decode nodes.")
+    kernels: KernelChoice = Field(KernelChoice.AUTO, description="auto: native on a CPU, triton on a GPU.")
+    load_format: LoadFormat = Field(LoadFormat.AUTO, description="dummy: random weights, none downloaded.")
+    threads: int | None = Field(None, ge=1, description="Compute threads of a node. Default: its cores.")
+    nice: int = Field(0, ge=0, le=19, description="How readily computing yields the cores to other processes.")
+    max_waiting: int = Field(4096, ge=1, description="Queue length of a node, in requests or pieces.")
+    handover_after_s: float = Field(10, ge=0, description="Time that a node finishes its work in, after SIGTERM.")
+    allow_insecure: bool = Field(False, description="Listen beyond loopback without a --cluster-secret.")
+    peer_networks: Networks = Field("", description="The only networks in which this node dials others.")
+
+    @property
+    def trust(self) -> Trust:
+        return Trust(self.cluster_secret, tuple(listed(self.peer_networks)))
+
+
+class EmbeddingSettings(NodeSettings):
+    embedding_cache_size: ByteSize = Field(
+        ByteSize(1 << 30), gt=0, description="Size of the embedding pool of an encode or prefill node. Default: 1GiB."
+    )
+
+
+class KvSettings(NodeSettings):
+    kv_cache_size: ByteSize | None = Field(
+        None, gt=0, description="Size of a node's KV pool, such as 2GiB. Default: a share of memory."
+    )
+    gpu_memory_share: float = Field(0.9, gt=0, le=1, description="Share of its GPU's memory that a node may fill.")
+    tensor_parallel_size: int = Field(1, ge=1, description="Ranks of a prefill or decode node, on vLLM.")
+    engine_args: str = Field("", description="Options for vLLM, in one string. Unknown flags are added to it.")
+    kv_port: int | None = Field(None, ge=1, le=65_535, description="Port of vLLM's side channel. Default: a free one.")
+
+    @field_validator("tensor_parallel_size", "engine_args", "kv_port")
+    @classmethod
+    def _only_on_vllm(cls, value: object, info: ValidationInfo) -> object:
+        if value not in (1, "", None) and info.data.get("engine") is not EngineName.VLLM:
+            raise ValueError("it needs --engine vllm")
+        return value

@@ -1,0 +1,1 @@
+"""The embedded `torch` engine: one dense transformer over paged KV."""

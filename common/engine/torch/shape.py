@@ -1,0 +1,100 @@
+"""The dense decoder that we run, read from a `transformers` config and its weights."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from common.config.checkpoint import Checkpoint
+from common.errors import StartupError
+from common.models.weights import Weights
+
+_TEXT_MODEL_TYPES = ("llama", "mistral", "qwen2", "qwen3", "qwen2_5_vl_text", "qwen3_vl_text")
+_ROPE_TYPES = ("default", "linear", "dynamic", "llama3", "yarn")  # within the context, none depends on length
+_EMBEDDING, _HEAD = "embed_tokens.weight", "lm_head.weight"
+
+Linear = tuple[torch.Tensor, torch.Tensor | None]
+"""A weight and its bias."""
+
+
+@dataclass(frozen=True)
+class LayerWeights:
+    qkv: Linear
+    out: Linear
+    gate_up: Linear
+    down: Linear
+    attention_norm: torch.Tensor
+    mlp_norm: torch.Tensor
+    q_norm: torch.Tensor | None
+    k_norm: torch.Tensor | None
+
+
+class DecoderShape:
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        config: Any = checkpoint.config.get_text_config()
+        self.config = config
+        self._tied = any(getattr(c, "tie_word_embeddings", False) for c in (checkpoint.config, config))
+        _require("language model", config.model_type, _TEXT_MODEL_TYPES)
+        _require("activation", config.hidden_act, ("silu",))
+        _require("RoPE type", config.rope_parameters["rope_type"], _ROPE_TYPES)
+        self.layers: int = config.num_hidden_layers
+        self.hidden: int = config.hidden_size
+        self.heads: int = config.num_attention_heads
+        self.kv_heads: int = config.num_key_value_heads
+        self.head_dim: int = getattr(config, "head_dim", None) or self.hidden // self.heads
+        self.vocabulary: int = config.vocab_size
+        self.deepstack_levels = checkpoint.embedding_width // self.hidden - 1
+        self.epsilon: float = config.rms_norm_eps
+        # Up to its width, a sliding window is the same as the full attention that we compute.
+        window = getattr(config, "sliding_window", None) or config.max_position_embeddings
+        self.context: int = min(config.max_position_embeddings, window)
+
+    def read_embedding(self, weights: Weights) -> torch.Tensor:
+        return weights.get(_prefix(weights) + _EMBEDDING, (self.vocabulary, self.hidden))
+
+    def read_norm(self, weights: Weights) -> torch.Tensor:
+        return weights.get(f"{_prefix(weights)}norm.weight", (self.hidden,))
+
+    def read_head(self, weights: Weights) -> torch.Tensor:
+        name = weights.prefix("", _HEAD) + _HEAD
+        if self._tied and name not in weights:
+            return self.read_embedding(weights)
+        return weights.get(name, (self.vocabulary, self.hidden))
+
+    def read_layers(self, weights: Weights) -> Iterator[LayerWeights]:
+        for index in range(self.layers):
+            yield self._read_layer(weights, f"{_prefix(weights)}layers.{index}.")
+
+    def _read_layer(self, weights: Weights, prefix: str) -> LayerWeights:
+        def linear(inputs: int, **parts: int) -> Linear:
+            names = {f"{prefix}{name.replace('__', '.')}_proj.": outputs for name, outputs in parts.items()}
+            weight = torch.cat([weights.get(f"{name}weight", (n, inputs)) for name, n in names.items()])
+            if f"{next(iter(names))}bias" not in weights:
+                return weight, None
+            return weight, torch.cat([weights.get(f"{name}bias", (n,)) for name, n in names.items()])
+
+        def head_norm(name: str) -> torch.Tensor | None:
+            has_norm = self.config.model_type.startswith("qwen3")
+            return weights.get(f"{prefix}self_attn.{name}.weight", (self.head_dim,)) if has_norm else None
+
+        q, kv, inner = (self.heads * self.head_dim, self.kv_heads * self.head_dim, self.config.intermediate_size)
+        return LayerWeights(
+            qkv=linear(self.hidden, self_attn__q=q, self_attn__k=kv, self_attn__v=kv),
+            out=linear(q, self_attn__o=self.hidden),
+            gate_up=linear(self.hidden, mlp__gate=inner, mlp__up=inner),
+            down=linear(inner, mlp__down=self.hidden),
+            attention_norm=weights.get(f"{prefix}input_layernorm.weight", (self.hidden,)),
+            mlp_norm=weights.get(f"{prefix}post_attention_layernorm.weight", (self.hidden,)),
+            q_norm=head_norm("q_norm"),
+            k_norm=head_norm("k_norm"),
+        )
+
+
+def _prefix(weights: Weights) -> str:
+    return weights.prefix("", _EMBEDDING)
+
+
+def _require(what: str, value: str, supported: tuple[str, ...]) -> None:
+    if value not in supported:
+        raise StartupError(f"the {what} {value} is not supported. Supported: {', '.join(supported)}")

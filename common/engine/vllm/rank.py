@@ -1,0 +1,121 @@
+"""What runs inside each of vLLM's workers: it fits the model to embeddings and positions that come from outside."""
+
+import os
+import signal
+from collections.abc import Callable
+from copy import copy
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import Any, ClassVar
+
+import msgspec
+import torch
+from vllm.config import set_current_vllm_config
+from vllm.distributed.ec_transfer.ec_connector.base import ECConnectorBase, ECConnectorMetadata
+from vllm.distributed.kv_transfer.kv_connector.v1.nixl import base_worker, metadata
+from vllm.v1.sample import sampler
+
+from common.device.memory import default_pool_bytes
+from common.engine.vllm.rank_inbox import RankInbox
+from common.engine.vllm.rank_messages import RankSetup
+from common.transfer.nixl_agent import calm_other_agents, survive_dead_readers
+
+POSITIONS = "triptych_positions"
+
+
+@dataclass
+class Embeddings(ECConnectorMetadata):
+    """The pages and the number of rows of each embedding that a step uses."""
+
+    by_key: dict[str, tuple[list[int], int]] = field(default_factory=dict)
+
+
+class EmbeddingConnector(ECConnectorBase):
+    """Lends a step the embeddings in this rank's pool. The scheduler's half has nothing to do."""
+
+    inbox: ClassVar[RankInbox]
+
+    def start_load_caches(self, encoder_cache: dict[str, torch.Tensor], **_: Any) -> None:
+        encoder_cache.clear()
+        for key, (pages, rows) in self._get_connector_metadata().by_key.items():
+            views = [view for _, view in self.inbox.pool.views(pages, slice(0, rows))]
+            encoder_cache[key] = views[0] if len(views) == 1 else torch.cat(views)
+
+    def save_caches(self, encoder_cache: dict[str, torch.Tensor], mm_hash: str, **_: Any) -> None:
+        pass
+
+    def has_cache_item(self, identifier: str) -> bool:
+        return False
+
+    def update_state_after_alloc(self, request: Any, index: int) -> None:
+        pass
+
+    def build_connector_meta(self, scheduler_output: Any) -> Embeddings:
+        return Embeddings()
+
+
+class RankExtension:
+    """vLLM mixes this into its worker class."""
+
+    def triptych_prepare(self: Any, setup: bytes | None) -> None:
+        """Runs after the weights are loaded, and before anything is compiled or the KV pool is sized."""
+        # It ranks the chosen token, which we do not report, and compiling it at first use stalls every stream.
+        sampler.batched_count_greater_than = lambda logprobs, _: logprobs.new_zeros(len(logprobs), dtype=torch.int64)
+        calm_other_agents()
+        survive_dead_readers()
+        if self.parallel_config.world_size > 1:
+            _make_killable()
+        base_worker.compute_nixl_compatibility_hash = _hash_without_path
+        self.determine_available_memory = partial(_size_pool, self, self.determine_available_memory)
+        model = self.get_model()
+        if hasattr(model, "get_mrope_input_positions"):
+            model.get_mrope_input_positions = _given_positions
+        if setup:
+            rank = msgspec.msgpack.decode(setup, type=RankSetup)
+            EmbeddingConnector.inbox = RankInbox(rank, self.model_config.dtype, self.device)
+            _restore_deepstack(model, rank.width, self.vllm_config, self.device)
+
+
+def _make_killable() -> None:
+    """vLLM's orderly end of a rank takes many seconds. Only the names of its CPU ranks' memory would outlast it."""
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    if group := os.environ.get("VLLM_DIST_IDENT"):
+        for path in Path("/dev/shm").glob(f"{group}-*-cpushm_*"):  # all ranks have mapped these by now
+            path.unlink(missing_ok=True)
+
+
+def _hash_without_path(config: Any, *arguments: Any, **options: Any) -> Any:
+    """Hosts may keep one model in different folders. Routers compare its name, revision and weights."""
+    config = copy(config)
+    config.model_config = copy(config.model_config)
+    config.model_config.model = ""
+    return metadata.compute_nixl_compatibility_hash(config, *arguments, **options)
+
+
+def _size_pool(worker: Any, vllm_size: Callable[[], int]) -> int:
+    """vLLM measures the whole GPU, and would take what a neighbour loads meanwhile for its own use."""
+    if (cache := worker.cache_config).kv_cache_memory_bytes is None:
+        with set_current_vllm_config(worker.vllm_config):
+            size = default_pool_bytes(worker.device, cache.gpu_memory_utilization, worker.model_runner.profile_run)
+        if not size:
+            raise ValueError("--gpu-memory-share leaves no room for KV beside the weights")
+        cache.kv_cache_memory_bytes = size
+    return vllm_size()
+
+
+def _given_positions(tokens: list[int], features: list[Any]) -> tuple[torch.Tensor, int]:
+    """The router's. vLLM would derive its own from whole images and videos, which it does not get."""
+    positions = features[0].data[POSITIONS].data if features else torch.arange(len(tokens)).expand(3, -1)
+    return positions, int(positions.max()) + 1 - len(tokens)
+
+
+def _restore_deepstack(model: Any, width: int, config: Any, device: torch.device) -> None:
+    """A Qwen3-VL that has no tower switches deepstack off, though the levels come with our embeddings."""
+    hidden = config.model_config.get_hidden_size()
+    if levels := width // hidden - 1:
+        model.use_deepstack, model.deepstack_num_level, model.multiscale_dim = True, levels, levels * hidden
+        shape = config.scheduler_config.max_num_batched_tokens, hidden
+        dtype = config.model_config.dtype
+        model.deepstack_input_embeds = [torch.zeros(shape, dtype=dtype, device=device) for _ in range(levels)]
+        model.deepstack_input_embeds_num_tokens = 0

@@ -1,0 +1,58 @@
+"""vLLM samples what has no state. Our own sampler takes over where a later attempt must choose the same."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import torch
+from vllm import SamplingParams as VllmParams
+from vllm.v1.sample.logits_processor import AdapterLogitsProcessor
+
+from common.engine.grammar import Grammars
+from common.engine.sampler import Sampler, score
+from common.engine.vllm.job import Job
+from common.scheduling.sampling_params import SamplingParams
+
+_KEY = "triptych"
+_VLLM_TEMPERATURES = 0.01, 2.0
+
+
+def vllm_params(job: Job) -> Any:
+    ours, extra = job.work.sampling, {"kv_transfer_params": job.connector} if job.connector else {}
+    fields: dict[str, Any] = {"temperature": 0}
+    low, high = _VLLM_TEMPERATURES
+    is_plain_draw = not ours.is_repeatable and low <= ours.temperature <= high and ours.top_p > 0
+    # vLLM takes the tokens of earlier attempts, and prefill's first, for prompt: it would not count them.
+    has_state = ours.presence_penalty or ours.frequency_penalty or ours.repetition_penalty != 1
+    if has_state or ours.grammar or ours.logit_bias or not (ours.is_greedy or is_plain_draw):
+        extra[_KEY] = {"sampler": msgspec.msgpack.encode((ours, job.work.prompt_tokens))}
+    elif not ours.is_greedy:
+        fields = {"temperature": ours.temperature, "top_p": ours.top_p, "top_k": ours.top_k}
+    fields |= {"stop_token_ids": list(ours.stop_token_ids), "logprobs": ours.logprobs}
+    return VllmParams(max_tokens=job.max_tokens, detokenize=False, extra_args=extra, **fields)
+
+
+class ExactSampling(AdapterLogitsProcessor):
+    """Leaves scores of which vLLM, at temperature 0, takes the largest."""
+
+    def __init__(self, config: Any, *arguments: Any) -> None:
+        super().__init__(config, *arguments)
+        self._grammars = Grammars(Path(config.model_config.model), config.model_config.get_vocab_size())
+
+    def is_argmax_invariant(self) -> bool:
+        return False
+
+    def new_req_logits_processor(self, params: Any) -> Callable[..., torch.Tensor] | None:
+        if _KEY not in (params.extra_args or {}):
+            return None
+        ours, prompt_tokens = msgspec.msgpack.decode(
+            params.extra_args[_KEY]["sampler"], type=tuple[SamplingParams, int]
+        )
+        sampler = Sampler.of(ours, prompt_tokens, self._grammars)
+
+        def process(prompt: list[int], output: list[int], logits: torch.Tensor) -> torch.Tensor:
+            score(logits[None], [(sampler, prompt + output)])
+            return logits
+
+        return process

@@ -1,0 +1,72 @@
+"""Which models the fleet should have.
+
+Every node and router holds a roster. Merging takes the later entry for each revision, in whatever order rosters
+meet, so all come to agree without a database or a leader.
+"""
+
+from collections.abc import Iterable
+from enum import IntEnum
+
+import msgspec
+
+from common.identity import ModelId
+
+OWN_STAMP = 0
+"""Of a process's own `--model`. Such an entry is never passed on, and gives way to any other."""
+PRELOAD_STAMP = 1
+
+
+class State(IntEnum):
+    LOADING = 0
+    SERVING = 1
+    GONE = 2
+
+
+class Entry(msgspec.Struct, frozen=True):
+    model: ModelId
+    stamp: int
+    """When it was last loaded or unloaded. Of a name's serving revisions, the latest is the current one."""
+    state: State
+    source: str
+    has_tower: bool
+    settings: dict[str, str] = {}
+    """Those in which its nodes differ from their hosts."""
+    error: str | None = None
+    """Why it could not be loaded."""
+    branch: str | None = None
+    """The registry's `revision`, which `model` has pinned."""
+
+    @property
+    def key(self) -> tuple[str, str]:
+        return self.model.name, self.model.public_revision
+
+
+class Roster:
+    def __init__(self) -> None:
+        self.entries: dict[tuple[str, str], Entry] = {}
+
+    @property
+    def shared(self) -> list[Entry]:
+        return [entry for entry in self.entries.values() if entry.stamp != OWN_STAMP]
+
+    def get(self, model: ModelId) -> Entry | None:
+        """The latest entry for this name and revision. It may be for other files."""
+        return self.entries.get((model.name, model.public_revision))
+
+    def unabridged(self, name: str, revision: str | None) -> str | None:
+        """Logs and progress show only the beginning of a commit."""
+        named = (entry.key[1] for entry in self.entries.values() if str(entry.model) == f"{name}@{revision}")
+        return next(named, revision)
+
+    def merge(self, entries: Iterable[Entry]) -> bool:
+        """Whether anything changed."""
+        has_changed = False
+        for entry in entries:
+            known = self.entries.get(entry.key)
+            if known is None or (entry != known and _order(entry) > _order(known)):
+                self.entries[entry.key], has_changed = entry, True
+        return has_changed
+
+
+def _order(entry: Entry) -> tuple[int, State, bytes]:
+    return entry.stamp, entry.state, msgspec.msgpack.encode(entry, order="deterministic")

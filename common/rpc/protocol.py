@@ -1,0 +1,343 @@
+"""Control messages between a router and its nodes.
+
+Frame 0 is one of these. A wire message that belongs to it follows, unchanged, in the later frames.
+"""
+
+from enum import StrEnum
+from typing import Annotated
+
+import msgspec
+
+from common.identity import ModelId
+from common.rpc.address import Address
+from common.rpc.desired_models import Entry
+from common.rpc.rooms import Ack, Ask, Confirm, Fail, Part, Ticket, Transport
+from common.scheduling.prefix import Mark, check_layout
+from common.scheduling.sampling_params import Logprobs, SamplingParams
+from common.scheduling.step_profile import Pace
+from common.scheduling.tenant import ANYONE, Claim
+from common.telemetry.families import Family
+from common.wire import WireError
+
+HEARTBEAT_S = 0.5
+STATUS_DELAY_S = 0.04
+DRAINING = "draining"
+REQUEST_ID = r"[A-Za-z0-9_.:-]{1,160}"
+
+
+class Role(StrEnum):
+    ENCODE = "encode"
+    PREFILL = "prefill"
+    DECODE = "decode"
+
+
+class _Message(msgspec.Struct, array_like=True, tag=True):
+    pass
+
+
+class Hello(_Message):
+    """Opens a session. All that a peer starts on a node ends with its session."""
+
+    watch: bool
+    """Whether to send `Status` now and on every change."""
+
+
+class Subscribe(_Message):
+    """To a node: send `Status` now, and from then on for its figures alone at most this often."""
+
+    period_s: Annotated[float, msgspec.Meta(ge=0)]
+
+
+class Ping(_Message):
+    pass
+
+
+class Reset(_Message):
+    """The node has no session for this connection, and holds nothing for it."""
+
+    reason: str
+
+
+class HostedModel(msgspec.Struct, frozen=True):
+    id: ModelId
+    variant: str
+    """The dtype and a digest of the weights. Nodes work together only when theirs are equal."""
+    max_tokens: int | None = None
+    """The longest sequence that fits the context and this node's pool."""
+    kv_format: str | None = None
+    """What else an engine's KV depends on. Prefill hands over only to a decode node with the same."""
+
+
+class Load(msgspec.Struct):
+    running: int = 0
+    waiting: int = 0
+    rooms: int = 0
+    kv_blocks_used: int = 0
+    kv_blocks_cached: int = 0
+    kv_blocks_total: int = 0
+    embedding_pages_used: int = 0
+    embedding_pages_cached: int = 0
+
+
+class Outlook(msgspec.Struct):
+    """What a router predicts a finish from."""
+
+    pace: Pace = []
+    backlog: list[int] = []
+    """By priority: rows to encode, tokens to prefill, or sequences to decode."""
+    max_batch: int = 0
+    kv_tokens: int = 0
+    """What the KV pool holds. Routers read it from decode nodes."""
+    handoff_s: float = 0
+    """What a consumer has lately needed after a room's last part."""
+    prompt_pace: Pace = []
+    """Of a decode node's steps with prompt tokens, by all their tokens."""
+    prompt_backlog: list[int] = []
+    """By priority, the prompt tokens that a decode node has yet to compute."""
+
+
+class GuestStatus(msgspec.Struct, frozen=True):
+    """A process that a node runs for a further model. It is a node of the same role, on the same host."""
+
+    model: ModelId
+    stamp: int
+    """Of the entry that it was started for."""
+    port: int
+    error: str | None
+    """Why it has ended, until it is started again."""
+
+
+class Status(_Message):
+    id: str
+    """New at every start, so that a node on the same address is never taken for its former self."""
+    role: Role
+    pid: int
+    state: str
+    engine: str | None
+    transport: Transport
+    memory_domain: str | None
+    roster: list[Entry]
+    guests: list[GuestStatus]
+    device: str | None = None
+    kernels: str | None = None
+    fallbacks: list[str] = []
+    models: list[HostedModel] = []
+    transports: list[Transport] = []
+    load: Load = msgspec.field(default_factory=Load)
+    counters: dict[str, int] = {}
+    outlook: Outlook = msgspec.field(default_factory=Outlook)
+    has_metrics_port: bool = False
+
+    @property
+    def offering(self) -> object:
+        return self.state, self.models, self.roster, self.guests
+
+
+class Inspect(_Message):
+    """To a node, which answers with an `Inspection`."""
+
+
+class Inspection(_Message):
+    state: str
+    labels: dict[str, str]
+    families: list[Family]
+
+
+class Models(_Message):
+    """To a node: the roster as this router knows it."""
+
+    roster: list[Entry]
+    held: list[ModelId]
+    """Those that the router may still send work for. A model is unloaded only once no router holds it."""
+
+
+class Hush(_Message):
+    """To a node: whether Interactive work awaits its first token on another node of the same device."""
+
+    is_on: bool
+
+
+class Lend(_Message):
+    """To decode: whether media awaits an encoder on the same cores."""
+
+    is_on: bool
+
+
+class AttemptMessage(_Message):
+    attempt: int
+
+
+class _Claimed(AttemptMessage, kw_only=True):
+    claim: Claim = ANYONE
+    is_resumed: bool = False
+    """An earlier attempt had its place, so this one is neither refused by a full queue nor charged again."""
+    request_id: Annotated[str, msgspec.Meta(pattern=rf"^({REQUEST_ID})?\Z")] = ""
+    is_traced: bool = False
+    """Whether to send `Timed`."""
+
+
+class Work(_Claimed):
+    model: ModelId
+
+
+class Generation(Work):
+    token_ids: Annotated[list[Annotated[int, msgspec.Meta(ge=0)]], msgspec.Meta(min_length=1)]
+    """The prompt, then the output of earlier attempts."""
+    prompt_tokens: Annotated[int, msgspec.Meta(ge=1)]
+    sampling: SamplingParams
+    arrival_ns: int
+    """When the request, not this attempt, reached its router. Older requests go first."""
+
+    def check(self, vocabulary: int, max_tokens: int) -> None:
+        """Refuse at the door what would otherwise fail a whole batch."""
+        if max([*self.token_ids, *self.sampling.named_tokens]) >= vocabulary:
+            raise ValueError(f"a token id is outside the vocabulary of {vocabulary}")
+        total = self.prompt_tokens + self.sampling.max_tokens
+        if total > max_tokens:
+            raise ValueError(f"{total} tokens do not fit the {max_tokens} that this node can hold")
+        if not self.prompt_tokens <= len(self.token_ids) < total:
+            raise ValueError("the attempt has no token left to generate")
+
+
+class Prefill(Generation):
+    """To prefill, followed by `MultimodalInputs` with an `encode_handshake` on each item."""
+
+    piece_keys: list[bytes]
+    kv: Ticket | None
+    """Where to offer the KV. None when the first token is also the last."""
+
+
+class Need(AttemptMessage):
+    """From prefill: have these pieces encoded. It may ask for more later, but for none twice."""
+
+    pieces: list[int]
+    consumers: int = 1
+    """How many ranks will come to each room."""
+
+
+class Admitted(AttemptMessage):
+    """From the node that prefills, before the first token. If that is a prefill node, decode can now ask for the KV."""
+
+    cached_tokens: int
+    ticket: bytes
+    """For the decode node's engine. The router does not read it."""
+
+
+class Offer(Work):
+    """To encode: put this piece's embedding in the room."""
+
+    key: bytes
+    rows: Annotated[int, msgspec.Meta(ge=1)]
+    room: int
+    consumers: Annotated[int, msgspec.Meta(ge=1)] = 1
+
+
+class Miss(AttemptMessage):
+    """From encode: send the features for this room now."""
+
+    room: int
+
+
+class Features(AttemptMessage):
+    """To encode, followed by an `EncodeRequest` with one item."""
+
+
+class Decoding(Generation):
+    marks: list[Mark]
+    position_delta: Annotated[int, msgspec.Meta(ge=-(2**31), lt=2**31)]
+    """How far the rotary position of a token after the media lies from its index. M-RoPE makes them differ."""
+
+    def check(self, vocabulary: int, max_tokens: int) -> None:
+        super().check(vocabulary, max_tokens)
+        check_layout(self.marks, self.prompt_tokens)
+
+
+class Decode(Decoding):
+    """To decode: reserve blocks, and pull the KV that the cache lacks."""
+
+    ticket: bytes
+    source: Address
+    """The prefill node, as the router knows it."""
+
+    def check_room(self, room: Ticket) -> None:
+        """The ticket comes from a node, which must not send another to any address that it likes."""
+        if (room.bootstrap_host, room.bootstrap_port) != self.source:
+            raise ValueError("the KV ticket names an address that is not its prefill node's")
+
+
+class LocalPrefill(Decoding):
+    """To decode: prefill this yourself, if you can begin at once and your cache has its media."""
+
+    least_cached_tokens: int
+    """The cache must have this many too, or the work is not worth doing here."""
+
+    def suits(self, cached_tokens: int) -> bool:
+        return cached_tokens >= max([self.least_cached_tokens, *(each.stop for each in self.marks)])
+
+
+class Declined(AttemptMessage):
+    """From decode: give it to a prefill node. Nothing is held for it here."""
+
+
+class Start(AttemptMessage):
+    """To decode: the token that prefill sampled. It passes the router so that no later one overtakes it."""
+
+    token: Annotated[int, msgspec.Meta(ge=0)]
+
+
+Emitted = tuple[int, int, int, Logprobs | None]
+"""Attempt, index in the request's output, token id, and what was asked to be told with it."""
+
+
+class Tokens(_Message):
+    tokens: list[Emitted]
+
+
+class Timed(AttemptMessage):
+    """From any node: a span of the request's trace. The times are on the node's monotonic clock."""
+
+    name: str
+    start_s: float
+    end_s: float
+    sent_s: float
+    facts: dict[str, int | str]
+
+
+class Preempted(AttemptMessage):
+    """From prefill or decode: other work needs the memory, so cancel the attempt and resume it."""
+
+
+class FailureKind(StrEnum):
+    INVALID = "invalid"
+    TOO_LARGE = "too_large"
+    OVERLOADED = "overloaded"
+    TRANSFER = "transfer"
+    INTERNAL = "internal"
+
+
+class Failed(AttemptMessage):
+    kind: FailureKind
+    reason: str
+    room: int | None = None
+    """From prefill: the room of the embedding that did not arrive."""
+
+
+class Cancel(AttemptMessage):
+    """To every node of an attempt when it ends, however it ends."""
+
+
+Message = (
+    (Hello | Subscribe | Ping | Reset | Status | Models | Hush | Lend | Inspect | Inspection | Timed)
+    | (Prefill | Need | Admitted | Offer | Miss | Features | Decode | Start | Tokens | Preempted | Failed | Cancel)
+    | (LocalPrefill | Declined)
+    | (Ask | Part | Ack | Confirm | Fail)
+)
+
+_decoder: msgspec.msgpack.Decoder[Message] = msgspec.msgpack.Decoder(Message)
+
+
+def read_message(frame: memoryview) -> Message:
+    try:
+        return _decoder.decode(frame)
+    except (msgspec.DecodeError, ValueError, RecursionError) as error:
+        raise WireError(f"malformed message: {error}") from error

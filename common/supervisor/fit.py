@@ -1,0 +1,60 @@
+"""Keeps a model that is loaded at run time from taking the memory of those that are serving."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+from pathlib import Path
+
+from common.config.checkpoint import WEIGHT_FILES, Checkpoint
+from common.config.resources import free_memory_bytes, usable_memory_bytes
+from common.config.settings import EmbeddingSettings, KvSettings, NodeSettings
+from common.errors import StartupError
+
+_RESERVE_SHARE = 0.03
+_WATCH_PERIOD_S = 0.05
+_OOM_SCORE = Path("/proc/self/oom_score_adj")
+
+
+def check_fit(settings: NodeSettings, checkpoint: Checkpoint) -> None:
+    """On a CPU, pools take memory only as they fill, so one that is too large would fail much later."""
+    needs = {}
+    if isinstance(settings, KvSettings):
+        needs["weights"] = sum(path.stat().st_size for name in WEIGHT_FILES for path in checkpoint.folder.glob(name))
+        needs["kv_cache_size"] = (settings.kv_cache_size or 0) * settings.tensor_parallel_size
+    if isinstance(settings, EmbeddingSettings) and checkpoint.has_tower:
+        needs["embedding_cache_size"] = settings.embedding_cache_size
+    if sum(needs.values()) > (free := free_memory_bytes()):
+        listed = ", ".join(f"{name} {size / 2**30:.1f} GiB" for name, size in needs.items())
+        raise StartupError(f"it does not fit in the {free / 2**30:.1f} GiB of free memory: {listed}")
+
+
+@asynccontextmanager
+async def giving_way() -> AsyncIterator[None]:
+    """Give up when memory runs low. If it runs out too fast for that, have the kernel pick this process."""
+
+    async def watch() -> None:
+        while free_memory_bytes() > _RESERVE_SHARE * usable_memory_bytes():  # noqa: ASYNC110
+            await asyncio.sleep(_WATCH_PERIOD_S)
+        limit.reschedule(0)
+
+    former = _swap_oom_score("1000")
+    try:
+        async with asyncio.timeout(None) as limit:
+            watcher = asyncio.create_task(watch())
+            try:
+                yield
+            finally:
+                watcher.cancel()
+    except TimeoutError:
+        if not limit.expired():  # a download's, say
+            raise
+        raise StartupError("it does not fit: memory ran low while it was loading") from None
+    _swap_oom_score(former)
+
+
+def _swap_oom_score(score: str) -> str:
+    with suppress(OSError):  # not Linux
+        former = _OOM_SCORE.read_text()
+        _OOM_SCORE.write_text(score)
+        return former
+    return score

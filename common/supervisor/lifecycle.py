@@ -1,0 +1,84 @@
+"""How every Triptych process logs, starts and ends."""
+
+import logging
+import os
+import signal
+import sys
+import threading
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from typing import Any, NoReturn
+
+import uvloop
+
+from common.config.resources import allow_many_files
+from common.config.settings import Settings
+from common.errors import StartupError
+from common.telemetry.logs import LOG_VARIABLE, log_handler
+
+LAUNCHER_VARIABLE = "_TRIPTYCH_LAUNCHED_AS"
+"""Set by `triptych up` to a child's name. Such a child ends when the launcher closes its stdin or dies."""
+GUEST_VARIABLE = "_TRIPTYCH_GUEST"
+"""Set by a node, for the process that it starts for a further model, to that model's id."""
+HANDOVER_VARIABLE = "_TRIPTYCH_HANDOVER"
+"""Set by a node that starts over without its own model."""
+
+log = logging.getLogger(__name__)
+
+
+def set_up_process(name: str, settings: Settings) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    allow_many_files()
+    if LAUNCHER_VARIABLE in os.environ:
+        name = os.environ[LAUNCHER_VARIABLE]
+        threading.Thread(target=_end_with_stdin, daemon=True).start()
+    os.environ[LOG_VARIABLE] = f"{settings.log_format} {name}"
+    logging.basicConfig(level=logging.WARNING, handlers=[log_handler(name, settings.log_format)])
+    logging.captureWarnings(True)
+    for package in ("common", "router", "triptych"):
+        logging.getLogger(package).setLevel(settings.log_level.upper())
+
+
+def run_to_exit(main: Callable[[], Awaitable[None]]) -> NoReturn:
+    """Run `main`, then exit without joining threads: one may be in the middle of a long step."""
+
+    async def guarded() -> None:
+        status = 1
+        try:
+            await main()
+            status = 0
+        except StartupError as error:
+            log.error("error: %s", error)
+            _tell_host(str(error))
+        except Exception as error:
+            log.exception("crashed")
+            _tell_host(f"it crashed: {error!r}")
+        sys.stderr.flush()
+        os._exit(status)
+
+    loop = uvloop.new_event_loop()
+    loop.run_until_complete(guarded())
+    raise AssertionError("unreachable")
+
+
+def node_command(role: str) -> list[str]:
+    return [sys.executable, "-P", "-m", "triptych", role]
+
+
+def with_settings(environment: dict[str, str], values: dict[str, Any]) -> dict[str, str]:
+    """An environment that gives a command these settings and no others."""
+    kept = {name: value for name, value in environment.items() if not name.startswith("TRIPTYCH_")}
+    return kept | {f"TRIPTYCH_{name.upper()}": str(value) for name, value in values.items() if value is not None}
+
+
+def _tell_host(error: str) -> None:
+    if GUEST_VARIABLE in os.environ:
+        with suppress(OSError):
+            os.write(0, error.encode(errors="replace"))
+
+
+def _end_with_stdin() -> None:
+    with suppress(ConnectionError):
+        while os.read(0, 1):
+            pass
+    os.kill(os.getpid(), signal.SIGINT)  # SIGTERM would drain
