@@ -15,7 +15,7 @@ from common.config.checkpoint import fetch_checkpoint
 from common.config.settings import KvSettings
 from common.device.compute import Compute, prepare_compute_thread
 from common.engine.sampler import Sampler
-from common.engine.torch.runner import Engine
+from common.engine.torch.runner import ModelRunner
 from common.engine.torch.span import Span
 from common.models.family import family_of
 from common.models.features import as_features
@@ -36,7 +36,7 @@ def load():
     checkpoint = fetch_checkpoint(settings, weights=True)
     compute, weights = Compute.choose(settings, checkpoint), Weights(checkpoint, settings.load_format)
     tower = family_of(checkpoint).tower(checkpoint, weights, compute)
-    return checkpoint, tower, Engine(checkpoint, weights, compute, settings)
+    return checkpoint, tower, ModelRunner(checkpoint, weights, compute, settings)
 
 
 def products(kernels):

@@ -71,9 +71,9 @@ def measure(cluster, send):
         intake_s = time.monotonic() - start_s
         answer.result()
     grown = {" ".join(process.cmdline()): memory_mb(process, "VmHWM") - mb for process, mb in before.items()}
-    router, decoder = (sum(mb for name, mb in grown.items() if key in name) for key in (" router ", ".worker"))
-    nodes = sum(grown.values()) - router - decoder
-    return f"{intake_s:.2f} s | {time.monotonic() - start_s:.1f} s | {decoder:.0f} | {router:.0f} | {nodes:.0f}"
+    router, worker = (sum(mb for name, mb in grown.items() if key in name) for key in (" router ", ".worker"))
+    nodes = sum(grown.values()) - router - worker
+    return f"{intake_s:.2f} s | {time.monotonic() - start_s:.1f} s | {worker:.0f} | {router:.0f} | {nodes:.0f}"
 
 
 def run(name, kind, data, folder, url):

@@ -24,7 +24,7 @@ from common.config.settings import Settings
 from common.rpc import protocol
 from common.rpc.address import reserve_port
 from common.rpc.link import Link
-from common.rpc.peer_policy import ANYBODY
+from common.rpc.peer_policy import DEFAULT_POLICY
 from common.rpc.protocol import Role
 from common.scheduling.sampling_params import SamplingParams
 from triptych.bench.inputs import Inputs
@@ -103,7 +103,9 @@ class Rig:
     async def without_router(self, model):
         """What the first token's time owes to the stand-in, its sockets and the client's waking."""
         tokens, times_ms = asyncio.Queue(), []
-        link = Link(self.nodes[2].address, lambda message, _: tokens.put_nowait(message), print, trust=ANYBODY)
+        link = Link(
+            self.nodes[2].address, lambda message, _: tokens.put_nowait(message), print, peer_policy=DEFAULT_POLICY
+        )
         for attempt in range(_PROBES):
             sent_s = time.perf_counter()
             link.send(protocol.LocalPrefill(attempt, model, [1] * 60, 60, SamplingParams(2), 0, [], 0, 0))

@@ -11,7 +11,7 @@ from common.rpc.address import Address, reserve_port
 from common.rpc.listener import Listener
 from common.rpc.protocol import Role
 
-_PACE = [(1, 0.01), (64, 0.02)]
+_PROFILE = [(1, 0.01), (64, 0.02)]
 
 
 class StandIn:
@@ -90,5 +90,5 @@ class StandIn:
             models=[self._model],
             load=protocol.Load(running=len(self._streams)),
             counters=dict(self._counters),
-            outlook=protocol.Outlook(_PACE, [0, len(self._streams), 0], 256, 1 << 20, 0.002, _PACE),
+            stats=protocol.SchedulerStats(_PROFILE, [0, len(self._streams), 0], 256, 1 << 20, 0.002, _PROFILE),
         )

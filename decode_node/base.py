@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from msgspec.structs import replace
 
 from common.node.server import NodeServer
-from common.rpc.protocol import Admitted, Declined, Decoding, Outlook, Role
+from common.rpc.protocol import Admitted, Declined, Decoding, Role, SchedulerStats
 from common.scheduling.tenant import by_priority
 
 
@@ -18,16 +18,16 @@ class DecodeNode(NodeServer):
         """Each with the tokens of its prompt that this node has yet to compute."""
 
     def backlog(self) -> list[int]:
-        return by_priority((work.claim.priority, 1) for work, _ in self.sequences())
+        return by_priority((work.tenant.priority, 1) for work, _ in self.sequences())
 
-    def outlook(self) -> Outlook:
-        tokens = by_priority((work.claim.priority, count) for work, count in self.sequences() if count)
-        return replace(super().outlook(), prompt_pace=self.prompt_meter.pace, prompt_backlog=tokens)
+    def stats(self) -> SchedulerStats:
+        tokens = by_priority((work.tenant.priority, count) for work, count in self.sequences() if count)
+        return replace(super().stats(), prompt_profile=self.prompt_profiler.profile, prompt_backlog=tokens)
 
     def accept(self, attempt: int, cached_tokens: int) -> None:
         self.counters.update(local_prefills=1, tokens_cached=cached_tokens)
         if cached_tokens:
-            self.journal.found_cached(attempt, tokens=cached_tokens)
+            self.timer.found_cached(attempt, tokens=cached_tokens)
         self.reply(Admitted(attempt, cached_tokens, b""))
 
     def decline(self, attempt: int) -> None:

@@ -3,13 +3,13 @@
 import math
 from dataclasses import dataclass, field
 
-from common.scheduling.aging import Turns
+from common.scheduling.aging import PriorityAging
 from common.scheduling.blocks import BLOCK_TOKENS, BlockPool, blocks_for
-from common.scheduling.fair_queue import Line
-from common.scheduling.memory import by_right, can_all_finish
+from common.scheduling.fair_queue import FairQueue
+from common.scheduling.memory import can_all_finish, preemption_order
 from common.scheduling.prefix import BlockKeys, reusable_blocks
 from common.scheduling.step_profile import MOST_PROMPT_TOKENS
-from common.scheduling.tenant import ANYONE, Claim, Priority
+from common.scheduling.tenant import DEFAULT_TENANT, Priority, Tenant
 
 
 @dataclass(eq=False)
@@ -27,7 +27,7 @@ class Sequence:
     has_kv: bool = False
     """Whether it waits for none from a prefill node."""
     step_tokens: int = 0
-    claim: Claim = ANYONE
+    tenant: Tenant = DEFAULT_TENANT
     is_resumed: bool = False
 
     @property
@@ -49,24 +49,24 @@ class Sequence:
 
     @property
     def is_interactive(self) -> bool:
-        return self.claim.priority is Priority.INTERACTIVE
+        return self.tenant.priority is Priority.INTERACTIVE
 
 
 class DecodeScheduler:
     def __init__(self, pool: BlockPool, max_batch: int, doubling_tokens: float = math.inf) -> None:
         """A token that attends to `doubling_tokens` others takes twice as long as the first."""
         self.pool = pool
-        self.line = Line[Sequence]()
+        self.queue = FairQueue[Sequence]()
         self.running: list[Sequence] = []
         """Sequences that hold blocks. Some are still receiving their KV."""
         self._max_batch = max_batch
         self._doubling_tokens = doubling_tokens
-        self._turns = Turns()
+        self._aging = PriorityAging()
         self._in_step: dict[Sequence, bool] = {}  # whether each was released meanwhile
 
     def add(self, sequence: Sequence) -> None:
         cost = 0 if sequence.is_resumed else sequence.final_length
-        self.line.add(sequence, sequence.claim, cost, sequence.arrival_ns)
+        self.queue.add(sequence, sequence.tenant, cost, sequence.arrival_ns)
 
     def admit(self) -> list[Sequence]:
         admitted = []
@@ -74,7 +74,7 @@ class DecodeScheduler:
             prefix = self._match(sequence)
             sequence.blocks = self.pool.take(blocks_for(sequence.prefilled + 1), prefix) or []
             sequence.computed = len(prefix) * BLOCK_TOKENS
-            self.line.admit(sequence)
+            self.queue.admit(sequence)
             self.running.append(sequence)
             admitted.append(sequence)
         return admitted
@@ -86,25 +86,25 @@ class DecodeScheduler:
 
     def evict(self) -> list[Sequence]:
         """Background sequences that must give their place to an Interactive one."""
-        return self.line.evict(self._has_room)
+        return self.queue.evict(self._has_room)
 
     def plan(
-        self, least: Priority = Priority.BACKGROUND, beside_tokens: int = MOST_PROMPT_TOKENS
+        self, least: Priority = Priority.BACKGROUND, prefill_budget: int = MOST_PROMPT_TOKENS
     ) -> tuple[list[Sequence], list[Sequence]]:
         """The batch, and the sequences that were released to make room for it.
 
         There is none while all work is below `least`, counting those that wait for the running ones to finish.
         Only one that has had a token is preempted, so every attempt makes progress. An Interactive one never is:
-        it sits the step out. Prompts get `beside_tokens` together while any but Background is streaming,
+        it sits the step out. Prompts get `prefill_budget` together while any but Background is streaming,
         and fewer the longer their context is.
         """
-        ready = [sequence for sequence in self.running if sequence.can_run and sequence not in self.line.evicted]
-        if all(sequence.claim.priority < least for sequence in (*ready, *self.line.heads().values())):
+        ready = [sequence for sequence in self.running if sequence.can_run and sequence not in self.queue.evicted]
+        if all(sequence.tenant.priority < least for sequence in (*ready, *self.queue.heads().values())):
             return [], []
         prompts = [sequence for sequence in ready if not sequence.is_streaming]
         ready = [sequence for sequence in ready if sequence.is_streaming]
         if sum(sequence.needs_block for sequence in ready) > self.pool.available:
-            ready = by_right(sorted(ready, key=lambda each: each.arrival_ns), lambda each: each.claim)
+            ready = preemption_order(sorted(ready, key=lambda each: each.arrival_ns), lambda each: each.tenant)
         batch, preempted = [], []
         for sequence in ready:  # victims come off its end meanwhile
             if sequence.needs_block and self._is_safe(sequence, 1):
@@ -117,8 +117,8 @@ class DecodeScheduler:
                 sequence.step_tokens = 1
                 batch.append(sequence)
         if prompts:
-            is_beside = any(sequence.claim.priority is not Priority.BACKGROUND for sequence in batch)
-            batch += self._share_out(prompts, beside_tokens if is_beside else MOST_PROMPT_TOKENS, is_beside)
+            has_streams = any(sequence.tenant.priority is not Priority.BACKGROUND for sequence in batch)
+            batch += self._share_out(prompts, prefill_budget if has_streams else MOST_PROMPT_TOKENS, has_streams)
         self._in_step = dict.fromkeys(batch, False)
         return batch, preempted
 
@@ -133,7 +133,7 @@ class DecodeScheduler:
         return [sequence for sequence, released in batch.items() if not released]
 
     def release(self, sequence: Sequence) -> None:
-        self.line.remove(sequence)
+        self.queue.remove(sequence)
         if sequence.blocks:
             self.running.remove(sequence)
         if sequence in self._in_step:
@@ -141,11 +141,11 @@ class DecodeScheduler:
         else:
             self.pool.release(sequence.blocks)
 
-    def _share_out(self, prompts: list[Sequence], budget: int, is_beside: bool) -> list[Sequence]:
-        first = self._turns.take({sequence.claim.priority for sequence in prompts})
-        prompts.sort(key=lambda sequence: (sequence.claim.priority is not first, self.line.rank(sequence)))
+    def _share_out(self, prompts: list[Sequence], budget: int, has_streams: bool) -> list[Sequence]:
+        first = self._aging.take({sequence.tenant.priority for sequence in prompts})
+        prompts.sort(key=lambda sequence: (sequence.tenant.priority is not first, self.queue.rank(sequence)))
         for sequence in prompts:
-            cost = 1 + is_beside * sequence.computed / self._doubling_tokens
+            cost = 1 + has_streams * sequence.computed / self._doubling_tokens
             sequence.step_tokens = min(math.ceil(budget / cost), sequence.prefilled - sequence.computed)
             budget = max(0, budget - round(cost * sequence.step_tokens))
         return [sequence for sequence in prompts if sequence.step_tokens]
@@ -161,9 +161,9 @@ class DecodeScheduler:
 
     def _next(self) -> Sequence | None:
         """An Interactive sequence that only has to wait for other Interactive ones does not hold up the rest."""
-        head = self.line.next()
+        head = self.queue.next()
         if head and not self._is_safe(head, blocks_for(head.prefilled + 1)):
-            return self.line.next(most=Priority.NORMAL)
+            return self.queue.next(most=Priority.NORMAL)
         return head
 
     def _has_room(self, sequence: Sequence, leaving: list[Sequence]) -> bool:

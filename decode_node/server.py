@@ -13,7 +13,7 @@ from common.config.checkpoint import Checkpoint
 from common.device.compute import Compute
 from common.device.copies import exit_if_faulted
 from common.engine.sampler import Sampler
-from common.engine.torch.runner import Engine
+from common.engine.torch.runner import ModelRunner
 from common.engine.torch.span import Span
 from common.models.weights import Weights
 from common.node.server import OverloadedError
@@ -21,7 +21,7 @@ from common.rpc.protocol import AttemptMessage, Decode, Decoding, FailureKind, L
 from common.rpc.rooms import Ticket
 from common.scheduling.blocks import BLOCK_TOKENS, BlockPool, blocks_for
 from common.scheduling.prefix import BlockKeys
-from common.scheduling.step_profile import CALIBRATED_PROMPT_TOKENS, seconds, tokens_beside_streams
+from common.scheduling.step_profile import CALIBRATED_PROMPT_TOKENS, prefill_budget_tokens, seconds
 from decode_node.base import DecodeNode
 from decode_node.scheduler import DecodeScheduler, Sequence
 from decode_node.settings import DecodeSettings
@@ -55,7 +55,7 @@ class DecodeServer(DecodeNode):
         self._requests: dict[int, _Request] = {}
 
     async def start(self, checkpoint: Checkpoint, weights: Weights, compute: Compute) -> int:
-        load = partial(Engine, checkpoint, weights, compute, self.settings, max_batch=self.settings.max_batch)
+        load = partial(ModelRunner, checkpoint, weights, compute, self.settings, max_batch=self.settings.max_batch)
         self._engine = await self.on_compute_thread(load)
         doubling_tokens = _DOUBLING_WIDTHS * self._engine.shape.hidden
         self._scheduler = DecodeScheduler(BlockPool(self._engine.blocks), self.settings.max_batch, doubling_tokens)
@@ -65,8 +65,8 @@ class DecodeServer(DecodeNode):
         return self._engine.max_tokens
 
     def calibrate(self) -> None:
-        self._engine.calibrate(self.meter, [(1, 1), (min(_CALIBRATED_BATCH, self.max_batch), 1)])
-        self._engine.calibrate(self.prompt_meter, [(1, 1), (1, CALIBRATED_PROMPT_TOKENS)])
+        self._engine.calibrate(self.profiler, [(1, 1), (min(_CALIBRATED_BATCH, self.max_batch), 1)])
+        self._engine.calibrate(self.prompt_profiler, [(1, 1), (1, CALIBRATED_PROMPT_TOKENS)])
 
     def handle(self, message: AttemptMessage, frames: list[memoryview]) -> None:
         request = self._requests.get(message.attempt)
@@ -90,7 +90,7 @@ class DecodeServer(DecodeNode):
         for sequence in self._scheduler.evict():
             self.preempt(sequence.attempt)
         batch, preempted = self._scheduler.plan(
-            self.courtesy.least_priority, tokens_beside_streams(self.prompt_meter.pace)
+            self.throttle.least_priority, prefill_budget_tokens(self.prompt_profiler.profile)
         )
         for sequence in preempted:
             del self._requests[sequence.attempt]
@@ -108,15 +108,15 @@ class DecodeServer(DecodeNode):
             return True
         size = sum(sequence.step_tokens for sequence in batch)
         self.counters.update(steps=1, tokens_computed=size)
-        self.note_step(size, started_s, max(sequence.claim.priority for sequence in batch), size > len(batch))
+        self.note_step(size, started_s, max(sequence.tenant.priority for sequence in batch), size > len(batch))
         due = (sequence for sequence, span in zip(batch, spans, strict=True) if span.sampler)
         drawn = dict(zip(due, zip(tokens, self._engine.logprobs, strict=True), strict=True))
         emitted = []
         for sequence in self._scheduler.apply():
             if sequence.is_streaming:
-                self.journal.step(sequence.attempt, started_s)
+                self.timer.step(sequence.attempt, started_s)
             else:
-                self.journal.step(sequence.attempt, started_s, Role.PREFILL, tokens=sequence.step_tokens)
+                self.timer.step(sequence.attempt, started_s, Role.PREFILL, tokens=sequence.step_tokens)
             if sequence not in drawn:
                 continue
             request, (token, logprobs) = self._requests[sequence.attempt], drawn[sequence]
@@ -132,7 +132,7 @@ class DecodeServer(DecodeNode):
         scheduler = self._scheduler
         return Load(
             running=len(scheduler.running),
-            waiting=len(scheduler.line.waiting),
+            waiting=len(scheduler.queue.waiting),
             kv_blocks_used=scheduler.pool.used,
             kv_blocks_cached=scheduler.pool.cached,
             kv_blocks_total=scheduler.pool.total,
@@ -145,7 +145,11 @@ class DecodeServer(DecodeNode):
     def _threads_for(self, batch: list[Sequence]) -> int:
         """A step is bound by memory and a tower by arithmetic, so side by side they get more done than in turn."""
         is_urgent = any(sequence.is_interactive or not sequence.is_streaming for sequence in batch)
-        if self.courtesy.should_lend and not is_urgent and seconds(self.meter.pace, len(batch)) < _BRISK_STEP_S:
+        if (
+            self.throttle.should_yield_cores
+            and not is_urgent
+            and seconds(self.profiler.profile, len(batch)) < _BRISK_STEP_S
+        ):
             self.counters["lending_steps"] += 1
             return max(1, self._threads // 2)
         return self._threads
@@ -157,14 +161,14 @@ class DecodeServer(DecodeNode):
 
     def _add(self, work: Decoding) -> None:
         is_local = isinstance(work, LocalPrefill)
-        if not (is_local or work.is_resumed or self._scheduler.line.has_room(work.claim, self.settings.max_waiting)):
+        if not (is_local or work.is_resumed or self._scheduler.queue.has_room(work.tenant, self.settings.max_waiting)):
             raise OverloadedError
         work.check(self._engine.shape.vocabulary, self._engine.max_tokens)
         ticket = _read_ticket(work) if isinstance(work, Decode) else None
         final_length = work.prompt_tokens + work.sampling.max_tokens
         sequence = Sequence(work.attempt, work.arrival_ns, work.token_ids, len(work.token_ids), final_length)
-        sequence.claim, sequence.is_resumed, sequence.has_kv = work.claim, work.is_resumed, is_local
-        sequence.keys = BlockKeys(self.salt, work.marks)
+        sequence.tenant, sequence.is_resumed, sequence.has_kv = work.tenant, work.is_resumed, is_local
+        sequence.keys = BlockKeys(self.salt, work.media_spans)
         sampler = Sampler.of(work.sampling, work.prompt_tokens, self._engine.grammars)
         self._requests[work.attempt] = _Request(work, sequence, ticket, sampler)
         self._scheduler.add(sequence)

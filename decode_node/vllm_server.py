@@ -56,7 +56,7 @@ class VllmDecodeServer(VllmServer, DecodeNode):
 
     def drop(self, attempt: int, reason: str) -> None:
         if request := self._requests.pop(attempt, None):
-            self.holdings.give_back(request.work.claim)
+            self.quota.give_back(request.work.tenant)
             if request.handoff:
                 self.inbox.leave(request.handoff.room.bootstrap_room, reason)
             self.command(partial(self.engine.remove, attempt))
@@ -105,7 +105,7 @@ class VllmDecodeServer(VllmServer, DecodeNode):
         return ((request.work, request.to_compute) for request in self._requests.values())
 
     def _add(self, work: Decode) -> None:
-        if not work.is_resumed and not self.holdings.has_room(work.claim, self.settings.max_waiting + self.max_batch):
+        if not work.is_resumed and not self.quota.has_room(work.tenant, self.settings.max_waiting + self.max_batch):
             raise OverloadedError
         work.check(self.engine.vocabulary, self.engine.max_tokens)
         try:
@@ -116,13 +116,13 @@ class VllmDecodeServer(VllmServer, DecodeNode):
         handoff.check(len(work.token_ids), self.engine.block_sizes)
         self.inbox.pull(handoff.room, Destination(None, [], partial(self._room_closed, work.attempt)))
         self._requests[work.attempt] = _Request(work, handoff)
-        self.holdings.take(work.claim)
+        self.quota.take(work.tenant)
 
     def _add_local(self, work: LocalPrefill) -> None:
         work.check(self.engine.vocabulary, self.engine.max_tokens)
         request = _Request(work, None, len(work.token_ids) - work.prompt_tokens, has_kv=True)
         self._requests[work.attempt] = request
-        self.holdings.take(work.claim)
+        self.quota.take(work.tenant)
         self._submit(request, work.token_ids, None)
 
     def _start(self, request: _Request, token: int) -> None:
@@ -137,7 +137,9 @@ class VllmDecodeServer(VllmServer, DecodeNode):
     def _submit(self, request: _Request, token_ids: list[int], connector: dict[str, Any] | None) -> None:
         work = request.work
         positions = np.tile(np.arange(len(token_ids)) + work.position_delta, (3, 1))  # true only after the media
-        job = Job(work, token_ids, work.sampling.max_tokens - request.next_index, work.marks, positions, connector)
+        job = Job(
+            work, token_ids, work.sampling.max_tokens - request.next_index, work.media_spans, positions, connector
+        )
         self.command(partial(self.engine.add, job))
 
     def _room_closed(self, attempt: int, failure: str | None) -> None:

@@ -16,7 +16,7 @@ log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Job:
+class EncodeJob:
     features: Tensor
     rows: int
     pages: list[int]
@@ -30,12 +30,12 @@ class EncodeRunner:
         width, dtype = checkpoint.embedding_width, compute.dtype
         self.pool = EmbeddingPool(pool_pages(pool_bytes, width, dtype), width, dtype, compute.device, shared=True)
 
-    def run(self, jobs: list[Job]) -> list[Exception | None]:
+    def run(self, jobs: list[EncodeJob]) -> list[Exception | None]:
         """What went wrong with each job. A batch that fails is tried job by job, so a bad one fails alone."""
         error = self._try(jobs)
         return [self._try([job]) for job in jobs] if error and len(jobs) > 1 else [error] * len(jobs)
 
-    def _try(self, jobs: list[Job]) -> Exception | None:
+    def _try(self, jobs: list[EncodeJob]) -> Exception | None:
         """The error is a new one, without the frames that would keep the failed batch's activations."""
         try:
             for job, embedding in zip(jobs, self._tower([job.features for job in jobs]), strict=True):

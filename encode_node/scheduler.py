@@ -10,9 +10,9 @@ from itertools import accumulate
 from typing import Generic, TypeVar
 
 from common.errors import TooLargeError
-from common.scheduling.aging import Turns
-from common.scheduling.fair_queue import Line
-from common.scheduling.tenant import ANYONE, Claim, Priority, by_priority
+from common.scheduling.aging import PriorityAging
+from common.scheduling.fair_queue import FairQueue
+from common.scheduling.tenant import DEFAULT_TENANT, Priority, Tenant, by_priority
 
 F = TypeVar("F")
 
@@ -44,8 +44,8 @@ class EncodeScheduler(Generic[F]):
         self._free = list(reversed(range(pages)))
         self._pieces: dict[tuple[bytes, int], Piece[F]] = {}
         self._by_room: dict[int, Piece[F]] = {}
-        self.line = Line[Piece[F]]()
-        self._turns = Turns()
+        self.queue = FairQueue[Piece[F]]()
+        self._aging = PriorityAging()
         self._run: tuple[int | None, Piece[F] | None, int] = None, None, 0  # its attempt, last piece and rows
         self._active: list[Piece[F]] = []  # these have their pages, but no embedding yet
         self._cached: OrderedDict[Piece[F], None] = OrderedDict()  # encoded and unwanted, oldest first
@@ -57,17 +57,23 @@ class EncodeScheduler(Generic[F]):
 
     @property
     def waiting(self) -> int:
-        return len(self.line.waiting) + len(self._active) - self.running
+        return len(self.queue.waiting) + len(self._active) - self.running
 
     @property
     def used_pages(self) -> int:
         return self._total_pages - len(self._free) - self.cached_pages
 
     def backlog(self) -> list[int]:
-        return by_priority((self.line.priority(piece), piece.rows) for piece in (*self.line.waiting, *self._active))
+        return by_priority((self.queue.priority(piece), piece.rows) for piece in (*self.queue.waiting, *self._active))
 
     def want(
-        self, room: int, key: bytes, rows: int, page_count: int, claim: Claim = ANYONE, attempt: int | None = None
+        self,
+        room: int,
+        key: bytes,
+        rows: int,
+        page_count: int,
+        tenant: Tenant = DEFAULT_TENANT,
+        attempt: int | None = None,
     ) -> Piece[F]:
         """Attach a room to its piece, which may be encoded already."""
         if page_count > self._total_pages:
@@ -77,12 +83,12 @@ class EncodeScheduler(Generic[F]):
         piece = self._pieces.get((key, rows))
         if piece is None:
             piece = self._pieces[key, rows] = Piece(key, rows, page_count)
-            self._queue(piece, claim, attempt)
-        elif not piece.encoded and claim.priority > self.line.priority(piece):
-            self.line.remove(piece)
-            self._queue(piece, claim, attempt)
+            self._enqueue(piece, tenant, attempt)
+        elif not piece.encoded and tenant.priority > self.queue.priority(piece):
+            self.queue.remove(piece)
+            self._enqueue(piece, tenant, attempt)
             if piece.pages:
-                self.line.admit(piece)
+                self.queue.admit(piece)
         elif piece in self._cached:
             del self._cached[piece]
             self.cached_pages -= piece.page_count
@@ -100,7 +106,7 @@ class EncodeScheduler(Generic[F]):
                 self.cached_pages -= oldest.page_count
                 self._forget(oldest)
             piece.pages = [self._free.pop() for _ in range(piece.page_count)]
-            self.line.admit(piece)
+            self.queue.admit(piece)
             self._active.append(piece)
         rooms = []
         for piece in self._active:
@@ -116,15 +122,15 @@ class EncodeScheduler(Generic[F]):
 
     def plan(self, least: Priority = Priority.BACKGROUND) -> list[Piece[F]]:
         """A batch serves one priority. Background does not slip in while Interactive features are on their way."""
-        priority_of = self.line.priority
+        priority_of = self.queue.priority
         if any(priority_of(piece) is Priority.INTERACTIVE and piece.features is None for piece in self._active):
-            least = max(least, Priority.BACKGROUND if self._turns.is_overdue(Priority.BACKGROUND) else Priority.NORMAL)
+            least = max(least, Priority.BACKGROUND if self._aging.is_overdue(Priority.BACKGROUND) else Priority.NORMAL)
         ready = [piece for piece in self._active if piece.features is not None and priority_of(piece) >= least]
         if not ready:
             return []
-        priority = self._turns.choose({priority_of(piece) for piece in ready})
-        self._turns.note(priority, {priority_of(piece) for piece in self._active})
-        ready = sorted((piece for piece in ready if priority_of(piece) is priority), key=self.line.rank)[: self._batch]
+        priority = self._aging.choose({priority_of(piece) for piece in ready})
+        self._aging.note(priority, {priority_of(piece) for piece in self._active})
+        ready = sorted((piece for piece in ready if priority_of(piece) is priority), key=self.queue.rank)[: self._batch]
         batch = ready[: max(1, sum(rows <= BATCH_ROWS for rows in accumulate(piece.rows for piece in ready)))]
         for piece in batch:
             piece.running = True
@@ -134,7 +140,7 @@ class EncodeScheduler(Generic[F]):
         """End a piece's step. Returns the rooms that waited for it; after a failure they are detached."""
         rooms = list(piece.rooms)
         self._active.remove(piece)
-        self.line.remove(piece)
+        self.queue.remove(piece)
         piece.running, piece.encoded, piece.features = False, succeeded, None
         if not succeeded:
             for room in rooms:
@@ -156,21 +162,21 @@ class EncodeScheduler(Generic[F]):
             return
         if piece.pages:
             self._active.remove(piece)
-        self.line.remove(piece)
+        self.queue.remove(piece)
         self._forget(piece)
 
-    def _queue(self, piece: Piece[F], claim: Claim, attempt: int | None) -> None:
+    def _enqueue(self, piece: Piece[F], tenant: Tenant, attempt: int | None) -> None:
         owner, previous, rows = self._run
         if attempt is None or attempt != owner or rows + piece.rows > _RUN_ROWS:
             previous, rows = None, 0
-        self.line.add(piece, claim, piece.rows, beside=previous)
+        self.queue.add(piece, tenant, piece.rows, beside=previous)
         self._run = attempt, piece, rows + piece.rows
 
     def _next(self) -> Piece[F] | None:
-        active = [self.line.priority(piece) for piece in self._active]
-        heads = self.line.heads()
-        piece = self.line.next()
-        if piece and active.count(self.line.priority(piece)) < self._window:
+        active = [self.queue.priority(piece) for piece in self._active]
+        heads = self.queue.heads()
+        piece = self.queue.next()
+        if piece and active.count(self.queue.priority(piece)) < self._window:
             return piece
         return next((head for priority, head in heads.items() if active.count(priority) < self._window), None)
 

@@ -14,7 +14,7 @@ from common.node.server import NodeServer, OverloadedError
 from common.rpc.protocol import AttemptMessage, FailureKind, Features, Load, Miss, Offer, Role
 from common.scheduling.blocks import embedding_pages
 from common.transfer import segments
-from encode_node.runner import EncodeRunner, Job
+from encode_node.runner import EncodeJob, EncodeRunner
 from encode_node.scheduler import EncodeScheduler, Piece
 from encode_node.settings import EncodeSettings
 
@@ -55,16 +55,16 @@ class EncodeServer(NodeServer):
 
     async def step(self) -> bool:
         self._request_features()
-        batch = self._scheduler.plan(self.courtesy.least_priority)
+        batch = self._scheduler.plan(self.throttle.least_priority)
         if not batch:
             return False
-        jobs = [Job(piece.features, piece.rows, piece.pages) for piece in batch if piece.features]
+        jobs = [EncodeJob(piece.features, piece.rows, piece.pages) for piece in batch if piece.features]
         started_s = time.monotonic()
         errors = await self.on_compute_thread(lambda: self._runner.run(jobs))
         if not any(errors):
-            self.note_step(sum(job.rows for job in jobs), started_s, self._scheduler.line.priority(batch[0]))
+            self.note_step(sum(job.rows for job in jobs), started_s, self._scheduler.queue.priority(batch[0]))
         self.counters.update(steps=1, pieces_encoded=errors.count(None))
-        self._journal_step(batch, started_s)
+        self._time_step(batch, started_s)
         for piece, error in zip(batch, errors, strict=True):
             for room in self._scheduler.apply(piece, error is None):
                 if error is None:
@@ -91,25 +91,25 @@ class EncodeServer(NodeServer):
             asyncio.get_running_loop().call_later(segments.ABANDONED_AFTER_S + 1, segments.sweep)
         super()._peer_lost(peer)
 
-    def _journal_step(self, batch: list[Piece[wire.Tensor]], started_s: float) -> None:
+    def _time_step(self, batch: list[Piece[wire.Tensor]], started_s: float) -> None:
         rows: dict[int, list[int]] = {}
         for piece in batch:
             for attempt in {self._attempt_by_room[room] for room in piece.rooms}:
                 rows.setdefault(attempt, []).append(piece.rows)
         for attempt, own in rows.items():
-            self.journal.step(attempt, started_s, pieces=len(own), rows=sum(own))
+            self.timer.step(attempt, started_s, pieces=len(own), rows=sum(own))
 
     def _take_offer(self, offer: Offer) -> None:
-        if not offer.is_resumed and not self._scheduler.line.has_room(offer.claim, self.settings.max_waiting):
+        if not offer.is_resumed and not self._scheduler.queue.has_room(offer.tenant, self.settings.max_waiting):
             raise OverloadedError
         pages = embedding_pages(offer.rows)
-        piece = self._scheduler.want(offer.room, offer.key, offer.rows, pages, offer.claim, offer.attempt)
+        piece = self._scheduler.want(offer.room, offer.key, offer.rows, pages, offer.tenant, offer.attempt)
         self._attempt_by_room[offer.room] = offer.attempt
         self._rooms_by_attempt.setdefault(offer.attempt, []).append(offer.room)
         self._rooms.open(offer.room, offer.consumers)
         if piece.encoded:
             self.counters["cache_hits"] += 1
-            self.journal.found_cached(offer.attempt, pieces=1, rows=offer.rows)
+            self.timer.found_cached(offer.attempt, pieces=1, rows=offer.rows)
             self._rooms.offer(offer.room, piece.pages, last=True)
 
     def _take_features(self, attempt: int, request: wire.EncodeRequest) -> None:

@@ -10,7 +10,7 @@ from common import wire
 from common.errors import TooLargeError
 from common.rpc.protocol import Prefill
 from common.rpc.rooms import Ticket
-from common.scheduling.prefix import Mark, check_layout, mark
+from common.scheduling.prefix import MediaSpan, check_layout, media_span
 from prefill_node.prompt import Piece
 
 
@@ -24,9 +24,9 @@ class Media:
         return list(self.tickets)
 
     @property
-    def marks(self) -> list[Mark]:
+    def media_spans(self) -> list[MediaSpan]:
         ranges = ((piece.key, each) for piece in self.tickets for each in piece.ranges)
-        return [mark(key, each.start, each.stop, self.mrope_positions) for key, each in ranges]
+        return [media_span(key, each.start, each.stop, self.mrope_positions) for key, each in ranges]
 
     @property
     def page_count(self) -> int:

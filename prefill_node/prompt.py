@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from common.scheduling.blocks import embedding_pages
-from common.scheduling.tenant import ANYONE, Claim
+from common.scheduling.tenant import DEFAULT_TENANT, Tenant
 
 
 @dataclass(eq=False)
@@ -44,7 +44,7 @@ class Prompt:
     blocks: list[int] = field(default_factory=list)
     computed: int = 0
     """Tokens whose KV exists, from the cache or from earlier chunks."""
-    claim: Claim = ANYONE
+    tenant: Tenant = DEFAULT_TENANT
     is_resumed: bool = False
 
     def missing(self) -> Iterator[Piece]:

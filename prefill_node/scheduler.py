@@ -3,9 +3,9 @@
 from collections import Counter
 from dataclasses import dataclass
 
-from common.scheduling.aging import Turns, step_tokens
+from common.scheduling.aging import PriorityAging, step_tokens
 from common.scheduling.blocks import BLOCK_TOKENS, BlockPool, blocks_for
-from common.scheduling.fair_queue import Line
+from common.scheduling.fair_queue import FairQueue
 from common.scheduling.prefix import reusable_blocks
 from common.scheduling.tenant import Priority
 from prefill_node.prompt import Prompt
@@ -26,20 +26,20 @@ class PrefillScheduler:
     def __init__(self, pool: BlockPool, embeddings: BlockPool, chunk_tokens: int) -> None:
         self.pool = pool
         self.embeddings = embeddings
-        self.line = Line[Prompt]()
+        self.queue = FairQueue[Prompt]()
         self.running: dict[Prompt, None] = {}
         """Prompts that hold blocks, until `release`: their KV may still be on its way to decode."""
         self._chunk_tokens = chunk_tokens
         self._in_step: set[Prompt] = set()
-        self._turns = Turns()
+        self._aging = PriorityAging()
 
     def add(self, prompt: Prompt) -> None:
-        self.line.add(prompt, prompt.claim, 0 if prompt.is_resumed else len(prompt.tokens), prompt.arrival_ns)
+        self.queue.add(prompt, prompt.tenant, 0 if prompt.is_resumed else len(prompt.tokens), prompt.arrival_ns)
 
     def admit(self) -> list[Prompt]:
         """Give the next prompts all their blocks and embedding pages at once, so that none can stall halfway."""
         admitted = []
-        while prompt := self.line.next():
+        while prompt := self.queue.next():
             prefix = self._match(prompt)
             has_pages = _pages_needed(prompt) <= self.embeddings.available
             blocks = self.pool.take(blocks_for(len(prompt.tokens)), prefix) if has_pages else None
@@ -48,7 +48,7 @@ class PrefillScheduler:
             prompt.blocks = blocks
             for piece in prompt.missing():
                 piece.pages = self.embeddings.take(piece.page_count) or []
-            self.line.admit(prompt)
+            self.queue.admit(prompt)
             self.running[prompt] = None
             admitted.append(prompt)
         return admitted
@@ -62,24 +62,24 @@ class PrefillScheduler:
             released = [block for each in leaving for block in each.blocks]
             return _pages_needed(urgent) <= pages and self.pool.fits(blocks_for(len(urgent.tokens)), prefix, released)
 
-        return self.line.evict(makes_room)
+        return self.queue.evict(makes_room)
 
     def plan(self, least: Priority = Priority.BACKGROUND) -> list[Chunk]:
         """A step serves one priority, so that less urgent tokens do not lengthen it.
 
-        Half the budget goes in the order of the line, so that none starves, and the rest to the shortest first.
+        Half the budget goes in the order of the queue, so that none starves, and the rest to the shortest first.
         """
-        if self.line.evicted:  # an Interactive prompt is about to be admitted
+        if self.queue.evicted:  # an Interactive prompt is about to be admitted
             least = Priority.NORMAL
-        ready = {p: count for p in self.running if p.claim.priority >= least and (count := p.computable())}
+        ready = {p: count for p in self.running if p.tenant.priority >= least and (count := p.computable())}
         if not ready:
             return []
-        priority = self._turns.take({prompt.claim.priority for prompt in ready})
-        line = sorted((prompt for prompt in ready if prompt.claim.priority is priority), key=self.line.rank)
+        priority = self._aging.take({prompt.tenant.priority for prompt in ready})
+        queue = sorted((prompt for prompt in ready if prompt.tenant.priority is priority), key=self.queue.rank)
         shares: Counter[Prompt] = Counter()
-        shortest = sorted(line, key=ready.__getitem__)
+        shortest = sorted(queue, key=ready.__getitem__)
         tokens = step_tokens(self._chunk_tokens, priority)
-        for order, budget in ((line, max(1, tokens // 2)), (shortest, tokens)):
+        for order, budget in ((queue, max(1, tokens // 2)), (shortest, tokens)):
             budget -= shares.total()
             for prompt in order:
                 if extra := min(budget, ready[prompt] - shares[prompt]):
@@ -104,7 +104,7 @@ class PrefillScheduler:
         return [chunk for chunk in chunks if chunk.prompt in self.running]
 
     def release(self, prompt: Prompt) -> None:
-        self.line.remove(prompt)
+        self.queue.remove(prompt)
         if prompt not in self.running:
             return
         del self.running[prompt]

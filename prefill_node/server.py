@@ -11,7 +11,7 @@ from common.config.checkpoint import Checkpoint
 from common.device.compute import Compute
 from common.device.copies import exit_if_faulted
 from common.engine.sampler import Sampler
-from common.engine.torch.runner import Engine
+from common.engine.torch.runner import ModelRunner
 from common.engine.torch.span import Span
 from common.models.weights import Weights
 from common.node.server import NodeServer, OverloadedError
@@ -51,7 +51,7 @@ class PrefillServer(NodeServer):
         chunk_tokens = settings.chunk_tokens_on(compute.device.type)
         pages = pool_pages(settings.embedding_cache_size if checkpoint.has_tower else 0, width, dtype)
         self._embeddings = await self.on_compute_thread(partial(EmbeddingPool, pages, width, dtype, compute.device))
-        load = partial(Engine, checkpoint, weights, compute, settings, chunk_tokens=chunk_tokens)
+        load = partial(ModelRunner, checkpoint, weights, compute, settings, chunk_tokens=chunk_tokens)
         self._engine = engine = await self.on_compute_thread(load)
         self._scheduler = PrefillScheduler(BlockPool(engine.blocks), BlockPool(pages), chunk_tokens)
         self._rooms = KvRooms(self, engine.kv)
@@ -60,19 +60,19 @@ class PrefillServer(NodeServer):
 
     def calibrate(self) -> None:
         chunk_tokens = self.settings.chunk_tokens_on(self._engine.compute.device.type)
-        self._engine.calibrate(self.meter, [(1, BLOCK_TOKENS), (1, chunk_tokens)])
+        self._engine.calibrate(self.profiler, [(1, BLOCK_TOKENS), (1, chunk_tokens)])
 
     def handle(self, message: AttemptMessage, frames: list[memoryview]) -> None:
         if not isinstance(message, Prefill) or message.attempt in self._requests:
             raise ValueError(f"a prefill node did not expect {type(message).__name__}")
-        if not message.is_resumed and not self._scheduler.line.has_room(message.claim, self.settings.max_waiting):
+        if not message.is_resumed and not self._scheduler.queue.has_room(message.tenant, self.settings.max_waiting):
             raise OverloadedError
         message.check(self._engine.shape.vocabulary, self._engine.max_tokens)
         media = read_media(message, frames, self._embeddings.count)
         self._rooms.open(message)
-        keys = BlockKeys(self.salt, media.marks).extend(message.token_ids)
+        keys = BlockKeys(self.salt, media.media_spans).extend(message.token_ids)
         prompt = Prompt(message.attempt, message.arrival_ns, message.token_ids, media.pieces, keys)
-        prompt.claim, prompt.is_resumed = message.claim, message.is_resumed
+        prompt.tenant, prompt.is_resumed = message.tenant, message.is_resumed
         self._requests[message.attempt] = _Request(message, prompt, media)
         self._scheduler.add(prompt)
         self._admit()
@@ -91,7 +91,7 @@ class PrefillServer(NodeServer):
         self._admit()
         for prompt in self._scheduler.evict():
             self.preempt(prompt.attempt)
-        chunks, started_s = self._scheduler.plan(self.courtesy.least_priority), time.monotonic()
+        chunks, started_s = self._scheduler.plan(self.throttle.least_priority), time.monotonic()
         if not chunks:
             return False
         try:
@@ -104,12 +104,12 @@ class PrefillServer(NodeServer):
             return True
         size = sum(chunk.end - chunk.start for chunk in chunks)
         self.counters.update(steps=1, tokens_computed=size)
-        self.note_step(size, started_s, chunks[0].prompt.claim.priority)
+        self.note_step(size, started_s, chunks[0].prompt.tenant.priority)
         drawn = zip(tokens, self._engine.logprobs, strict=True)
         first_tokens = dict(zip((chunk.prompt for chunk in chunks if chunk.is_last), drawn, strict=True))
         for chunk in self._scheduler.apply(chunks):
             request = self._requests[chunk.prompt.attempt]
-            self.journal.step(chunk.prompt.attempt, started_s, tokens=chunk.end - chunk.start)
+            self.timer.step(chunk.prompt.attempt, started_s, tokens=chunk.end - chunk.start)
             if chunk.is_last:
                 self._finish(request, *first_tokens[chunk.prompt])
             else:
@@ -120,7 +120,7 @@ class PrefillServer(NodeServer):
         scheduler = self._scheduler
         return Load(
             running=len(scheduler.running),
-            waiting=len(scheduler.line.waiting),
+            waiting=len(scheduler.queue.waiting),
             kv_blocks_used=scheduler.pool.used,
             kv_blocks_cached=scheduler.pool.cached,
             kv_blocks_total=scheduler.pool.total,
@@ -128,8 +128,8 @@ class PrefillServer(NodeServer):
         )
 
     def backlog(self) -> list[int]:
-        waiting = ((prompt.claim.priority, len(prompt.tokens)) for prompt in self._scheduler.line.waiting)
-        return by_priority([*waiting, *((each.claim.priority, each.computable()) for each in self._scheduler.running)])
+        waiting = ((prompt.tenant.priority, len(prompt.tokens)) for prompt in self._scheduler.queue.waiting)
+        return by_priority([*waiting, *((each.tenant.priority, each.computable()) for each in self._scheduler.running)])
 
     def _admit(self) -> None:
         for prompt in self._scheduler.admit():
@@ -137,7 +137,7 @@ class PrefillServer(NodeServer):
             needed = [index for index, piece in enumerate(prompt.pieces) if piece.pages]
             self.counters["tokens_cached"] += prompt.computed
             if prompt.computed:
-                self.journal.found_cached(prompt.attempt, tokens=prompt.computed)
+                self.timer.found_cached(prompt.attempt, tokens=prompt.computed)
             if needed:
                 self.reply(Need(prompt.attempt, needed))
             self.reply(Admitted(prompt.attempt, prompt.computed, msgspec.msgpack.encode(request.work.kv)))

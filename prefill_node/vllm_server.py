@@ -1,4 +1,4 @@
-"""The prefill node on vLLM: its ranks pull the embeddings, and its room vouches for the KV that vLLM hands over."""
+"""The prefill node on vLLM: its ranks pull the embeddings, and its room confirms the KV that vLLM hands over."""
 
 from dataclasses import dataclass, field
 from functools import partial
@@ -15,8 +15,8 @@ from common.node.server import OverloadedError
 from common.node.vllm_server import VllmServer
 from common.rpc.protocol import Admitted, AttemptMessage, FailureKind, Load, Need, Prefill, Role
 from common.scheduling.blocks import BlockPool
-from common.scheduling.fair_queue import Line
-from common.scheduling.prefix import Mark
+from common.scheduling.fair_queue import FairQueue
+from common.scheduling.prefix import MediaSpan
 from common.scheduling.sampling_params import Logprobs
 from common.scheduling.tenant import by_priority
 from common.transfer.embeddings import pool_pages
@@ -31,7 +31,7 @@ from prefill_node.settings import PrefillSettings
 class _Request:
     work: Prefill
     media: Media
-    marks: list[Mark]
+    media_spans: list[MediaSpan]
     asked: set[int] = field(default_factory=set)
     is_submitted: bool = False
     is_computed: bool = False
@@ -44,7 +44,7 @@ class VllmPrefillServer(VllmServer):
         super().__init__(settings)
         self.settings = settings
         self._requests: dict[int, _Request] = {}
-        self._line = Line[_Request]()  # for embedding pages
+        self._queue = FairQueue[_Request]()  # for embedding pages
 
     async def start(self, checkpoint: Checkpoint, weights: Weights, compute: Compute) -> int:
         settings, width, setup = self.settings, checkpoint.embedding_width, None
@@ -52,7 +52,7 @@ class VllmPrefillServer(VllmServer):
         if checkpoint.has_tower:
             self._ranks = Ranks(settings.tensor_parallel_size, self.transports)
             endpoint, pages = self._ranks.endpoint, self._pages.total
-            setup = RankSetup(endpoint, pages, width, settings.transport, settings.host, settings.trust)
+            setup = RankSetup(endpoint, pages, width, settings.transport, settings.host, settings.peer_policy)
         self._rooms = KvRooms(self, None)
         chunk_tokens = settings.chunk_tokens_on(compute.device.type)
         max_tokens = await self.start_engine(checkpoint, compute, setup, max_num_batched_tokens=chunk_tokens)
@@ -63,18 +63,18 @@ class VllmPrefillServer(VllmServer):
     def handle(self, message: AttemptMessage, frames: list[memoryview]) -> None:
         if not isinstance(message, Prefill) or message.attempt in self._requests:
             raise ValueError(f"a prefill node did not expect {type(message).__name__}")
-        if not message.is_resumed and not self.holdings.has_room(message.claim, self.settings.max_waiting):
+        if not message.is_resumed and not self.quota.has_room(message.tenant, self.settings.max_waiting):
             raise OverloadedError
         message.check(self.engine.vocabulary, self.engine.max_tokens)
         media = read_media(message, frames, self._pages.total)
         if any(len(piece.ranges) != 1 for piece in media.pieces):
             raise ValueError("on vLLM, an item's rows must lie together in the prompt")
-        request = _Request(message, media, media.marks)
+        request = _Request(message, media, media.media_spans)
         self._rooms.open(message)
         self._requests[message.attempt] = request
-        self.holdings.take(message.claim)
+        self.quota.take(message.tenant)
         if media.pieces:
-            self._line.add(request, message.claim, 0 if message.is_resumed else media.page_count, message.arrival_ns)
+            self._queue.add(request, message.tenant, 0 if message.is_resumed else media.page_count, message.arrival_ns)
             self._admit()
         else:
             self._submit(request)
@@ -83,12 +83,12 @@ class VllmPrefillServer(VllmServer):
         request = self._requests.pop(attempt, None)
         if request is None:
             return
-        self.holdings.give_back(request.work.claim)
+        self.quota.give_back(request.work.tenant)
         self._rooms.abort(request.work, reason)
         for index in request.asked:
             self._ranks.leave(request.media.tickets[request.media.pieces[index]].bootstrap_room, reason)
         if not request.is_submitted:
-            self._line.remove(request)
+            self._queue.remove(request)
             self._admit()
         else:
             self.command(partial(self.engine.remove, attempt), then=partial(self._free_pages, request))
@@ -111,8 +111,8 @@ class VllmPrefillServer(VllmServer):
 
     def load(self) -> Load:
         return Load(
-            running=len(self._requests) - len(self._line.waiting),
-            waiting=len(self._line.waiting),
+            running=len(self._requests) - len(self._queue.waiting),
+            waiting=len(self._queue.waiting),
             kv_blocks_used=self.blocks_used,
             kv_blocks_total=self.engine.blocks,
             embedding_pages_used=self._pages.used,
@@ -120,16 +120,16 @@ class VllmPrefillServer(VllmServer):
 
     def backlog(self) -> list[int]:
         works = (request.work for request in self._requests.values() if not request.is_computed)
-        return by_priority((work.claim.priority, len(work.token_ids)) for work in works)
+        return by_priority((work.tenant.priority, len(work.token_ids)) for work in works)
 
     def _admit(self) -> None:
         """A prompt gets pages for all its pieces: what vLLM's cache holds now may be gone when its turn comes."""
-        while (request := self._line.next()) and self._has_pages(request, []):
+        while (request := self._queue.next()) and self._has_pages(request, []):
             for piece in request.media.pieces:
                 piece.pages = self._pages.take(piece.page_count) or []
-            self._line.admit(request)
+            self._queue.admit(request)
             self._submit(request)
-        for request in self._line.evict(self._has_pages):
+        for request in self._queue.evict(self._has_pages):
             self.preempt(request.work.attempt)
 
     def _has_pages(self, request: _Request, leaving: list[_Request]) -> bool:
@@ -138,12 +138,16 @@ class VllmPrefillServer(VllmServer):
     def _submit(self, request: _Request) -> None:
         request.is_submitted = True
         work, connector = request.work, {"do_remote_decode": True} if request.work.kv else None
-        job = Job(work, work.token_ids, 1, request.marks, request.media.mrope_positions, connector)
+        job = Job(work, work.token_ids, 1, request.media_spans, request.media.mrope_positions, connector)
         self.command(partial(self.engine.add, job))
 
     def _ask(self, request: _Request, computed: int) -> None:
         attempt, media = request.work.attempt, request.media
-        needed = [i for i, mark in enumerate(request.marks) if mark.stop > computed and i not in request.asked]
+        needed = [
+            i
+            for i, media_span in enumerate(request.media_spans)
+            if media_span.stop > computed and i not in request.asked
+        ]
         if needed:
             self.reply(Need(attempt, needed, self._ranks.count))
         for index in needed:
@@ -177,7 +181,7 @@ class VllmPrefillServer(VllmServer):
         self._free_pages(request)
         self.counters["tokens_cached"] += cached_tokens
         if cached_tokens:
-            self.journal.found_cached(work.attempt, tokens=cached_tokens)
+            self.timer.found_cached(work.attempt, tokens=cached_tokens)
         if work.kv and connector:
             ticket = msgspec.msgpack.encode(Handoff(work.kv, msgspec.convert(connector, Remote)))
             self._rooms.offer(work, [], last=True)
@@ -188,7 +192,7 @@ class VllmPrefillServer(VllmServer):
 
     def _free_pages(self, request: _Request) -> None:
         if request.media.pieces and not request.is_computed:
-            self._line.remove(request)
+            self._queue.remove(request)
         request.is_computed = True
         pages = [page for piece in request.media.pieces for page in piece.pages]
         for piece in request.media.pieces:

@@ -11,19 +11,19 @@ from numpy.typing import NDArray
 
 from common.identity import ModelId
 from common.models.family import Grid
-from common.scheduling.prefix import Mark, mark
-from common.scheduling.tenant import Claim
+from common.scheduling.prefix import MediaSpan, media_span
+from common.scheduling.tenant import Tenant
 from common.wire import Modality, Tensor
-from router.auth.limits import Limits
+from router.auth.limits import RateLimits
 from router.placement.cache_index import prefix_keys
 
 
 @dataclass(frozen=True)
-class Terms:
+class Qos:
     """Who asks, how urgently, and until when."""
 
-    claim: Claim
-    limits: Limits
+    tenant: Tenant
+    limits: RateLimits
     deadline_s: float | None = None
     estimated_tokens: int = 1
     arrival_ns: int = field(default_factory=time.time_ns)
@@ -75,7 +75,7 @@ class ChatMessage:
 
 @dataclass(frozen=True)
 class ChatRequest:
-    terms: Terms
+    qos: Qos
     model: str
     messages: list[ChatMessage]
     max_tokens: int | None
@@ -104,7 +104,7 @@ class ChatRequest:
 
 @dataclass(frozen=True)
 class SpeechRequest:
-    terms: Terms
+    qos: Qos
     model: str
     file: IO[bytes]
     task: Literal["transcribe", "translate"]
@@ -144,8 +144,8 @@ class Prompt:
         return prefix_keys(self.model, self.token_ids, self.piece_keys)
 
     @cached_property
-    def marks(self) -> list[Mark]:
-        return [mark(piece.key, start, start + piece.rows, self.mrope_positions) for start, piece in self.pieces]
+    def media_spans(self) -> list[MediaSpan]:
+        return [media_span(piece.key, start, start + piece.rows, self.mrope_positions) for start, piece in self.pieces]
 
     @property
     def position_delta(self) -> int:

@@ -14,7 +14,7 @@ import torch
 import uvicorn
 
 from common.rpc.address import Address, is_loopback
-from common.rpc.peer_policy import Trust
+from common.rpc.peer_policy import PeerPolicy
 from common.telemetry.port import serve_metrics
 from common.transfer import segments
 from router.api.app import create_app
@@ -78,7 +78,9 @@ async def serve(settings: RouterSettings) -> None:
     keyring = Keyring(settings)
     if not keyring.has_keys and not is_loopback(settings.host):
         log.warning("there is no --api-key, so anyone who reaches %s may use, load and unload models", address)
-    fleet = Fleet([Address.parse(node) for node in settings.node], settings.node_wait_s, Trust(settings.cluster_secret))
+    fleet = Fleet(
+        [Address.parse(node) for node in settings.node], settings.node_wait_s, PeerPolicy(settings.cluster_secret)
+    )
     service = Service(fleet, settings)
     await service.loader.start()
     config = uvicorn.Config(
@@ -98,7 +100,7 @@ async def serve(settings: RouterSettings) -> None:
     async with asyncio.TaskGroup() as tasks:
         chores = [tasks.create_task(chore) for chore in (fleet.discover(), service.catalog.keep_in_step())]
         if metrics_listener:
-            chores.append(tasks.create_task(serve_metrics(metrics_listener, service.metrics, service.obstacle)))
+            chores.append(tasks.create_task(serve_metrics(metrics_listener, service.metrics, service.readiness_error)))
         await _Server(config, service.drain).serve([listener])
         for chore in chores:
             chore.cancel()

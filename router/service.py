@@ -8,16 +8,16 @@ from typing import Any
 from blake3 import blake3
 from msgspec.structs import replace
 
-from common.rpc.peer_policy import Trust
-from common.scheduling.quota import Holdings
+from common.rpc.peer_policy import PeerPolicy
+from common.scheduling.quota import Quota
 from common.scheduling.sampling_params import SamplingParams
 from common.scheduling.tenant import Priority
-from router.auth.limits import Permit
+from router.auth.limits import TokenCharge
 from router.cluster.catalog import Catalog
 from router.cluster.fleet import Fleet
-from router.cluster.groups import Team
+from router.cluster.groups import NodeGroup
 from router.cluster.loader import Loader
-from router.deadlines.policy import Booking
+from router.deadlines.policy import Reservation
 from router.drain import Drain
 from router.errors import RequestError, too_long
 from router.generation.choices import Choice, Choices
@@ -25,7 +25,7 @@ from router.generation.retry_loop import Answer, Generator
 from router.generation.transcription import Transcription
 from router.prompt.chat_model import ChatModel
 from router.prompt.speech_model import SpeechModel
-from router.request import ChatRequest, Prompt, SpeechRequest, Terms
+from router.request import ChatRequest, Prompt, Qos, SpeechRequest
 from router.settings import ServingSettings
 from router.telemetry.record import current_record
 from router.telemetry.scrape import scrape
@@ -41,22 +41,22 @@ class Service:
         self._fleet = fleet
         self._settings = settings
         self._generator = Generator(fleet, settings)
-        self._holdings = Holdings()
+        self._quota = Quota()
         self._has_joined = False
 
     def check_ready(self) -> None:
         """One model that can be served is enough: a probe must not take the router away from the others."""
         self.drain.check()
-        obstacle = RequestError("no model is loaded", status=503, code="no_nodes")
+        readiness_error = RequestError("no model is loaded", status=503, code="no_nodes")
         for entry in self.catalog.serving():
             try:
-                self._fleet.team(entry.model, entry.has_tower)
+                self._fleet.group(entry.model, entry.has_tower)
                 return
             except RequestError as error:
-                obstacle = error
-        raise obstacle
+                readiness_error = error
+        raise readiness_error
 
-    async def obstacle(self) -> str | None:
+    async def readiness_error(self) -> str | None:
         """Why a load balancer should pass this router over.
 
         A role that goes missing later is no reason: all routers would go, and take with them the requests that need
@@ -64,7 +64,7 @@ class Service:
         """
         try:
             self.drain.check()
-            if not self._has_joined and (self.catalog.serving() or not self._fleet.hosts):
+            if not self._has_joined and (self.catalog.serving() or not self._fleet.parents):
                 self.check_ready()
         except RequestError as error:
             return str(error)
@@ -76,7 +76,7 @@ class Service:
         with suppress(RequestError):
             self.check_ready()
             is_ready = True
-        return await scrape(self._fleet, Trust(self._settings.cluster_secret), is_ready, self.catalog.current())
+        return await scrape(self._fleet, PeerPolicy(self._settings.cluster_secret), is_ready, self.catalog.current())
 
     async def describe_fleet(self) -> dict[str, Any]:
         await self._fleet.refresh()
@@ -89,78 +89,80 @@ class Service:
     @asynccontextmanager
     async def chat(self, request: ChatRequest) -> AsyncIterator[Choices]:
         """Admits the request or raises. No node hears of it until its steps are read."""
-        entry, terms = self.catalog.find(request.model, request.revision), request.terms
+        entry, qos = self.catalog.find(request.model, request.revision), request.qos
         record = current_record()
         record.model = entry.model.name
-        with self._admitted(terms) as permit, ExitStack() as held:
+        with self._admitted(qos) as charge, ExitStack() as held:
             async with self.catalog.using(entry) as model:
                 if not isinstance(model, ChatModel):
                     raise RequestError(
                         f"{request.model} is a speech model; use /v1/audio/transcriptions", param="model"
                     )
-                team = await self._fleet.wait_for_team(model.id, needs_encoder=False)
-                model.ledger.check([Booking(terms.claim, terms.due_s, 0, 1, 1)], team)  # before any download
+                group = await self._fleet.wait_for_group(model.id, needs_encoder=False)
+                model.admission.check([Reservation(qos.tenant, qos.due_s, 0, 1, 1)], group)  # before any download
                 with record.taking_in(has_media=request.has_media):
                     grammar = await model.grammar(request)
-                    prompts = await model.prompts(request, team.max_tokens, held)
+                    prompts = await model.prompts(request, group.max_tokens, held)
                 each: list[Choice] = []
                 for prompt in prompts:
-                    sampling = _sampling(request, model, len(prompt.token_ids), team, grammar)
-                    uncached = self._generator.routing.uncached(team, prompt)
+                    sampling = _sampling(request, model, len(prompt.token_ids), group, grammar)
+                    uncached = self._generator.routing.uncached(group, prompt)
                     each += _choices(request, model, prompt, sampling, uncached, len(each))
                 prompt_tokens = sum(len(choice.answer.prompt.token_ids) for choice in each[:: request.n])
-                permit.raise_to(prompt_tokens + sum(request.max_tokens or c.booking.output_tokens for c in each))
-                team = await self._fleet.wait_for_team(model.id, needs_encoder=bool(each[0].answer.prompt.pieces))
+                charge.raise_to(prompt_tokens + sum(request.max_tokens or c.reservation.output_tokens for c in each))
+                group = await self._fleet.wait_for_group(model.id, needs_encoder=bool(each[0].answer.prompt.pieces))
                 choices = Choices(request, model, self._generator, each)
-                with model.ledger.booked([choice.booking for choice in each], team):
+                with model.admission.reserved([choice.reservation for choice in each], group):
                     try:
                         yield choices
                     finally:
-                        permit.used_tokens = choices.usage.input_tokens + choices.usage.output_tokens
+                        charge.used_tokens = choices.usage.input_tokens + choices.usage.output_tokens
                         record.input_tokens = choices.usage.input_tokens
 
     async def transcribe(self, request: SpeechRequest) -> AsyncGenerator[tuple[str, float], None]:
         """Yields at least once, with new text and the sound's duration in seconds."""
         entry, record = self.catalog.find(request.model), current_record()
         record.model = entry.model.name
-        with self._admitted(request.terms) as permit:
+        with self._admitted(request.qos) as charge:
             async with self.catalog.using(entry) as model:
                 if not isinstance(model, SpeechModel):
                     raise RequestError(f"{request.model} is a chat model; use /v1/chat/completions", param="model")
-                team = await self._fleet.wait_for_team(model.id, needs_encoder=True)
-                transcription = Transcription(model, self._generator, request, team.max_tokens)
+                group = await self._fleet.wait_for_group(model.id, needs_encoder=True)
+                transcription = Transcription(model, self._generator, request, group.max_tokens)
                 with record.taking_in(has_media=True):
                     sound = await model.read(request.file)
                 with closing(sound):
-                    bookings = transcription.bookings(sound)
-                    permit.raise_to(sum(booking.prompt_tokens + booking.output_tokens for booking in bookings))
-                    with model.ledger.booked(bookings, team):
-                        async with aclosing(transcription.texts(sound, bookings)) as texts:
+                    reservations = transcription.reservations(sound)
+                    charge.raise_to(
+                        sum(reservation.prompt_tokens + reservation.output_tokens for reservation in reservations)
+                    )
+                    with model.admission.reserved(reservations, group):
+                        async with aclosing(transcription.texts(sound, reservations)) as texts:
                             async for text in texts:
-                                permit.used_tokens = transcription.used_tokens
+                                charge.used_tokens = transcription.used_tokens
                                 record.input_tokens = transcription.input_tokens
                                 yield text, sound.duration_s
 
     @contextmanager
-    def _admitted(self, terms: Terms) -> Iterator[Permit]:
-        if not self._holdings.has_room(terms.claim, limit := self._settings.max_requests):
+    def _admitted(self, qos: Qos) -> Iterator[TokenCharge]:
+        if not self._quota.has_room(qos.tenant, limit := self._settings.max_requests):
             raise RequestError(f"the router is at its limit of {limit} requests", status=503, code="overloaded")
-        permit = Permit(terms.limits, terms.estimated_tokens)
-        self._holdings.take(terms.claim)
+        charge = TokenCharge(qos.limits, qos.estimated_tokens)
+        self._quota.take(qos.tenant)
         try:
-            yield permit
+            yield charge
         finally:
-            self._holdings.give_back(terms.claim)
-            permit.settle()
+            self._quota.give_back(qos.tenant)
+            charge.settle()
 
 
 def _sampling(
-    request: ChatRequest, model: ChatModel, prompt_tokens: int, team: Team, grammar: str | None
+    request: ChatRequest, model: ChatModel, prompt_tokens: int, group: NodeGroup, grammar: str | None
 ) -> SamplingParams:
-    limit = team.max_tokens
+    limit = group.max_tokens
     room = limit - prompt_tokens
-    if request.terms.claim.priority is Priority.INTERACTIVE:  # those that might each fill the pool would run one by one
-        room = min(room, max(1, (team.decode_kv_tokens - prompt_tokens) // 2))
+    if request.qos.tenant.priority is Priority.INTERACTIVE:  # those that might each fill the pool would run one by one
+        room = min(room, max(1, (group.decode_kv_tokens - prompt_tokens) // 2))
     max_tokens = request.max_tokens or min(request.default_max_tokens or limit, room)
     if prompt_tokens + max_tokens > limit:
         raise too_long(f"the prompt's {prompt_tokens} tokens and max_tokens {max_tokens} exceed the limit of {limit}")
@@ -183,13 +185,15 @@ def _choices(
     first_index: int,
 ) -> list[Choice]:
     """The first keeps the request's seed, so it is the same answer whatever `n` is."""
-    terms, (rows, tokens) = request.terms, uncached
-    length = sampling.max_tokens if request.ignore_eos else model.ledger.expected_length(sampling.max_tokens)
+    qos, (rows, tokens) = request.qos, uncached
+    length = sampling.max_tokens if request.ignore_eos else model.admission.expected_length(sampling.max_tokens)
     choices = []
     for number in range(request.n):
         seed = int.from_bytes(blake3(f"{sampling.seed}/{number}".encode()).digest(8)) if number else sampling.seed
-        booking = Booking(terms.claim, terms.due_s, 0 if number else rows, 1 if number else tokens, length)
+        reservation = Reservation(qos.tenant, qos.due_s, 0 if number else rows, 1 if number else tokens, length)
         choices.append(
-            Choice(first_index + number, Answer(prompt, first_index + number), replace(sampling, seed=seed), booking)
+            Choice(
+                first_index + number, Answer(prompt, first_index + number), replace(sampling, seed=seed), reservation
+            )
         )
     return choices

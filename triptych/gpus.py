@@ -11,7 +11,7 @@ _ENCODER_SHARE, _MAX_ENCODERS_SHARE = 0.15, 0.45
 
 
 @dataclass(frozen=True)
-class Seat:
+class GpuShare:
     gpu: int
     """The first, for a node with several ranks."""
     share: float
@@ -27,7 +27,7 @@ def usable_gpus(device: str, ranks: int) -> range:
     return range(torch.cuda.device_count())
 
 
-def seats(gpus: range, counts: dict[Role, int], ranks: int, share: float) -> dict[Role, list[Seat]]:
+def assign_gpus(gpus: range, counts: dict[Role, int], ranks: int, share: float) -> dict[Role, list[GpuShare]]:
     """Language models take GPUs in turn. Encoders get those that are left, or else join prefill.
 
     An encoder on a GPU of its own would mostly idle, and one beside decode would make tokens wait.
@@ -41,12 +41,12 @@ def seats(gpus: range, counts: dict[Role, int], ranks: int, share: float) -> dic
     homes = [gpu for gpu in gpus if gpu not in tenants] or sorted({gpu for group in prefill for gpu in group})
     encoders = [homes[index % len(homes)] for index in range(counts[Role.ENCODE])]
 
-    def seat(group: range) -> Seat:
+    def gpu_share(group: range) -> GpuShare:
         taken = max(min(_MAX_ENCODERS_SHARE, _ENCODER_SHARE * encoders.count(gpu)) for gpu in group)
-        return Seat(group[0], round(share * (1 - taken) / tenants[group[0]], 3))
+        return GpuShare(group[0], round(share * (1 - taken) / tenants[group[0]], 3))
 
     return {
-        Role.ENCODE: [Seat(gpu, _ENCODER_SHARE) for gpu in encoders],
-        Role.PREFILL: list(map(seat, prefill)),
-        Role.DECODE: list(map(seat, decode)),
+        Role.ENCODE: [GpuShare(gpu, _ENCODER_SHARE) for gpu in encoders],
+        Role.PREFILL: list(map(gpu_share, prefill)),
+        Role.DECODE: list(map(gpu_share, decode)),
     }

@@ -14,7 +14,7 @@ from decode_node.settings import DecodeSettings
 from encode_node.settings import EncodeSettings
 from prefill_node.settings import PrefillSettings
 from router.settings import RouterSettings
-from triptych.gpus import seats, usable_gpus
+from triptych.gpus import assign_gpus, usable_gpus
 from triptych.options import flag
 from triptych.settings import UpSettings
 
@@ -49,8 +49,8 @@ def plan_cluster(settings: UpSettings, checkpoint: Checkpoint | None) -> list[Ch
     shared = dict(settings) | dict.fromkeys(("api_key", "admin_key", "cluster_secret", "kv_port", "allow_insecure"))
     shared |= {"revision": checkpoint.id.revision} if checkpoint else {"model": ""}
     gpus = usable_gpus(settings.device, settings.tensor_parallel_size)
-    seated = seats(gpus, counts, settings.tensor_parallel_size, settings.gpu_memory_share) if gpus else None
-    if settings.kv_cache_size is None and not seated:
+    assigned = assign_gpus(gpus, counts, settings.tensor_parallel_size, settings.gpu_memory_share) if gpus else None
+    if settings.kv_cache_size is None and not assigned:
         kv_nodes = (settings.prefill + settings.decode) * settings.tensor_parallel_size
         shared["kv_cache_size"] = int(usable_memory_bytes() * _KV_MEMORY_SHARE / kv_nodes)
     ports = [reserve_port(_LOOPBACK) for _ in range(sum(counts.values()))]
@@ -61,8 +61,8 @@ def plan_cluster(settings: UpSettings, checkpoint: Checkpoint | None) -> list[Ch
             threads = settings.threads or max(1, usable_cores() // counts[role])
             own = {"host": _LOOPBACK, "port": ports.pop(), "threads": threads, "nice": min(19, settings.nice + nice)}
             own["metrics_port"] = None  # the router passes the nodes' metrics on
-            if seated:
-                own |= {"device": f"cuda:{seated[role][index].gpu}", "gpu_memory_share": seated[role][index].share}
+            if assigned:
+                own |= {"device": f"cuda:{assigned[role][index].gpu}", "gpu_memory_share": assigned[role][index].share}
             children.append(Child(f"{role}-{index + 1}", [role, *_flags(kind, shared | own)]))
     return children
 

@@ -16,7 +16,7 @@ from pydantic import (
 )
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
-from common.rpc.peer_policy import Trust
+from common.rpc.peer_policy import PeerPolicy
 from common.rpc.rooms import Transport
 from common.telemetry.logs import LogFormat, LogLevel
 
@@ -98,8 +98,8 @@ class NodeSettings(Settings):
     peer_networks: Networks = Field("", description="The only networks in which this node dials others.")
 
     @property
-    def trust(self) -> Trust:
-        return Trust(self.cluster_secret, tuple(listed(self.peer_networks)))
+    def peer_policy(self) -> PeerPolicy:
+        return PeerPolicy(self.cluster_secret, tuple(listed(self.peer_networks)))
 
 
 class EmbeddingSettings(NodeSettings):

@@ -117,18 +117,18 @@ def _uses_triton(choice: KernelChoice, device: torch.device, fallbacks: list[str
     if choice is not KernelChoice.TRITON and (choice is not KernelChoice.AUTO or device.type != "cuda"):
         return False
     if not find_spec("triton"):
-        obstacle = "Triton is not installed"
+        problem = "Triton is not installed"
     elif device.type != "cuda":
-        obstacle = "" if os.environ.get("TRITON_INTERPRET") == "1" else "it needs a GPU"
+        problem = "" if os.environ.get("TRITON_INTERPRET") == "1" else "it needs a GPU"
     else:
         has_compiler = "CC" in os.environ or shutil.which("gcc") or shutil.which("clang")
         has_headers = Path(sysconfig.get_path("include"), "Python.h").exists()
-        obstacle = "" if has_compiler and has_headers else "Triton needs a C compiler and Python's headers"
-    if obstacle and choice is KernelChoice.TRITON:
-        raise StartupError(f"--kernels triton is set, but {obstacle}")
-    if obstacle:
-        fallbacks.append(f"torch kernels without CUDA graphs: {obstacle}")
-    return not obstacle
+        problem = "" if has_compiler and has_headers else "Triton needs a C compiler and Python's headers"
+    if problem and choice is KernelChoice.TRITON:
+        raise StartupError(f"--kernels triton is set, but {problem}")
+    if problem:
+        fallbacks.append(f"torch kernels without CUDA graphs: {problem}")
+    return not problem
 
 
 def _native_kernels(device: torch.device, dtype: torch.dtype, checkpoint: Checkpoint) -> Kernels:

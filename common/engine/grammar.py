@@ -18,7 +18,7 @@ class Constraint:
         """A byte for each token, 0 unless it may come next. After an error, only a stop token may."""
         return bytes(self._after(output).compute_logit_bias())
 
-    def objection(self, output: list[int]) -> str | None:
+    def rejection_reason(self, output: list[int]) -> str | None:
         """Why this is not a whole output of the grammar."""
         matcher = self._after(output)
         return None if matcher.is_accepting() else matcher.get_error() or "it ended too soon"
@@ -46,7 +46,7 @@ class Grammars:
         """It is compiled at its first use, on that thread."""
         return None if grammar is None else Constraint(self, grammar, stop_tokens)
 
-    def objection(self, grammar: str, stop_tokens: frozenset[int]) -> str | None:
+    def rejection_reason(self, grammar: str, stop_tokens: frozenset[int]) -> str | None:
         """Why no output could be held to this grammar."""
         if not (self._folder / "tokenizer.json").exists() or not stop_tokens:
             return "the model needs a tokenizer.json and a stop token"

@@ -55,10 +55,10 @@ class Sampler:
         return int.from_bytes(blake3(f"{self.params.seed}:{len(tokens) - self.prompt_tokens}".encode()).digest(8))
 
 
-Due = Sequence[tuple[Sampler, list[int]]]
+RowsToSample = Sequence[tuple[Sampler, list[int]]]
 
 
-def score(logits: torch.Tensor, due: Due) -> None:
+def score(logits: torch.Tensor, due: RowsToSample) -> None:
     """Turn contiguous float32 logits, in place, into scores whose largest in each row marks its next token."""
     _penalize_repeats(logits, due)
     places, shifts = _sparse({row: sampler.shifts(tokens) for row, (sampler, tokens) in enumerate(due)}, logits)
@@ -80,7 +80,7 @@ def score(logits: torch.Tensor, due: Due) -> None:
         logits[rows] = _draw(logits[rows], [due[row] for row in drawn])
 
 
-class Odds:
+class LogprobReader:
     """The log probabilities of those rows whose requests asked for them. Take them before `score`."""
 
     def __init__(self, logits: torch.Tensor, samplers: list[Sampler]) -> None:
@@ -100,7 +100,7 @@ class Odds:
         }
 
 
-def _penalize_repeats(logits: torch.Tensor, due: Due) -> None:
+def _penalize_repeats(logits: torch.Tensor, due: RowsToSample) -> None:
     penalties = enumerate((sampler.params.repetition_penalty, tokens) for sampler, tokens in due)
     if rows := {row: _entries(dict.fromkeys(tokens, factor)) for row, (factor, tokens) in penalties if factor != 1}:
         places, factors = _sparse(rows, logits)
@@ -108,7 +108,7 @@ def _penalize_repeats(logits: torch.Tensor, due: Due) -> None:
         logits.view(-1)[places] = torch.where(old > 0, old / factors, old * factors)
 
 
-def _draw(logits: torch.Tensor, due: Due) -> torch.Tensor:
+def _draw(logits: torch.Tensor, due: RowsToSample) -> torch.Tensor:
     params, vocabulary = [sampler.params for sampler, _ in due], logits.shape[1]
     logits /= _on(logits, [p.temperature for p in params])[:, None]
     if cut := [row for row, p in enumerate(params) if p.top_p < 1 or 0 < p.top_k < vocabulary]:

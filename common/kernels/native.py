@@ -43,7 +43,7 @@ class Kernels:
         self.library.run_attention.argtypes = (p, p, p, i, i, i, c_float, p, i)
         self.library.run_store.argtypes = (p, i, p, p, i)
         self.library.run_paged_attention.argtypes = (p, i, p, i, i, p, i)
-        self.library.run_decoder.argtypes = (p, p, p, p, i, p, p, i, p, i)
+        self.library.run_transformer.argtypes = (p, p, p, p, i, p, p, i, p, i)
         self._slab = torch.empty(0, dtype=dtype)
         self._kept: list[torch.Tensor] = []
 

@@ -1,4 +1,4 @@
-/* A whole step of the decoder. */
+/* A whole step of the transformer. */
 #pragma once
 #include "linear.h"
 #include "paged.h"
@@ -13,7 +13,7 @@ typedef struct {
     Linear head;
     Norm norm;
     int32_t hidden, heads;
-} Decoder;
+} Transformer;
 
 static void rotate(float *x, int dim, Norm norm, const float *cos) {
     int half = dim / 2;
@@ -29,7 +29,7 @@ static void rotate(float *x, int dim, Norm norm, const float *cos) {
     }
 }
 
-static void rotate_and_store(Worker *worker, const Decoder *model, const Batch *batch, int index,
+static void rotate_and_store(Worker *worker, const Transformer *model, const Batch *batch, int index,
                              const float *rotations, float *qkv) {
     const Layer *layer = model->layers + index;
     int dim = batch->head_dim, share = model->heads / batch->kv_heads;
@@ -55,7 +55,7 @@ static void keep_picked(const Batch *picked, float *rows, long width) {
 /* Run all layers over x[rows][hidden], which is overwritten, and compute the logits of the rows in `picked`: runs of
  * one token each, in ascending order. `rotations` is [rows][cos, sin][head_dim / 2], and
  * deepstack[levels][rows][hidden] is added to the first layers' outputs. */
-void run_decoder(const Decoder *model, const Batch *batch, const Batch *picked, float *x, int rows,
+void run_transformer(const Transformer *model, const Batch *batch, const Batch *picked, float *x, int rows,
                  const float *rotations, const float *deepstack, int levels, float *logits, int threads) {
     const Layer *first = model->layers;
     long hidden = model->hidden, qkv_width = first->qkv.outputs, attended_width = first->out.inputs;

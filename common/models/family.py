@@ -26,8 +26,8 @@ class TooManyRowsError(ValueError):
 
 
 @dataclass(frozen=True)
-class Order:
-    """How an item is to be cut. It is part of the item's cache key."""
+class ProcessingSpec:
+    """How an item is to be processed. It is part of the item's cache key."""
 
     options: Any
     low_detail: bool
@@ -52,19 +52,19 @@ class Grid:
 
 
 @dataclass(frozen=True)
-class CutPiece:
+class ProcessedPiece:
     features: Tensor
     rows: int
     grid: Grid | None = None
 
 
 @dataclass(frozen=True)
-class Cut:
+class ProcessedItem:
     """A media item, cut into the smallest pieces that the tower encodes alone."""
 
     text: str
     """What replaces the item's marker in the prompt. It holds a placeholder once for each piece."""
-    pieces: list[CutPiece]
+    pieces: list[ProcessedPiece]
 
 
 @dataclass(frozen=True)
@@ -104,13 +104,13 @@ class Processor:
     def __init__(self, checkpoint: Checkpoint) -> None:
         self.reference = checkpoint.processor
 
-    def cut_image(self, picture: torch.Tensor, order: Order) -> Cut:
+    def process_image(self, picture: torch.Tensor, spec: ProcessingSpec) -> ProcessedItem:
         raise NotImplementedError
 
-    def cut_video(self, clip: Clip, order: Order) -> Cut:
+    def process_video(self, clip: Clip, spec: ProcessingSpec) -> ProcessedItem:
         raise NotImplementedError
 
-    def cut_audio(self, windows: Iterator[torch.Tensor], order: Order) -> Cut:
+    def process_audio(self, windows: Iterator[torch.Tensor], spec: ProcessingSpec) -> ProcessedItem:
         """The windows are float32 mono at `sample_rate`, cut at pauses, and at most `window_samples` long."""
         raise NotImplementedError
 

@@ -11,7 +11,17 @@ from transformers.models.smolvlm.processing_smolvlm import DEFAULT_CHAT_TEMPLATE
 from common.config.checkpoint import Checkpoint
 from common.device.compute import Compute
 from common.device.copies import upload
-from common.models.family import Clip, Cut, CutPiece, Family, FrameCount, FrameRate, Options, Order, Processor
+from common.models.family import (
+    Clip,
+    Family,
+    FrameCount,
+    FrameRate,
+    Options,
+    ProcessedItem,
+    ProcessedPiece,
+    ProcessingSpec,
+    Processor,
+)
 from common.models.features import as_features, normalized, read_squares
 from common.models.towers import load_parts
 from common.models.weights import Weights
@@ -44,15 +54,15 @@ class Idefics3Processor(Processor):
             self.markers[Modality.VIDEO] = self.reference.video_token
             self.video_template = DEFAULT_CHAT_TEMPLATE
 
-    def cut_image(self, picture: torch.Tensor, order: Order) -> Cut:
-        images, options = self.reference.image_processor, order.options
+    def process_image(self, picture: torch.Tensor, spec: ProcessingSpec) -> ProcessedItem:
+        images, options = self.reference.image_processor, spec.options
         splits = images.do_image_splitting if options.do_image_splitting is None else options.do_image_splitting
         if images.do_resize:  # the processor would first copy the whole picture twice
             size = SizeDict(**(msgspec.to_builtins(options.size) or dict(images.size)))
             picture = images.resize(picture[None], size, images.resample)[0]
         out = images(
             [[picture]],
-            do_image_splitting=splits and not order.low_detail,
+            do_image_splitting=splits and not spec.low_detail,
             return_row_col_info=True,
             input_data_format="channels_first",
             **dict.fromkeys(("do_resize", "do_rescale", "do_normalize", "do_pad"), False),
@@ -60,18 +70,20 @@ class Idefics3Processor(Processor):
         rows, columns = range(1, out["rows"][0][0] + 1), range(1, out["cols"][0][0] + 1)
         grid = "".join("".join(f"{_BORDER}<row_{r}_col_{c}>{_IMAGE}" for c in columns) + "\n" for r in rows)
         overview = f"{_BORDER}{_OVERVIEW}{_IMAGE}{_BORDER}"
-        tiles = [CutPiece(as_features(tile), self._rows) for tile in out["pixel_values"][0]]
-        return Cut(f"{grid}\n{overview}" if grid else overview, tiles)
+        tiles = [ProcessedPiece(as_features(tile), self._rows) for tile in out["pixel_values"][0]]
+        return ProcessedItem(f"{grid}\n{overview}" if grid else overview, tiles)
 
-    def cut_video(self, clip: Clip, order: Order) -> Cut:
-        videos, options = self.reference.video_processor, order.options
+    def process_video(self, clip: Clip, spec: ProcessingSpec) -> ProcessedItem:
+        videos, options = self.reference.video_processor, spec.options
         indices = videos.sample_frames(clip.metadata(), num_frames=options.num_frames, fps=options.fps).tolist()
-        order.require(len(indices) * self._rows)
+        spec.require(len(indices) * self._rows)
         size = SizeDict(**dict(videos.size))
         frames = [as_features(videos.resize(frame[None], size, videos.resample)[0]) for frame in clip.frames(indices)]
         inputs = {"video_metadata": [clip.metadata(indices)], "pixel_values": torch.empty(0, len(indices))}
         text = self.reference.replace_video_token(inputs, 0)
-        return Cut(re.sub(f"({_IMAGE})+", _IMAGE, text), [CutPiece(frame, self._rows) for frame in frames])
+        return ProcessedItem(
+            re.sub(f"({_IMAGE})+", _IMAGE, text), [ProcessedPiece(frame, self._rows) for frame in frames]
+        )
 
 
 class Idefics3Tower:

@@ -6,7 +6,7 @@ from common.config.checkpoint import Checkpoint
 from common.device.compute import Compute
 from common.device.copies import upload
 from common.errors import StartupError
-from common.models.family import Cut, CutPiece, Family, Order, Processor
+from common.models.family import Family, ProcessedItem, ProcessedPiece, ProcessingSpec, Processor
 from common.models.features import as_features, normalized, read_squares
 from common.models.towers import load_parts
 from common.models.weights import Weights
@@ -31,12 +31,12 @@ class LlavaProcessor(Processor):
         self.markers = {Modality.IMAGE: self.reference.image_token}
         self.placeholders = [self.reference.image_token]
 
-    def cut_image(self, picture: torch.Tensor, order: Order) -> Cut:
+    def process_image(self, picture: torch.Tensor, spec: ProcessingSpec) -> ProcessedItem:
         if max(picture.shape[1:]) > _MAX_ASPECT_RATIO * min(picture.shape[1:]):
             raise ValueError(f"the model takes no image with an aspect ratio above {_MAX_ASPECT_RATIO}")
         raw = {"do_rescale": False, "do_normalize": False, "input_data_format": "channels_first"}
         (square,) = self.reference.image_processor([picture], **raw)["pixel_values"]
-        return Cut(self.reference.image_token, [CutPiece(as_features(square), self._rows)])
+        return ProcessedItem(self.reference.image_token, [ProcessedPiece(as_features(square), self._rows)])
 
 
 class LlavaTower:

@@ -3,13 +3,13 @@
 import torch
 from transformers.models.qwen2_vl.image_processing_qwen2_vl import smart_resize
 
-from common.models.family import Clip, Family, Order
+from common.models.family import Clip, Family, ProcessingSpec
 from common.models.qwen_vision import QwenProcessor, QwenTower
 
 
 class Qwen25VlProcessor(QwenProcessor):
-    def frame_size(self, clip: Clip, frames: int, order: Order, most_pixels: int) -> tuple[int, int]:
-        pixels = self.pixel_range(self.reference.video_processor, order, most_pixels)
+    def frame_size(self, clip: Clip, frames: int, spec: ProcessingSpec, most_pixels: int) -> tuple[int, int]:
+        pixels = self.pixel_range(self.reference.video_processor, spec, most_pixels)
         height, width = smart_resize(clip.height, clip.width, self.cell, *pixels)
         return height, width
 

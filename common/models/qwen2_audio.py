@@ -8,7 +8,7 @@ from torch.nn.functional import gelu
 from common.config.checkpoint import Checkpoint
 from common.device.compute import Compute
 from common.device.copies import upload
-from common.models.family import Cut, CutPiece, Family, Order, Processor
+from common.models.family import Family, ProcessedItem, ProcessedPiece, ProcessingSpec, Processor
 from common.models.features import as_features, spectrograms
 from common.models.towers import load_parts
 from common.models.weights import Weights
@@ -28,15 +28,15 @@ class Qwen2AudioProcessor(Processor):
         self.sample_rate = self.reference.feature_extractor.sampling_rate
         self.window_samples = self.reference.feature_extractor.n_samples
 
-    def cut_audio(self, windows: Iterator[torch.Tensor], order: Order) -> Cut:
+    def process_audio(self, windows: Iterator[torch.Tensor], spec: ProcessingSpec) -> ProcessedItem:
         pieces = []
         for window in windows:
             rows = _steps(len(window), self.reference.feature_extractor.hop_length) // 2
             if not rows:
                 raise ValueError(f"its {len(window) / self.sample_rate:.3f} s are too short for the model")
-            pieces.append(CutPiece(as_features(window), rows))
-            order.require(sum(piece.rows for piece in pieces))
-        return Cut(self.reference.audio_token * len(pieces), pieces)
+            pieces.append(ProcessedPiece(as_features(window), rows))
+            spec.require(sum(piece.rows for piece in pieces))
+        return ProcessedItem(self.reference.audio_token * len(pieces), pieces)
 
 
 class Qwen2AudioTower:

@@ -3,7 +3,7 @@
 from transformers.models.qwen3_vl.video_processing_qwen3_vl import smart_resize
 
 from common.config.checkpoint import Checkpoint
-from common.models.family import Clip, Family, Order
+from common.models.family import Clip, Family, ProcessingSpec
 from common.models.qwen_vision import QwenProcessor, QwenTower
 from common.wire import Modality
 
@@ -15,10 +15,10 @@ class Qwen3VlProcessor(QwenProcessor):
         self._wrapped = reference.vision_start_token + reference.video_token + reference.vision_end_token
         self.markers = {**self.markers, Modality.VIDEO: self._wrapped}
 
-    def frame_size(self, clip: Clip, frames: int, order: Order, most_pixels: int) -> tuple[int, int]:
+    def frame_size(self, clip: Clip, frames: int, spec: ProcessingSpec, most_pixels: int) -> tuple[int, int]:
         group = self.vision.temporal_patch_size
         # This processor's range counts the pixels of all frames together.
-        pixels = self.pixel_range(self.reference.video_processor, order, most_pixels * (frames + -frames % group))
+        pixels = self.pixel_range(self.reference.video_processor, spec, most_pixels * (frames + -frames % group))
         height, width = smart_resize(frames, clip.height, clip.width, group, self.cell, *pixels)
         return height, width
 

@@ -14,7 +14,17 @@ from common.config.checkpoint import Checkpoint
 from common.device.compute import Compute
 from common.device.copies import upload
 from common.kernels.modules import accelerate
-from common.models.family import Clip, Cut, CutPiece, FrameCount, FrameRate, Grid, Options, Order, Processor
+from common.models.family import (
+    Clip,
+    FrameCount,
+    FrameRate,
+    Grid,
+    Options,
+    ProcessedItem,
+    ProcessedPiece,
+    ProcessingSpec,
+    Processor,
+)
 from common.models.features import as_features, normalized
 from common.models.towers import load_parts
 from common.models.weights import Weights
@@ -55,44 +65,46 @@ class QwenProcessor(Processor, ABC):
         self.markers = dict(zip((Modality.IMAGE, Modality.VIDEO), self.placeholders, strict=True))
 
     @abstractmethod
-    def frame_size(self, clip: Clip, frames: int, order: Order, most_pixels: int) -> tuple[int, int]:
+    def frame_size(self, clip: Clip, frames: int, spec: ProcessingSpec, most_pixels: int) -> tuple[int, int]:
         """Height and width for that many frames, each with at most about `most_pixels`."""
 
     @abstractmethod
     def video_layout(self, clip: Clip, indices: list[int], pieces: int) -> tuple[str, list[int]]:
         """The video's text, and each piece's place on M-RoPE's time axis."""
 
-    def pixel_range(self, processor: Any, order: Order, most: int | None = None) -> tuple[int, int]:
-        options = order.options
+    def pixel_range(self, processor: Any, spec: ProcessingSpec, most: int | None = None) -> tuple[int, int]:
+        options = spec.options
         low = options.min_pixels or options.size.shortest_edge or processor.size["shortest_edge"]
         high = options.max_pixels or options.size.longest_edge or processor.size["longest_edge"]
         high = min(high, most or high)
         return min(low, high), high
 
-    def cut_image(self, picture: torch.Tensor, order: Order) -> Cut:
+    def process_image(self, picture: torch.Tensor, spec: ProcessingSpec) -> ProcessedItem:
         images = self.reference.image_processor
-        pixels = self.pixel_range(images, order, _LOW_DETAIL_ROWS * self.cell**2 if order.low_detail else None)
+        pixels = self.pixel_range(images, spec, _LOW_DETAIL_ROWS * self.cell**2 if spec.low_detail else None)
         height, width = smart_resize(picture.shape[1], picture.shape[2], self.cell, *pixels)
         grid = Grid(0, height // self.cell, width // self.cell)
-        order.require(grid.height * grid.width)
+        spec.require(grid.height * grid.width)
         features = as_features(_resized(picture, (height, width), images))
-        return Cut(self.reference.image_token, [CutPiece(features, grid.height * grid.width, grid)])
+        return ProcessedItem(self.reference.image_token, [ProcessedPiece(features, grid.height * grid.width, grid)])
 
-    def cut_video(self, clip: Clip, order: Order) -> Cut:
+    def process_video(self, clip: Clip, spec: ProcessingSpec) -> ProcessedItem:
         videos, group = self.reference.video_processor, self.vision.temporal_patch_size
-        indices = self._sample(clip, order.options)
+        indices = self._sample(clip, spec.options)
         count = -(-len(indices) // group)
-        most_rows = max(1, min(order.video_rows // count, _LOW_DETAIL_ROWS if order.low_detail else order.max_rows))
-        height, width = self.frame_size(clip, len(indices), order, most_rows * self.cell**2)
+        most_rows = max(1, min(spec.video_rows // count, _LOW_DETAIL_ROWS if spec.low_detail else spec.max_rows))
+        height, width = self.frame_size(clip, len(indices), spec, most_rows * self.cell**2)
         rows = height * width // self.cell**2
-        order.require(count * rows)
+        spec.require(count * rows)
         frames = (_resized(frame, (height, width), videos) for frame in clip.frames(_padded(indices, group)))
         text, times = self.video_layout(clip, indices, count)
         pieces = [
-            CutPiece(as_features(torch.stack(together)), rows, Grid(time, height // self.cell, width // self.cell))
+            ProcessedPiece(
+                as_features(torch.stack(together)), rows, Grid(time, height // self.cell, width // self.cell)
+            )
             for time, *together in zip(times, *[frames] * group, strict=True)
         ]
-        return Cut(text, pieces)
+        return ProcessedItem(text, pieces)
 
     def _sample(self, clip: Clip, options: _Options) -> list[int]:
         videos, group = self.reference.video_processor, self.vision.temporal_patch_size

@@ -1,4 +1,4 @@
-"""A node without a model of its own: a port, a status, and the guests that the roster asks for."""
+"""A node without a model of its own: a port, a status, and the child processes that the desired state asks for."""
 
 import asyncio
 import logging
@@ -14,11 +14,11 @@ from common.node.metrics import NodeMetrics
 from common.node.publisher import Publisher
 from common.rpc import protocol
 from common.rpc.address import Address, is_loopback, own_host
-from common.rpc.desired_models import State
+from common.rpc.desired_models import ModelState
 from common.rpc.inspection import inspect
 from common.rpc.listener import Listener
 from common.rpc.protocol import Message, Role
-from common.supervisor.models import Host
+from common.supervisor.models import ModelSupervisor
 from common.telemetry.families import exposition
 from common.telemetry.port import serve_metrics
 from common.transfer.arena import memory_domain
@@ -41,9 +41,11 @@ class BaseNode:
                 f"anyone who reaches {settings.host} could use this node and read its prompts. Give all routers and "
                 "nodes the same TRIPTYCH_CLUSTER_SECRET, or pass --allow-insecure"
             )
-        self._listener = Listener(Address(settings.host, settings.port), self._receive, self._peer_lost, settings.trust)
+        self._listener = Listener(
+            Address(settings.host, settings.port), self._receive, self._peer_lost, settings.peer_policy
+        )
         self._publisher = Publisher(self._status, self._listener.send)
-        self._host = Host(role, settings, self._publisher.publish_soon)
+        self._supervisor = ModelSupervisor(role, settings, self._publisher.publish_soon)
 
     async def run(self) -> None:
         """Serve until SIGTERM, and then drain."""
@@ -57,7 +59,11 @@ class BaseNode:
         tasks = []
         if port := self._settings.metrics_port:
             listener = Address(self._settings.host, port).listen()
-            tasks.append(asyncio.create_task(serve_metrics(listener, self._exposition, self._obstacle, self.ailment)))
+            tasks.append(
+                asyncio.create_task(
+                    serve_metrics(listener, self._exposition, self._readiness_error, self.liveness_error)
+                )
+            )
         tasks += [asyncio.create_task(each) for each in (self.serve(), leave())]
         done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
         done.pop().result()
@@ -66,7 +72,7 @@ class BaseNode:
         """Routers place no more work here. What is left when this returns, they resume elsewhere."""
         log.info("draining")
         self._is_draining = True
-        self._host.dismiss_guests()
+        self._supervisor.drain_children()
         self._publisher.publish()
         await asyncio.sleep(_DRAIN_POLL_S)  # or routers could take the end for a crash
         with suppress(TimeoutError):
@@ -75,21 +81,21 @@ class BaseNode:
                 while idle_checks < _IDLE_CHECKS:  # work may still be on its way here, and tokens on their way out
                     await asyncio.sleep(_DRAIN_POLL_S)
                     idle_checks = idle_checks + 1 if self._is_idle() else 0
-        self._host.guests.send_signal(signal.SIGKILL)  # a frozen one would not notice that we have gone
+        self._supervisor.children.send_signal(signal.SIGKILL)  # a frozen one would not notice that we have gone
 
-    def ailment(self) -> str | None:
+    def liveness_error(self) -> str | None:
         age_s = self.metrics.step_age_s
         return f"a step has run for {age_s:.0f} s" if age_s > _HUNG_AFTER_S else None
 
     async def serve(self) -> None:
-        self._host.begin(None)
+        self._supervisor.begin(None)
         log.info("listening on %s, with no model of its own", Address(self._settings.host, self._settings.port))
         await asyncio.Future()
 
     def _receive(self, peer: bytes, message: Message, frames: list[memoryview]) -> None:
         self._publisher.receive(peer, message)
         if isinstance(message, protocol.Models):
-            self._host.receive(peer, message)
+            self._supervisor.receive(peer, message)
         elif isinstance(message, protocol.Inspect):
             self._listener.send(peer, self._inspection())
 
@@ -99,35 +105,37 @@ class BaseNode:
             labels |= {"model": hosted.id.name, "revision": hosted.id.public_revision}
         return protocol.Inspection(status.state, labels, self.metrics.families(status))
 
-    async def _serving_guests(self) -> dict[ModelId, protocol.Inspection]:
+    async def _serving_children(self) -> dict[ModelId, protocol.Inspection]:
         host = own_host(self._settings.host)
-        running = {model: Address(host, guest.port) for model, guest in self._host.guests.by_model.items() if guest.pid}
-        found = zip(running, await inspect(running.values(), self._settings.trust), strict=True)
+        running = {
+            model: Address(host, child.port) for model, child in self._supervisor.children.by_model.items() if child.pid
+        }
+        found = zip(running, await inspect(running.values(), self._settings.peer_policy), strict=True)
         return {model: inspection for model, inspection in found if inspection and "model" in inspection.labels}
 
     async def _exposition(self) -> bytes:
-        guests = await self._serving_guests()
-        return exposition((each.labels, each.families) for each in (self._inspection(), *guests.values()))
+        children = await self._serving_children()
+        return exposition((each.labels, each.families) for each in (self._inspection(), *children.values()))
 
-    async def _obstacle(self) -> str | None:
+    async def _readiness_error(self) -> str | None:
         """A node is ready once it can take another's place: with every model that the fleet serves."""
-        guests, status = await self._serving_guests(), self._status()
+        children, status = await self._serving_children(), self._status()
         if status.state not in ("ready", "empty"):
             return status.state
-        if not status.models and not self._host.has_heard:
+        if not status.models and not self._supervisor.has_heard:
             return "no router has said which models to load"
-        loaded = {*guests, *(hosted.id for hosted in status.models)}
-        wanted = self._host.wanted.items()
-        missing = [str(model) for model, entry in wanted if entry.state is State.SERVING and model not in loaded]
+        loaded = {*children, *(hosted.id for hosted in status.models)}
+        wanted = self._supervisor.wanted.items()
+        missing = [str(model) for model, entry in wanted if entry.state is ModelState.SERVING and model not in loaded]
         return f"lacks {', '.join(missing)}" if missing else None
 
     def _peer_lost(self, peer: bytes) -> None:
         self._publisher.peer_lost(peer)
-        self._host.peer_lost(peer)
+        self._supervisor.peer_lost(peer)
 
     def _is_idle(self) -> bool:
         load = self._status().load
-        return not (load.running or load.waiting or load.rooms or self._host.guests.by_model)
+        return not (load.running or load.waiting or load.rooms or self._supervisor.children.by_model)
 
     def _status(self) -> protocol.Status:
         return protocol.Status(
@@ -138,8 +146,8 @@ class BaseNode:
             engine=None if self._role is Role.ENCODE else self._settings.engine,
             transport=self._settings.transport,
             memory_domain=memory_domain(),
-            roster=self._host.roster.shared,
-            guests=self._host.guests.statuses(),
+            desired=self._supervisor.desired.shared,
+            children=self._supervisor.children.statuses(),
             has_metrics_port=bool(self._settings.metrics_port),
         )
 

@@ -9,7 +9,7 @@ from prometheus_client.metrics_core import Metric
 
 from common.rpc.protocol import Role, Status
 from common.rpc.rooms import WITHOUT_RDMA
-from common.telemetry.families import SECONDS, Family, snapshot
+from common.telemetry.families import SECONDS, MetricFamily, snapshot
 
 _PREEMPTIONS = {"preemptions": ("preemptions", "Requests that gave their memory to others, to be resumed.")}
 _TOKENS = {
@@ -53,7 +53,7 @@ class NodeMetrics:
     def step_age_s(self) -> float:
         return 0 if self.step_began_s is None else time.monotonic() - self.step_began_s
 
-    def families(self, status: Status) -> list[Family]:
+    def families(self, status: Status) -> list[MetricFamily]:
         age = GaugeMetricFamily("triptych_step_age_seconds", "How long the present step has run.", self.step_age_s)
         timed = self.queue, self.work, self.step, self.transfer, self.transfer_bytes
         collected = [metric for each in (*timed, ProcessCollector(registry=None)) for metric in each.collect()]
@@ -71,7 +71,7 @@ def _of_status(status: Status) -> Iterator[Metric]:
     fallbacks.add_metric(["other"], len(status.fallbacks) - without_rdma)
     yield fallbacks
     if status.role in _BACKLOGS:
-        yield GaugeMetricFamily(*_BACKLOGS[status.role], sum(status.outlook.backlog))
+        yield GaugeMetricFamily(*_BACKLOGS[status.role], sum(status.stats.backlog))
     if load.kv_blocks_total:
         share = load.kv_blocks_used / load.kv_blocks_total
         yield GaugeMetricFamily("triptych_kv_usage_ratio", "The share of the KV pool that requests hold.", share)

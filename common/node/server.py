@@ -27,17 +27,17 @@ from common.errors import TooLargeError, without_values
 from common.identity import ModelId
 from common.models.weights import Weights
 from common.node.base import BaseNode
-from common.node.throttle import Courtesy
-from common.node.timing import Journal
+from common.node.throttle import Throttle
+from common.node.timing import RequestTimer
 from common.rpc import protocol
 from common.rpc.address import Address
-from common.rpc.protocol import AttemptMessage, Emitted, FailureKind, HostedModel, Load, Message, Outlook, Role
+from common.rpc.protocol import AttemptMessage, Emitted, FailureKind, HostedModel, Load, Message, Role, SchedulerStats
 from common.rpc.rooms import Fail, RoomMessage, Ticket
 from common.scheduling.blocks import BlockPool
-from common.scheduling.step_profile import PaceMeter
+from common.scheduling.step_profile import StepProfiler
 from common.scheduling.tenant import Priority
-from common.supervisor.fit import check_fit, giving_way
-from common.supervisor.lifecycle import GUEST_VARIABLE
+from common.supervisor.fit import aborting_on_low_memory, check_fit
+from common.supervisor.lifecycle import CHILD_MODEL_VARIABLE
 from common.transfer.inbox import Destination, Inbox
 from common.transfer.outbox import Delivery, Outbox
 from common.transfer.pages import Pages
@@ -47,7 +47,7 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 OnClosed = Callable[[str | None], None]
 
-_RESTED_AFTER_S = 1
+_RESET_AFTER_IDLE_S = 1
 _HANDOFF_SMOOTHING, _LONGEST_HANDOFF_S = 0.2, 1  # a longer one has waited for a frozen peer
 _RECALIBRATED_AFTER_S = 1, 4, 16  # and up to twice that, so that the nodes of a host take turns
 _LONGEST_RECALIBRATION_S = 4  # a request would have to wait for it
@@ -69,12 +69,12 @@ class NodeServer(BaseNode, ABC):
     def __init__(self, settings: NodeSettings) -> None:
         super().__init__(self.role, settings)
         self.counters: Counter[str] = Counter()
-        self.meter = PaceMeter()
-        self.prompt_meter = PaceMeter()
+        self.profiler = StepProfiler()
+        self.prompt_profiler = StepProfiler()
         """Of a decode node's steps that have prompt tokens in them."""
         self._handoff_s = 0.0
-        self.courtesy = Courtesy()
-        self.journal = Journal(self.role, self.metrics, self.reply)
+        self.throttle = Throttle()
+        self.timer = RequestTimer(self.role, self.metrics, self.reply)
         self._outbox: Outbox | None = None
         self._model: HostedModel | None = None
         self._compute: Compute | None = None
@@ -104,18 +104,18 @@ class NodeServer(BaseNode, ABC):
 
     @abstractmethod
     def backlog(self) -> list[int]:
-        """See `Outlook`."""
+        """See `SchedulerStats`."""
 
-    def outlook(self) -> Outlook:
-        return Outlook(self.meter.pace, self.backlog(), self.max_batch, self.kv_tokens, self._handoff_s)
+    def stats(self) -> SchedulerStats:
+        return SchedulerStats(self.profiler.profile, self.backlog(), self.max_batch, self.kv_tokens, self._handoff_s)
 
     def calibrate(self) -> None:
-        """Time some steps for `meter`, on the compute thread. Requests may be admitted meanwhile."""
+        """Time some steps for `profiler`, on the compute thread. Requests may be admitted meanwhile."""
 
     async def serve(self) -> None:
-        guest = msgspec.json.decode(os.environ.get(GUEST_VARIABLE, "null"), type=ModelId | None)
-        async with giving_way() if guest else nullcontext():
-            await self._load(guest)
+        child = msgspec.json.decode(os.environ.get(CHILD_MODEL_VARIABLE, "null"), type=ModelId | None)
+        async with aborting_on_low_memory() if child else nullcontext():
+            await self._load(child)
         gc.freeze()  # or a full collection walks all of torch and transformers between two tokens
         log.info("ready on %s: %s", Address(self._settings.host, self._settings.port), self._compute)
         loop = asyncio.get_running_loop()
@@ -126,30 +126,30 @@ class NodeServer(BaseNode, ABC):
             if self._must_calibrate:
                 await self._calibrate_again()
             self._publisher.publish_soon()
-            was_hushed = self.courtesy.least_priority is not Priority.BACKGROUND
+            was_paused = self.throttle.least_priority is not Priority.BACKGROUND
             self.metrics.step_began_s = time.monotonic()
             has_worked, self.metrics.step_began_s = await self.step(), None
             if not has_worked:
-                await self._idle(was_hushed)
+                await self._idle(was_paused)
 
     def note_step(self, size: int, started_s: float, priority: Priority, has_prompts: bool = False) -> None:
         elapsed_s = time.monotonic() - started_s
-        (self.prompt_meter if has_prompts else self.meter).record(size, elapsed_s)
+        (self.prompt_profiler if has_prompts else self.profiler).record(size, elapsed_s)
         self.metrics.step.observe(elapsed_s)
-        self.courtesy.note_step(priority, elapsed_s)
+        self.throttle.note_step(priority, elapsed_s)
 
-    async def _load(self, guest: ModelId | None) -> None:
+    async def _load(self, child: ModelId | None) -> None:
         settings = self._settings
-        fetch = partial(fetch_as, guest) if guest else fetch_checkpoint
+        fetch = partial(fetch_as, child) if child else fetch_checkpoint
         checkpoint = await self.on_compute_thread(lambda: fetch(settings, weights=True))
-        if not guest:
-            self._host.begin(checkpoint.id)
+        if not child:
+            self._supervisor.begin(checkpoint.id)
         weights = await self.on_compute_thread(lambda: Weights(checkpoint, settings.load_format))
         self._compute = compute = await self.on_compute_thread(lambda: self.choose_compute(checkpoint))
-        if guest and compute.device.type == "cpu":  # a GPU refuses what it cannot hold
+        if child and compute.device.type == "cpu":  # a GPU refuses what it cannot hold
             check_fit(settings, checkpoint)
         self.transports = self.open_transports(compute)
-        self.inbox = Inbox(self.transports, settings.trust)
+        self.inbox = Inbox(self.transports, settings.peer_policy)
         self.salt = msgspec.msgpack.encode((checkpoint.id, compute.dtype_name, weights.digest))
         max_tokens = await self.start(checkpoint, weights, compute)
         await self._calibrate()
@@ -169,18 +169,18 @@ class NodeServer(BaseNode, ABC):
         started_s = time.monotonic()
         await self.on_compute_thread(self.calibrate)
         self._calibration_s = time.monotonic() - started_s
-        self._rest()
+        self._reset_profiles()
 
-    def _rest(self) -> None:
-        self.meter.rest()
-        self.prompt_meter.rest()
+    def _reset_profiles(self) -> None:
+        self.profiler.reset_to_best()
+        self.prompt_profiler.reset_to_best()
         self._publisher.publish_soon()
 
-    async def _idle(self, was_hushed: bool) -> None:
+    async def _idle(self, was_paused: bool) -> None:
         loop = asyncio.get_running_loop()
-        timers = [loop.call_later(_RESTED_AFTER_S, self._rest)]
-        if was_hushed:
-            timers.append(loop.call_later(self.courtesy.background_due_s - time.monotonic(), self._changed.set))
+        timers = [loop.call_later(_RESET_AFTER_IDLE_S, self._reset_profiles)]
+        if was_paused:
+            timers.append(loop.call_later(self.throttle.background_due_s - time.monotonic(), self._changed.set))
         await self._changed.wait()
         for timer in timers:
             timer.cancel()
@@ -207,7 +207,7 @@ class NodeServer(BaseNode, ABC):
         self.counters["handoffs"] += 1
         took_s = time.monotonic() - delivery.last_part_s
         self._handoff_s += _HANDOFF_SMOOTHING * (min(took_s, _LONGEST_HANDOFF_S) - self._handoff_s)
-        self.journal.delivered(attempt, delivery)
+        self.timer.delivered(attempt, delivery)
 
     def changed(self) -> None:
         """Say that there may be work to plan and a status to publish."""
@@ -233,7 +233,7 @@ class NodeServer(BaseNode, ABC):
 
     def fail(self, attempt: int, kind: FailureKind, reason: str, room: int | None = None) -> None:
         self.reply(protocol.Failed(attempt, kind, reason, room))
-        self.journal.fail(attempt, kind)
+        self.timer.fail(attempt, kind)
         self._end(attempt, reason)
 
     def pull(
@@ -249,8 +249,8 @@ class NodeServer(BaseNode, ABC):
         owner.hold(pages)
 
     def _receive(self, peer: bytes, message: Message, frames: list[memoryview]) -> None:
-        if isinstance(message, protocol.Hush | protocol.Lend):
-            self.courtesy.receive(peer, message)
+        if isinstance(message, protocol.PauseBackground | protocol.YieldCores):
+            self.throttle.receive(peer, message)
         elif isinstance(message, RoomMessage):
             if self._outbox:
                 self._outbox.receive(peer, message)
@@ -265,11 +265,11 @@ class NodeServer(BaseNode, ABC):
     def _receive_for_attempt(self, peer: bytes, message: AttemptMessage, frames: list[memoryview]) -> None:
         if isinstance(message, protocol.Work):
             self._owners.setdefault(message.attempt, peer)
-            self.journal.arrive(message)
+            self.timer.arrive(message)
         if self._owners.get(message.attempt) != peer:
             return  # the attempt has ended here
         if isinstance(message, protocol.Start):
-            self.journal.requeue(message.attempt)
+            self.timer.requeue(message.attempt)
         try:
             if isinstance(message, protocol.Cancel):
                 self._end(message.attempt, "the request ended")
@@ -289,7 +289,7 @@ class NodeServer(BaseNode, ABC):
 
     def _peer_lost(self, peer: bytes) -> None:
         super()._peer_lost(peer)
-        self.courtesy.peer_lost(peer)
+        self.throttle.peer_lost(peer)
         for attempt in [attempt for attempt, owner in self._owners.items() if owner == peer]:
             self._end(attempt, "its router was lost")
         if self._outbox:
@@ -297,7 +297,7 @@ class NodeServer(BaseNode, ABC):
         self.changed()
 
     def _end(self, attempt: int, reason: str) -> None:
-        self.journal.leave(attempt)
+        self.timer.leave(attempt)
         if self._owners.pop(attempt, None) and self._model:
             self.drop(attempt, reason)
             self.changed()
@@ -317,5 +317,5 @@ class NodeServer(BaseNode, ABC):
             transports=sorted(self.transports.used),
             load=msgspec.structs.replace(self.load(), rooms=rooms),
             counters=dict(self.counters),
-            outlook=self.outlook(),
+            stats=self.stats(),
         )

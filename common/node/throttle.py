@@ -2,27 +2,27 @@
 
 import time
 
-from common.rpc.protocol import Hush, Lend
-from common.scheduling.aging import PATIENCE
+from common.rpc.protocol import PauseBackground, YieldCores
+from common.scheduling.aging import STARVATION_LIMITS
 from common.scheduling.tenant import Priority
 
 
-class Courtesy:
+class Throttle:
     def __init__(self) -> None:
         self.background_due_s = 0.0
-        self._askers: dict[type, set[bytes]] = {Hush: set(), Lend: set()}
+        self._askers: dict[type, set[bytes]] = {PauseBackground: set(), YieldCores: set()}
 
     @property
     def least_priority(self) -> Priority:
-        """While the node is hushed, Background steps get a small share of its time."""
-        is_hushed = self._askers[Hush] and time.monotonic() < self.background_due_s
-        return Priority.NORMAL if is_hushed else Priority.BACKGROUND
+        """While the node is paused, Background steps get a small share of its time."""
+        is_paused = self._askers[PauseBackground] and time.monotonic() < self.background_due_s
+        return Priority.NORMAL if is_paused else Priority.BACKGROUND
 
     @property
-    def should_lend(self) -> bool:
-        return bool(self._askers[Lend])
+    def should_yield_cores(self) -> bool:
+        return bool(self._askers[YieldCores])
 
-    def receive(self, peer: bytes, message: Hush | Lend) -> None:
+    def receive(self, peer: bytes, message: PauseBackground | YieldCores) -> None:
         askers = self._askers[type(message)]
         (askers.add if message.is_on else askers.discard)(peer)
 
@@ -32,4 +32,4 @@ class Courtesy:
 
     def note_step(self, priority: Priority, elapsed_s: float) -> None:
         if priority is Priority.BACKGROUND:
-            self.background_due_s = time.monotonic() + PATIENCE[priority] * elapsed_s
+            self.background_due_s = time.monotonic() + STARVATION_LIMITS[priority] * elapsed_s

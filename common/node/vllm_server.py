@@ -24,8 +24,8 @@ from common.node.server import NodeServer
 from common.rpc.address import Address
 from common.rpc.protocol import HEARTBEAT_S, Role
 from common.rpc.rooms import Transport
-from common.scheduling.quota import Holdings
-from common.scheduling.step_profile import PaceMeter, tokens_beside_streams
+from common.scheduling.quota import Quota
+from common.scheduling.step_profile import StepProfiler, prefill_budget_tokens
 from common.transfer.nixl_agent import rdma_shortfall
 from common.transfer.transports import Transports
 
@@ -44,7 +44,7 @@ class VllmServer(NodeServer):
     def __init__(self, settings: KvSettings) -> None:
         super().__init__(settings)
         prepare_environment(settings)
-        self.holdings = Holdings()
+        self.quota = Quota()
         self.kv_settings = settings
         self._side_channel = Address(settings.host, settings.kv_port or 0).listen()
         self.blocks_used = 0
@@ -72,7 +72,7 @@ class VllmServer(NodeServer):
             with TemporaryDirectory(prefix="triptych-") as sockets:  # the ranks need the names only to connect
                 os.environ["VLLM_RPC_BASE_PATH"] = sockets
                 engine = VllmEngine(config, ranks, self._side_channel, _exit_with_rank)
-                engine.calibrate(checkpoint.id, PaceMeter(), PaceMeter())  # it compiles meanwhile
+                engine.calibrate(checkpoint.id, StepProfiler(), StepProfiler())  # it compiles meanwhile
             return engine
 
         self._model_id = checkpoint.id
@@ -91,7 +91,7 @@ class VllmServer(NodeServer):
         return self.engine.max_tokens
 
     def calibrate(self) -> None:
-        self.engine.calibrate(self._model_id, self.meter, self.prompt_meter)
+        self.engine.calibrate(self._model_id, self.profiler, self.prompt_profiler)
 
     def command(self, call: Callable[[], None], then: Callable[[], None] | None = None) -> None:
         """Run `call` on the compute thread before the next step, and `then` here after that step."""
@@ -105,13 +105,13 @@ class VllmServer(NodeServer):
         commands, self._commands = self._commands, []
         after, self._after_commands = self._after_commands, []
 
-        least, started_s = self.courtesy.least_priority, time.monotonic()
-        beside_tokens = tokens_beside_streams(self.prompt_meter.pace)
+        least, started_s = self.throttle.least_priority, time.monotonic()
+        prefill_budget = prefill_budget_tokens(self.prompt_profiler.profile)
 
         def run() -> Report:
             for command in commands:
                 command()
-            return self.engine.step(least, beside_tokens)
+            return self.engine.step(least, prefill_budget)
 
         report = await self.on_compute_thread(run)
         has_freed, self.blocks_used = report.blocks_used < self.blocks_used, report.blocks_used
@@ -120,7 +120,7 @@ class VllmServer(NodeServer):
             has_prompts = self.role is Role.DECODE and report.tokens_computed > len(report.scheduled)
             self.note_step(report.tokens_computed, started_s, report.priority, has_prompts)
         for attempt, tokens in report.scheduled.items():
-            self.journal.step(attempt, started_s, Role.PREFILL if tokens > 1 else None, tokens=tokens)
+            self.timer.step(attempt, started_s, Role.PREFILL if tokens > 1 else None, tokens=tokens)
         for attempt in report.evicted:
             self.preempt(attempt)
         self.apply(report)

@@ -1,6 +1,6 @@
 """Which models the fleet should have.
 
-Every node and router holds a roster. Merging takes the later entry for each revision, in whatever order rosters
+Every node and router holds a copy. Merging takes the later entry for each revision, in whatever order copies
 meet, so all come to agree without a database or a leader.
 """
 
@@ -11,22 +11,22 @@ import msgspec
 
 from common.identity import ModelId
 
-OWN_STAMP = 0
+OWN_VERSION = 0
 """Of a process's own `--model`. Such an entry is never passed on, and gives way to any other."""
-PRELOAD_STAMP = 1
+PRELOAD_VERSION = 1
 
 
-class State(IntEnum):
+class ModelState(IntEnum):
     LOADING = 0
     SERVING = 1
     GONE = 2
 
 
-class Entry(msgspec.Struct, frozen=True):
+class ModelEntry(msgspec.Struct, frozen=True):
     model: ModelId
-    stamp: int
+    version: int
     """When it was last loaded or unloaded. Of a name's serving revisions, the latest is the current one."""
-    state: State
+    state: ModelState
     source: str
     has_tower: bool
     settings: dict[str, str] = {}
@@ -41,24 +41,24 @@ class Entry(msgspec.Struct, frozen=True):
         return self.model.name, self.model.public_revision
 
 
-class Roster:
+class DesiredModels:
     def __init__(self) -> None:
-        self.entries: dict[tuple[str, str], Entry] = {}
+        self.entries: dict[tuple[str, str], ModelEntry] = {}
 
     @property
-    def shared(self) -> list[Entry]:
-        return [entry for entry in self.entries.values() if entry.stamp != OWN_STAMP]
+    def shared(self) -> list[ModelEntry]:
+        return [entry for entry in self.entries.values() if entry.version != OWN_VERSION]
 
-    def get(self, model: ModelId) -> Entry | None:
+    def get(self, model: ModelId) -> ModelEntry | None:
         """The latest entry for this name and revision. It may be for other files."""
         return self.entries.get((model.name, model.public_revision))
 
-    def unabridged(self, name: str, revision: str | None) -> str | None:
+    def resolve_revision(self, name: str, revision: str | None) -> str | None:
         """Logs and progress show only the beginning of a commit."""
         named = (entry.key[1] for entry in self.entries.values() if str(entry.model) == f"{name}@{revision}")
         return next(named, revision)
 
-    def merge(self, entries: Iterable[Entry]) -> bool:
+    def merge(self, entries: Iterable[ModelEntry]) -> bool:
         """Whether anything changed."""
         has_changed = False
         for entry in entries:
@@ -68,5 +68,5 @@ class Roster:
         return has_changed
 
 
-def _order(entry: Entry) -> tuple[int, State, bytes]:
-    return entry.stamp, entry.state, msgspec.msgpack.encode(entry, order="deterministic")
+def _order(entry: ModelEntry) -> tuple[int, ModelState, bytes]:
+    return entry.version, entry.state, msgspec.msgpack.encode(entry, order="deterministic")

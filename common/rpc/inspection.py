@@ -1,18 +1,18 @@
-"""Asks another process for its state and metrics: a router its nodes, and a node its guests."""
+"""Asks another process for its state and metrics: a router its nodes, and a node its child processes."""
 
 import asyncio
 from collections.abc import Iterable
 
 from common.rpc.address import Address
 from common.rpc.link import Link
-from common.rpc.peer_policy import Trust
+from common.rpc.peer_policy import PeerPolicy
 from common.rpc.protocol import Inspect, Inspection, Message
 
 _PATIENCE_S = 2
 _AT_ONCE = 64
 
 
-async def inspect(addresses: Iterable[Address], trust: Trust) -> list[Inspection | None]:
+async def inspect(addresses: Iterable[Address], peer_policy: PeerPolicy) -> list[Inspection | None]:
     """None for each that does not answer in time, so that a frozen process does not fail the others' scrape."""
     slots = asyncio.Semaphore(_AT_ONCE)
 
@@ -20,7 +20,10 @@ async def inspect(addresses: Iterable[Address], trust: Trust) -> list[Inspection
         async with slots:
             replies = asyncio.Queue[Message | None]()
             link = Link(
-                address, lambda reply, _: replies.put_nowait(reply), lambda _: replies.put_nowait(None), trust=trust
+                address,
+                lambda reply, _: replies.put_nowait(reply),
+                lambda _: replies.put_nowait(None),
+                peer_policy=peer_policy,
             )
             try:
                 link.send(Inspect())

@@ -8,7 +8,7 @@ import zmq
 
 from common.rpc.address import Address
 from common.rpc.channel import Channel, new_socket
-from common.rpc.peer_policy import Trust
+from common.rpc.peer_policy import PeerPolicy
 from common.rpc.protocol import HEARTBEAT_S, Hello, Message, Ping, Reset, read_message
 from common.wire import Frame, WireError
 
@@ -27,7 +27,7 @@ class Link:
         on_message: Callable[[Message, list[memoryview]], None],
         on_lost: Callable[[str], None],
         *,
-        trust: Trust,
+        peer_policy: PeerPolicy,
         watch: bool = False,
     ) -> None:
         endpoint = f"tcp://{Address.parse(str(address))}"
@@ -37,7 +37,7 @@ class Link:
         self._silent_beats = 0
         self._closed = self._has_heard = False
         socket = new_socket(zmq.DEALER, address.host)
-        trust.introduce(socket)
+        peer_policy.introduce(socket)
         monitor = socket.get_monitor_socket(zmq.EVENT_DISCONNECTED)
         monitor.linger = 0
         socket.connect(endpoint)

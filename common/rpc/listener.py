@@ -11,7 +11,7 @@ import zmq
 from common.errors import StartupError
 from common.rpc.address import Address
 from common.rpc.channel import Channel, new_socket
-from common.rpc.peer_policy import ANYBODY, Trust
+from common.rpc.peer_policy import DEFAULT_POLICY, PeerPolicy
 from common.rpc.protocol import HEARTBEAT_S, Hello, Message, Ping, Reset, read_message
 from common.wire import Frame, WireError
 
@@ -27,7 +27,7 @@ class Listener:
         address: Address,
         on_message: Callable[[bytes, Message, list[memoryview]], None],
         on_lost: Callable[[bytes], None],
-        trust: Trust = ANYBODY,
+        peer_policy: PeerPolicy = DEFAULT_POLICY,
     ) -> None:
         self._on_message = on_message
         self._on_lost = on_lost
@@ -35,7 +35,7 @@ class Listener:
         self._silent_beats: dict[bytes, int] = {}
         router = new_socket(zmq.ROUTER, address.host)
         router.router_mandatory = True  # or a full queue would drop messages silently
-        trust.guard(router)
+        peer_policy.guard(router)
         try:
             host = address.host if ":" in address.host else socket.gethostbyname(address.host)
             router.bind(f"tcp://{Address(host, address.port)}")

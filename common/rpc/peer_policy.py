@@ -14,7 +14,7 @@ _ZAP_ENDPOINT = "inproc://zeromq.zap.01"
 _ZAP_VERSION = b"1.0"
 
 
-class Trust(msgspec.Struct, frozen=True):
+class PeerPolicy(msgspec.Struct, frozen=True):
     secret: str | None = None
     networks: tuple[str, ...] = ()
 
@@ -39,7 +39,7 @@ class Trust(msgspec.Struct, frozen=True):
             raise ValueError(f"{address} is link-local or multicast, and not in this node's --peer-networks")
 
 
-ANYBODY = Trust()
+DEFAULT_POLICY = PeerPolicy()
 
 
 @cache

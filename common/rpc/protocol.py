@@ -10,13 +10,13 @@ import msgspec
 
 from common.identity import ModelId
 from common.rpc.address import Address
-from common.rpc.desired_models import Entry
+from common.rpc.desired_models import ModelEntry
 from common.rpc.rooms import Ack, Ask, Confirm, Fail, Part, Ticket, Transport
-from common.scheduling.prefix import Mark, check_layout
+from common.scheduling.prefix import MediaSpan, check_layout
 from common.scheduling.sampling_params import Logprobs, SamplingParams
-from common.scheduling.step_profile import Pace
-from common.scheduling.tenant import ANYONE, Claim
-from common.telemetry.families import Family
+from common.scheduling.step_profile import StepProfile
+from common.scheduling.tenant import DEFAULT_TENANT, Tenant
+from common.telemetry.families import MetricFamily
 from common.wire import WireError
 
 HEARTBEAT_S = 0.5
@@ -79,10 +79,10 @@ class Load(msgspec.Struct):
     embedding_pages_cached: int = 0
 
 
-class Outlook(msgspec.Struct):
+class SchedulerStats(msgspec.Struct):
     """What a router predicts a finish from."""
 
-    pace: Pace = []
+    profile: StepProfile = []
     backlog: list[int] = []
     """By priority: rows to encode, tokens to prefill, or sequences to decode."""
     max_batch: int = 0
@@ -90,17 +90,17 @@ class Outlook(msgspec.Struct):
     """What the KV pool holds. Routers read it from decode nodes."""
     handoff_s: float = 0
     """What a consumer has lately needed after a room's last part."""
-    prompt_pace: Pace = []
+    prompt_profile: StepProfile = []
     """Of a decode node's steps with prompt tokens, by all their tokens."""
     prompt_backlog: list[int] = []
     """By priority, the prompt tokens that a decode node has yet to compute."""
 
 
-class GuestStatus(msgspec.Struct, frozen=True):
+class ModelProcessStatus(msgspec.Struct, frozen=True):
     """A process that a node runs for a further model. It is a node of the same role, on the same host."""
 
     model: ModelId
-    stamp: int
+    version: int
     """Of the entry that it was started for."""
     port: int
     error: str | None
@@ -116,8 +116,8 @@ class Status(_Message):
     engine: str | None
     transport: Transport
     memory_domain: str | None
-    roster: list[Entry]
-    guests: list[GuestStatus]
+    desired: list[ModelEntry]
+    children: list[ModelProcessStatus]
     device: str | None = None
     kernels: str | None = None
     fallbacks: list[str] = []
@@ -125,12 +125,12 @@ class Status(_Message):
     transports: list[Transport] = []
     load: Load = msgspec.field(default_factory=Load)
     counters: dict[str, int] = {}
-    outlook: Outlook = msgspec.field(default_factory=Outlook)
+    stats: SchedulerStats = msgspec.field(default_factory=SchedulerStats)
     has_metrics_port: bool = False
 
     @property
     def offering(self) -> object:
-        return self.state, self.models, self.roster, self.guests
+        return self.state, self.models, self.desired, self.children
 
 
 class Inspect(_Message):
@@ -140,24 +140,24 @@ class Inspect(_Message):
 class Inspection(_Message):
     state: str
     labels: dict[str, str]
-    families: list[Family]
+    families: list[MetricFamily]
 
 
 class Models(_Message):
-    """To a node: the roster as this router knows it."""
+    """To a node: the desired state as this router knows it."""
 
-    roster: list[Entry]
+    desired: list[ModelEntry]
     held: list[ModelId]
     """Those that the router may still send work for. A model is unloaded only once no router holds it."""
 
 
-class Hush(_Message):
+class PauseBackground(_Message):
     """To a node: whether Interactive work awaits its first token on another node of the same device."""
 
     is_on: bool
 
 
-class Lend(_Message):
+class YieldCores(_Message):
     """To decode: whether media awaits an encoder on the same cores."""
 
     is_on: bool
@@ -167,8 +167,8 @@ class AttemptMessage(_Message):
     attempt: int
 
 
-class _Claimed(AttemptMessage, kw_only=True):
-    claim: Claim = ANYONE
+class _Queued(AttemptMessage, kw_only=True):
+    tenant: Tenant = DEFAULT_TENANT
     is_resumed: bool = False
     """An earlier attempt had its place, so this one is neither refused by a full queue nor charged again."""
     request_id: Annotated[str, msgspec.Meta(pattern=rf"^({REQUEST_ID})?\Z")] = ""
@@ -176,7 +176,7 @@ class _Claimed(AttemptMessage, kw_only=True):
     """Whether to send `Timed`."""
 
 
-class Work(_Claimed):
+class Work(_Queued):
     model: ModelId
 
 
@@ -189,7 +189,7 @@ class Generation(Work):
     """When the request, not this attempt, reached its router. Older requests go first."""
 
     def check(self, vocabulary: int, max_tokens: int) -> None:
-        """Refuse at the door what would otherwise fail a whole batch."""
+        """Refuse on arrival what would otherwise fail a whole batch."""
         if max([*self.token_ids, *self.sampling.named_tokens]) >= vocabulary:
             raise ValueError(f"a token id is outside the vocabulary of {vocabulary}")
         total = self.prompt_tokens + self.sampling.max_tokens
@@ -243,13 +243,13 @@ class Features(AttemptMessage):
 
 
 class Decoding(Generation):
-    marks: list[Mark]
+    media_spans: list[MediaSpan]
     position_delta: Annotated[int, msgspec.Meta(ge=-(2**31), lt=2**31)]
     """How far the rotary position of a token after the media lies from its index. M-RoPE makes them differ."""
 
     def check(self, vocabulary: int, max_tokens: int) -> None:
         super().check(vocabulary, max_tokens)
-        check_layout(self.marks, self.prompt_tokens)
+        check_layout(self.media_spans, self.prompt_tokens)
 
 
 class Decode(Decoding):
@@ -272,7 +272,7 @@ class LocalPrefill(Decoding):
     """The cache must have this many too, or the work is not worth doing here."""
 
     def suits(self, cached_tokens: int) -> bool:
-        return cached_tokens >= max([self.least_cached_tokens, *(each.stop for each in self.marks)])
+        return cached_tokens >= max([self.least_cached_tokens, *(each.stop for each in self.media_spans)])
 
 
 class Declined(AttemptMessage):
@@ -327,7 +327,7 @@ class Cancel(AttemptMessage):
 
 
 Message = (
-    (Hello | Subscribe | Ping | Reset | Status | Models | Hush | Lend | Inspect | Inspection | Timed)
+    (Hello | Subscribe | Ping | Reset | Status | Models | PauseBackground | YieldCores | Inspect | Inspection | Timed)
     | (Prefill | Need | Admitted | Offer | Miss | Features | Decode | Start | Tokens | Preempted | Failed | Cancel)
     | (LocalPrefill | Declined)
     | (Ask | Part | Ack | Confirm | Fail)

@@ -65,7 +65,7 @@ class NixlHandle(msgspec.Struct, frozen=True, tag=True):
     gpu: int | None
 
 
-class Origin(msgspec.Struct, frozen=True, array_like=True):
+class PoolDescriptor(msgspec.Struct, frozen=True, array_like=True):
     """A producer's pool. Without a handle, each page of a part follows as a frame."""
 
     pages: int
@@ -74,7 +74,7 @@ class Origin(msgspec.Struct, frozen=True, array_like=True):
     handle: ArenaHandle | CudaHandle | NixlHandle | None
 
 
-class Reach(msgspec.Struct, frozen=True, array_like=True):
+class Capabilities(msgspec.Struct, frozen=True, array_like=True):
     """What a consumer can read with."""
 
     transport: Transport = Transport.TCP
@@ -90,7 +90,7 @@ class RoomMessage(msgspec.Struct, array_like=True, tag=True):
 class Ask(RoomMessage):
     """Consumer: send me what this room holds, now and later."""
 
-    reach: Reach = Reach()
+    capabilities: Capabilities = Capabilities()
     skipped: Annotated[int, msgspec.Meta(ge=0)] = 0
     """So many first pages I have already."""
 
@@ -100,7 +100,7 @@ class Part(RoomMessage):
 
     pages: list[int]
     last: bool
-    origin: Origin | None = None
+    descriptor: PoolDescriptor | None = None
 
 
 class Ack(RoomMessage):

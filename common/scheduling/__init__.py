@@ -1,1 +1,1 @@
-"""Priorities, fair shares and measured pace, as the router and all three roles use them. Nothing here does I/O."""
+"""Priorities, fair shares, block accounting and step times, for routers and nodes. Nothing here does I/O."""

@@ -5,7 +5,7 @@ from collections.abc import Collection
 
 from common.scheduling.tenant import Priority
 
-PATIENCE = {Priority.BACKGROUND: 16, Priority.NORMAL: 4}
+STARVATION_LIMITS = {Priority.BACKGROUND: 16, Priority.NORMAL: 4}
 _BACKGROUND_STEP_SHARE = 0.25
 
 
@@ -14,12 +14,12 @@ def step_tokens(chunk_tokens: int, priority: Priority) -> int:
     return math.ceil(chunk_tokens * _BACKGROUND_STEP_SHARE) if priority is Priority.BACKGROUND else chunk_tokens
 
 
-class Turns:
+class PriorityAging:
     def __init__(self) -> None:
-        self._passes = dict.fromkeys(PATIENCE, 0)
+        self._passes = dict.fromkeys(STARVATION_LIMITS, 0)
 
     def is_overdue(self, priority: Priority) -> bool:
-        return priority in PATIENCE and self._passes[priority] >= PATIENCE[priority]
+        return priority in STARVATION_LIMITS and self._passes[priority] >= STARVATION_LIMITS[priority]
 
     def choose(self, ready: Collection[Priority]) -> Priority:
         return min(filter(self.is_overdue, ready), default=max(ready))

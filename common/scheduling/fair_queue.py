@@ -10,9 +10,9 @@ from dataclasses import dataclass
 from itertools import count, islice
 from typing import Generic, TypeVar
 
-from common.scheduling.aging import Turns
-from common.scheduling.quota import Holdings
-from common.scheduling.tenant import Claim, Priority
+from common.scheduling.aging import PriorityAging
+from common.scheduling.quota import Quota
+from common.scheduling.tenant import Priority, Tenant
 
 T = TypeVar("T")
 Rank = tuple[int, float, int, int]
@@ -26,14 +26,14 @@ class _Flow:
 
 @dataclass(frozen=True)
 class _Place:
-    claim: Claim
+    tenant: Tenant
     cost: int
     start: float
     rank: Rank
     is_behind_its_own: bool
 
 
-class Line(Generic[T]):
+class FairQueue(Generic[T]):
     """An item waits from `add` to `admit`, and counts against its client's share until `remove`."""
 
     def __init__(self) -> None:
@@ -41,39 +41,39 @@ class Line(Generic[T]):
         self.evicted: set[T] = set()
         """Admitted items that were told to go. They stay until their router cancels them."""
         self._places: dict[T, _Place] = {}
-        self._flows: dict[Claim, _Flow] = {}
+        self._flows: dict[Tenant, _Flow] = {}
         self._clocks = dict.fromkeys(Priority, 0.0)
         self._weights = dict.fromkeys(Priority, 0.0)
-        self._holdings = Holdings()
-        self._turns = Turns()
+        self._quota = Quota()
+        self._aging = PriorityAging()
         self._background: dict[T, bool] = {}  # those admitted, and whether each was let past higher priorities
         self._serials = count()
 
-    def has_room(self, claim: Claim, limit: int) -> bool:
-        return self._holdings.has_room(claim, limit)
+    def has_room(self, tenant: Tenant, limit: int) -> bool:
+        return self._quota.has_room(tenant, limit)
 
-    def add(self, item: T, claim: Claim, cost: int, arrival_ns: int = 0, beside: T | None = None) -> None:
+    def add(self, item: T, tenant: Tenant, cost: int, arrival_ns: int = 0, beside: T | None = None) -> None:
         """An item of no cost, such as a resumed request, starts now. One `beside` another starts with that."""
-        priority = claim.priority
-        if claim not in self._flows:
-            self._flows[claim] = _Flow()
-            self._weights[priority] += claim.weight
-        flow, now = self._flows[claim], self._now(priority)
+        priority = tenant.priority
+        if tenant not in self._flows:
+            self._flows[tenant] = _Flow()
+            self._weights[priority] += tenant.weight
+        flow, now = self._flows[tenant], self._now(priority)
         start = max(now, flow.end) if cost else now
-        flow.end, flow.items = max(now, flow.end) + cost / claim.weight, flow.items + 1
+        flow.end, flow.items = max(now, flow.end) + cost / tenant.weight, flow.items + 1
         if beside in self._places:
             start = self._places[beside].start
         self._places[item] = _Place(
-            claim, cost, start, (-priority, start, arrival_ns, next(self._serials)), start > now
+            tenant, cost, start, (-priority, start, arrival_ns, next(self._serials)), start > now
         )
-        self._holdings.take(claim)
+        self._quota.take(tenant)
         insort(self.waiting, item, key=self.rank)
 
     def rank(self, item: T) -> Rank:
         return self._places[item].rank
 
     def priority(self, item: T) -> Priority:
-        return self._places[item].claim.priority
+        return self._places[item].tenant.priority
 
     def heads(self) -> dict[Priority, T]:
         """The first waiting item of each priority, the highest first."""
@@ -83,12 +83,12 @@ class Line(Generic[T]):
 
     def next(self, most: Priority = Priority.INTERACTIVE) -> T | None:
         heads = {priority: item for priority, item in self.heads().items() if priority <= most}
-        return heads[self._turns.choose(heads)] if heads else None
+        return heads[self._aging.choose(heads)] if heads else None
 
     def admit(self, item: T) -> None:
         priority, ready = self.priority(item), set(self.heads())
-        is_owed = self._turns.is_overdue(priority)
-        self._turns.note(priority, ready - {Priority.BACKGROUND} if self._background else ready)
+        is_owed = self._aging.is_overdue(priority)
+        self._aging.note(priority, ready - {Priority.BACKGROUND} if self._background else ready)
         if priority is Priority.BACKGROUND:
             self._background[item] = is_owed
         self._stop_waiting(item)
@@ -115,18 +115,18 @@ class Line(Generic[T]):
         self._background.pop(item, None)
         self.evicted.discard(item)
         place = self._places.pop(item)
-        claim, flow = place.claim, self._flows[place.claim]
-        self._clocks[claim.priority] += place.cost / max(claim.weight, self._weights[claim.priority])
+        tenant, flow = place.tenant, self._flows[place.tenant]
+        self._clocks[tenant.priority] += place.cost / max(tenant.weight, self._weights[tenant.priority])
         flow.items -= 1
         if not flow.items:
-            del self._flows[claim]
-            self._weights[claim.priority] -= claim.weight
+            del self._flows[tenant]
+            self._weights[tenant.priority] -= tenant.weight
 
     def _now(self, priority: Priority) -> float:
         """Work that is cancelled, or ends in a burst, runs the clock past a flood. Newcomers must not follow it."""
         for item in islice(self.waiting, self._first_index(priority), None):
             place = self._places[item]
-            if place.claim.priority is not priority or place.start >= self._clocks[priority]:
+            if place.tenant.priority is not priority or place.start >= self._clocks[priority]:
                 break
             if place.is_behind_its_own:
                 return place.start
@@ -139,4 +139,4 @@ class Line(Generic[T]):
         index = bisect_left(self.waiting, self.rank(item), key=self.rank)
         if self.waiting[index : index + 1] == [item]:
             del self.waiting[index]
-            self._holdings.give_back(self._places[item].claim)
+            self._quota.give_back(self._places[item].tenant)

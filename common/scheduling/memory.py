@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable
 from typing import TypeVar
 
-from common.scheduling.tenant import Claim
+from common.scheduling.tenant import Tenant
 
 T = TypeVar("T")
 
@@ -22,12 +22,12 @@ def can_all_finish(total: int, demands: list[tuple[int, int]]) -> bool:
     return True
 
 
-def by_right(oldest_first: Iterable[T], claim_of: Callable[[T], Claim]) -> list[T]:
+def preemption_order(oldest_first: Iterable[T], tenant_of: Callable[[T], Tenant]) -> list[T]:
     """The last has the least right to stay: the youngest of the client with the most, in the lowest priority."""
-    held: Counter[Claim] = Counter()
+    held: Counter[Tenant] = Counter()
     ranks = {}
     for item in oldest_first:
-        claim = claim_of(item)
-        held[claim] += 1
-        ranks[item] = -claim.priority, held[claim] / claim.weight
+        tenant = tenant_of(item)
+        held[tenant] += 1
+        ranks[item] = -tenant.priority, held[tenant] / tenant.weight
     return sorted(ranks, key=ranks.__getitem__)

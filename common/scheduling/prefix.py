@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from common.scheduling.blocks import BLOCK_TOKENS
 
 
-class Mark(msgspec.Struct, frozen=True, array_like=True):
+class MediaSpan(msgspec.Struct, frozen=True, array_like=True):
     """Media in a prompt. With bare token ids, a cache would take one image for another."""
 
     key: Annotated[bytes, msgspec.Meta(max_length=64)]
@@ -19,13 +19,13 @@ class Mark(msgspec.Struct, frozen=True, array_like=True):
     stop: int
 
 
-def mark(piece_key: bytes, start: int, stop: int, mrope_positions: NDArray[np.int64] | None) -> Mark:
+def media_span(piece_key: bytes, start: int, stop: int, mrope_positions: NDArray[np.int64] | None) -> MediaSpan:
     """The same frames at another rate have other positions. Those of text follow from the media before it."""
     positions = b"" if mrope_positions is None else mrope_positions[:, start:stop].tobytes()
-    return Mark(blake3(msgspec.msgpack.encode((piece_key, stop - start, positions))).digest(), start, stop)
+    return MediaSpan(blake3(msgspec.msgpack.encode((piece_key, stop - start, positions))).digest(), start, stop)
 
 
-def check_layout(stretches: Iterable[Mark | range], tokens: int) -> None:
+def check_layout(stretches: Iterable[MediaSpan | range], tokens: int) -> None:
     end = 0
     for stretch in stretches:
         if not end <= stretch.start < stretch.stop <= tokens:
@@ -36,20 +36,20 @@ def check_layout(stretches: Iterable[Mark | range], tokens: int) -> None:
 class BlockKeys:
     """Of one sequence, as far as `extend` has seen it."""
 
-    def __init__(self, salt: bytes = b"", marks: Sequence[Mark] = ()) -> None:
+    def __init__(self, salt: bytes = b"", media_spans: Sequence[MediaSpan] = ()) -> None:
         self._salt = salt
         self._keys: list[bytes] = []
-        self._marks: dict[int, list[Mark]] = {}
-        for each in marks:
+        self._media_spans: dict[int, list[MediaSpan]] = {}
+        for each in media_spans:
             for index in range(each.start // BLOCK_TOKENS, (each.stop - 1) // BLOCK_TOKENS + 1):
-                self._marks.setdefault(index, []).append(each)
+                self._media_spans.setdefault(index, []).append(each)
 
     def extend(self, tokens: list[int]) -> list[bytes]:
         """A key for each full block."""
         keys = self._keys
         for index in range(len(keys), len(tokens) // BLOCK_TOKENS):
             block, before = tokens[index * BLOCK_TOKENS : (index + 1) * BLOCK_TOKENS], keys[-1] if keys else self._salt
-            keys.append(blake3(msgspec.msgpack.encode((before, block, self._marks.get(index)))).digest())
+            keys.append(blake3(msgspec.msgpack.encode((before, block, self._media_spans.get(index)))).digest())
         return keys
 
 

@@ -3,7 +3,7 @@
 from bisect import bisect_left
 from dataclasses import dataclass
 
-Pace = list[tuple[float, float]]
+StepProfile = list[tuple[float, float]]
 """Size and seconds, by size."""
 
 CALIBRATED_PROMPT_TOKENS, MOST_PROMPT_TOKENS = 64, 256
@@ -23,7 +23,7 @@ class _Bucket:
     record_s: float
 
 
-class PaceMeter:
+class StepProfiler:
     def __init__(self) -> None:
         self._buckets: dict[int, _Bucket] = {}
 
@@ -35,30 +35,30 @@ class PaceMeter:
         bucket.record_s = min(unit_s, bucket.record_s)
         bucket.best_s = min(unit_s, _BEST_DRIFT * bucket.best_s, _MOST_DRIFT * bucket.record_s)
 
-    def rest(self) -> None:
+    def reset_to_best(self) -> None:
         """Forget a busy spell. Else its slow steps could have all work refused, and never be measured again."""
         for bucket in self._buckets.values():
             bucket.recent_s = bucket.best_s
 
     @property
-    def pace(self) -> Pace:
+    def profile(self) -> StepProfile:
         return sorted((bucket.size, bucket.size * bucket.recent_s) for bucket in self._buckets.values())
 
 
-def seconds(pace: Pace, size: float) -> float:
+def seconds(profile: StepProfile, size: float) -> float:
     """Interpolated between the measured sizes, and in proportion beyond them. 0 if nothing was measured."""
-    if not pace or not size:
+    if not profile or not size:
         return 0.0
-    index = bisect_left(pace, (size,))
-    if index == len(pace):
-        return pace[-1][1] * size / pace[-1][0]
+    index = bisect_left(profile, (size,))
+    if index == len(profile):
+        return profile[-1][1] * size / profile[-1][0]
     if index == 0:
-        return pace[0][1]
-    (low, low_s), (high, high_s) = pace[index - 1 : index + 1]
+        return profile[0][1]
+    (low, low_s), (high, high_s) = profile[index - 1 : index + 1]
     return low_s + (high_s - low_s) * (size - low) / (high - low)
 
 
-def tokens_beside_streams(prompt_pace: Pace) -> int:
+def prefill_budget_tokens(prompt_profile: StepProfile) -> int:
     """How many prompt tokens a decode node adds to a step that streams are waiting for."""
-    size, step_s = prompt_pace[-1] if prompt_pace else (0, 0)
+    size, step_s = prompt_profile[-1] if prompt_profile else (0, 0)
     return min(MOST_PROMPT_TOKENS, max(_LEAST_PROMPT_TOKENS, int(_STALL_S * size / step_s) if step_s else 0))

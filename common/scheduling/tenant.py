@@ -13,13 +13,13 @@ class Priority(IntEnum):
     INTERACTIVE = 2
 
 
-class Claim(msgspec.Struct, frozen=True, array_like=True):
+class Tenant(msgspec.Struct, frozen=True, array_like=True):
     client: str = ""
     weight: Annotated[float, msgspec.Meta(ge=1e-3, le=1e6)] = 1.0
     priority: Priority = Priority.NORMAL
 
 
-ANYONE = Claim()
+DEFAULT_TENANT = Tenant()
 
 
 def by_priority(amounts: Iterable[tuple[Priority, int]]) -> list[int]:

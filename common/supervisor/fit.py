@@ -29,7 +29,7 @@ def check_fit(settings: NodeSettings, checkpoint: Checkpoint) -> None:
 
 
 @asynccontextmanager
-async def giving_way() -> AsyncIterator[None]:
+async def aborting_on_low_memory() -> AsyncIterator[None]:
     """Give up when memory runs low. If it runs out too fast for that, have the kernel pick this process."""
 
     async def watch() -> None:

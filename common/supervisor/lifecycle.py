@@ -18,7 +18,7 @@ from common.telemetry.logs import LOG_VARIABLE, log_handler
 
 LAUNCHER_VARIABLE = "_TRIPTYCH_LAUNCHED_AS"
 """Set by `triptych up` to a child's name. Such a child ends when the launcher closes its stdin or dies."""
-GUEST_VARIABLE = "_TRIPTYCH_GUEST"
+CHILD_MODEL_VARIABLE = "_TRIPTYCH_GUEST"
 """Set by a node, for the process that it starts for a further model, to that model's id."""
 HANDOVER_VARIABLE = "_TRIPTYCH_HANDOVER"
 """Set by a node that starts over without its own model."""
@@ -49,10 +49,10 @@ def run_to_exit(main: Callable[[], Awaitable[None]]) -> NoReturn:
             status = 0
         except StartupError as error:
             log.error("error: %s", error)
-            _tell_host(str(error))
+            _tell_parent(str(error))
         except Exception as error:
             log.exception("crashed")
-            _tell_host(f"it crashed: {error!r}")
+            _tell_parent(f"it crashed: {error!r}")
         sys.stderr.flush()
         os._exit(status)
 
@@ -71,8 +71,8 @@ def with_settings(environment: dict[str, str], values: dict[str, Any]) -> dict[s
     return kept | {f"TRIPTYCH_{name.upper()}": str(value) for name, value in values.items() if value is not None}
 
 
-def _tell_host(error: str) -> None:
-    if GUEST_VARIABLE in os.environ:
+def _tell_parent(error: str) -> None:
+    if CHILD_MODEL_VARIABLE in os.environ:
         with suppress(OSError):
             os.write(0, error.encode(errors="replace"))
 

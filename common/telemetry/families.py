@@ -11,22 +11,22 @@ SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 1
 """Bounds of every histogram: from a GPU's step to a video on a CPU."""
 
 
-class Family(msgspec.Struct, array_like=True):
+class MetricFamily(msgspec.Struct, array_like=True):
     name: str
     documentation: str
     type: str
     samples: list[tuple[str, dict[str, str], float]]
 
 
-def snapshot(metrics: Iterable[Metric]) -> list[Family]:
+def snapshot(metrics: Iterable[Metric]) -> list[MetricFamily]:
     """Without the `_created` series, which Prometheus would store as gauges."""
     return [
-        Family(m.name, m.documentation, m.type, [s[:3] for s in m.samples if not s.name.endswith("_created")])
+        MetricFamily(m.name, m.documentation, m.type, [s[:3] for s in m.samples if not s.name.endswith("_created")])
         for m in metrics
     ]
 
 
-def exposition(processes: Iterable[tuple[dict[str, str], list[Family]]]) -> bytes:
+def exposition(processes: Iterable[tuple[dict[str, str], list[MetricFamily]]]) -> bytes:
     """Each process comes with the labels that tell its series from those of the others."""
     merged: dict[str, Metric] = {}
     for labels, families in processes:

@@ -24,20 +24,20 @@ class _Server(uvicorn.Server):
 async def serve_metrics(
     listener: socket,
     metrics: Callable[[], Awaitable[bytes]],
-    obstacle: Callable[[], Awaitable[str | None]],
-    ailment: Callable[[], str | None] = lambda: None,
+    readiness_error: Callable[[], Awaitable[str | None]],
+    liveness_error: Callable[[], str | None] = lambda: None,
 ) -> None:
-    """`obstacle` says why the process is not ready, and `ailment` why it should be restarted."""
+    """`readiness_error` says why the process is not ready, and `liveness_error` why it should be restarted."""
 
     async def get_metrics(_: Request) -> Response:
         return Response(await metrics(), media_type=MEDIA_TYPE)
 
     async def get_health(_: Request) -> Response:
-        reason = ailment()
+        reason = liveness_error()
         return JSONResponse({"status": reason or "alive"}, 503 if reason else 200)
 
     async def get_ready(_: Request) -> Response:
-        reason = await obstacle()
+        reason = await readiness_error()
         return JSONResponse({"status": reason or "ready"}, 503 if reason else 200)
 
     app = Starlette(routes=[Route("/metrics", get_metrics), Route("/health", get_health), Route("/ready", get_ready)])

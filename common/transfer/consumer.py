@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from common.rpc.rooms import Ack, Ask, Fail, Part, RoomMessage
-from common.transfer.states import OutOfTurnError, State, advance
+from common.transfer.states import OutOfTurnError, RoomState, advance
 
 Send = Callable[[RoomMessage], None]
 
@@ -15,7 +15,7 @@ class _Pull:
     copies: int
     """Those that are still running."""
     copied: int = 0
-    state: State = State.IDLE
+    state: RoomState = RoomState.IDLE
 
 
 class Consumer:
@@ -60,7 +60,7 @@ class Consumer:
             return
         pull.state = state
         self._acknowledge(message.room, pull)
-        if state in (State.DONE, State.FAILED):
+        if state in (RoomState.DONE, RoomState.FAILED):
             self._close(message.room, message.reason if isinstance(message, Fail) else None)
 
     def landed(self, room: int) -> None:
@@ -78,7 +78,7 @@ class Consumer:
             self._close(room, reason)
 
     def _acknowledge(self, room: int, pull: _Pull) -> None:
-        if pull.state is State.OFFERED and not pull.copies:
+        if pull.state is RoomState.OFFERED and not pull.copies:
             self._tell(pull, Ack(room))
 
     def _tell(self, pull: _Pull, message: RoomMessage) -> None:

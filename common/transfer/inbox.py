@@ -9,7 +9,7 @@ from functools import partial
 from common.device.copies import Copy
 from common.rpc.address import Address
 from common.rpc.link import Link
-from common.rpc.peer_policy import ANYBODY, Trust
+from common.rpc.peer_policy import DEFAULT_POLICY, PeerPolicy
 from common.rpc.protocol import Message
 from common.rpc.rooms import Ask, Part, RoomMessage, Ticket
 from common.transfer.consumer import Consumer
@@ -52,8 +52,8 @@ class _Pull:
 
 
 class Inbox:
-    def __init__(self, transports: Transports, trust: Trust = ANYBODY) -> None:
-        self._trust = trust
+    def __init__(self, transports: Transports, peer_policy: PeerPolicy = DEFAULT_POLICY) -> None:
+        self._peer_policy = peer_policy
         self._transports = transports
         self._loop = asyncio.get_running_loop()
         self._sources: dict[Address, _Source] = {}
@@ -78,7 +78,7 @@ class Inbox:
         source.pulls += 1
         self._pulls[room] = _Pull(room, source, destination)
         copies = 0 if destination.pool else 1
-        source.consumer.ask(Ask(room, self._transports.reach, skipped), len(destination.pages), copies)
+        source.consumer.ask(Ask(room, self._transports.capabilities, skipped), len(destination.pages), copies)
 
     def landed(self, room: int) -> None:
         if pull := self._pulls.get(room):
@@ -92,11 +92,13 @@ class Inbox:
     def _dial(self, address: Address) -> Link | None:
         """An address that may not be dialled fails like one that cannot be reached, so the router tries other nodes."""
         try:
-            self._trust.check_peer(address.host)
+            self._peer_policy.check_peer(address.host)
         except ValueError as error:
             self._loop.call_soon(self._lose, address, f"was not dialled: {error}")
             return None
-        return Link(address, partial(self._receive, address), partial(self._lose, address), trust=self._trust)
+        return Link(
+            address, partial(self._receive, address), partial(self._lose, address), peer_policy=self._peer_policy
+        )
 
     def _hang_up_on_idle(self) -> None:
         oldest = sorted(self._sources.items(), key=lambda item: item[1].used_s)[:-_KEPT_SOURCES]

@@ -6,7 +6,17 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from common.rpc.rooms import ArenaHandle, Ask, Confirm, CudaHandle, Origin, Part, Reach, RoomMessage, Transport
+from common.rpc.rooms import (
+    ArenaHandle,
+    Ask,
+    Capabilities,
+    Confirm,
+    CudaHandle,
+    Part,
+    PoolDescriptor,
+    RoomMessage,
+    Transport,
+)
 from common.transfer.arena import memory_domain
 from common.transfer.cuda_ipc import export_pool, visible_gpus
 from common.transfer.pages import Pages
@@ -28,7 +38,7 @@ class Delivery:
 
 
 class Outbox:
-    """Without a pool its rooms carry no data, and only vouch for a copy that vLLM made with NIXL."""
+    """Without a pool its rooms carry no data, and only confirm a copy that vLLM made with NIXL."""
 
     def __init__(
         self,
@@ -56,7 +66,7 @@ class Outbox:
     def receive(self, peer: bytes, message: RoomMessage) -> None:
         if isinstance(message, Ask) and self._pool and peer not in self._chosen:
             try:
-                self._chosen[peer] = self._choose(self._pool, message.reach)
+                self._chosen[peer] = self._choose(self._pool, message.capabilities)
             except ValueError as error:
                 self.rooms.abort(message.room, str(error))
         self.rooms.receive(peer, message)
@@ -65,16 +75,16 @@ class Outbox:
         self.rooms.peer_lost(peer)
         self._chosen.pop(peer, None)
 
-    def _choose(self, pool: Pages, reach: Reach) -> Transport:
-        settings = self._transports.setting, reach.transport
+    def _choose(self, pool: Pages, capabilities: Capabilities) -> Transport:
+        settings = self._transports.setting, capabilities.transport
         can_share = (
             set(settings) <= {Transport.AUTO, Transport.SHM}
-            and reach.memory_domain is not None
-            and reach.memory_domain == memory_domain()
-            and (pool.data.is_cpu or visible_gpus()[pool.data.device.index] in reach.gpus)
+            and capabilities.memory_domain is not None
+            and capabilities.memory_domain == memory_domain()
+            and (pool.data.is_cpu or visible_gpus()[pool.data.device.index] in capabilities.gpus)
             and self._shared_handle is not None
         )
-        return choose_transport(*settings, can_share, reach.has_nixl and self.nixl_handle is not None)
+        return choose_transport(*settings, can_share, capabilities.has_nixl and self.nixl_handle is not None)
 
     @cached_property
     def _shared_handle(self) -> ArenaHandle | CudaHandle | None:
@@ -103,12 +113,12 @@ class Outbox:
         transport = self._chosen[peer]
         self._transports.note_used(transport)
         handle = self._shared_handle if transport is Transport.SHM else None
-        origin = Origin(
+        descriptor = PoolDescriptor(
             pool.count, pool.page_bytes, pool.layout, self.nixl_handle if transport is Transport.NIXL else handle
         )
-        is_copied_by_host = origin.handle is None or isinstance(origin.handle, ArenaHandle)
+        is_copied_by_host = descriptor.handle is None or isinstance(descriptor.handle, ArenaHandle)
         step = max(1, _PART_BYTES[transport] // pool.page_bytes if is_copied_by_host else len(message.pages))
         for start in range(0, max(len(message.pages), 1), step):
             pages = message.pages[start : start + step]
             last = message.last and start + step >= len(message.pages)
-            self._send(peer, Part(message.room, pages, last, origin), [] if origin.handle else pool.read(pages))
+            self._send(peer, Part(message.room, pages, last, descriptor), [] if descriptor.handle else pool.read(pages))

@@ -69,7 +69,7 @@ class Pages:
                     self.data[pages].copy_(self._staged(source), non_blocking=True)
         return copy
 
-    def adopt(self, pages: list[int], layout: str) -> SideCopy:
+    def convert_layout(self, pages: list[int], layout: str) -> SideCopy:
         """Rearrange pages that were written in another layout. Raises ValueError if that is not possible."""
         raise ValueError(f"cannot read pages in the layout {layout[:20]!r}")
 

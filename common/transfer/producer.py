@@ -5,14 +5,14 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from common.rpc.rooms import Ask, Confirm, Fail, Part, RoomMessage
-from common.transfer.states import OutOfTurnError, State, advance
+from common.transfer.states import OutOfTurnError, RoomState, advance
 
 
 @dataclass
 class _Room:
     expected: int | None = None
     """How many consumers must confirm. None while they have come before the producer."""
-    consumers: dict[bytes, State] = field(default_factory=dict)
+    consumers: dict[bytes, RoomState] = field(default_factory=dict)
     parts: list[Part] = field(default_factory=list)
     to_skip: dict[bytes, int] = field(default_factory=dict)
 
@@ -75,7 +75,7 @@ class Producer:
 
     def peer_lost(self, peer: bytes) -> None:
         for number, room in list(self._rooms.items()):
-            if room.consumers.get(peer, State.DONE) is not State.DONE:
+            if room.consumers.get(peer, RoomState.DONE) is not RoomState.DONE:
                 self.abort(number, "the consumer was lost")
 
     def _refusal(self, peer: bytes, message: RoomMessage) -> str | None:
@@ -95,14 +95,14 @@ class Producer:
     def _advance(self, room: _Room, peer: bytes, message: RoomMessage) -> None:
         if isinstance(message, Part | Confirm):
             raise OutOfTurnError(f"a consumer sent {type(message).__name__}")
-        room.consumers[peer] = advance(room.consumers.get(peer, State.IDLE), message)
+        room.consumers[peer] = advance(room.consumers.get(peer, RoomState.IDLE), message)
         if isinstance(message, Ask):
             room.to_skip[peer] = message.skipped
             for part in room.parts:
                 self._send_part(room, peer, part)
             return
         self._tell(room, peer, Confirm(message.room))
-        if sum(state is State.DONE for state in room.consumers.values()) == room.expected:
+        if sum(state is RoomState.DONE for state in room.consumers.values()) == room.expected:
             self._close(message.room, None)
 
     def _send_part(self, room: _Room, peer: bytes, part: Part) -> None:
@@ -121,7 +121,7 @@ class Producer:
         if len(self._closed) > self._max_rooms:
             self._closed.popitem(last=False)
         for peer, state in room.consumers.items():
-            if state is not State.DONE:
+            if state is not RoomState.DONE:
                 self._tell(room, peer, Fail(number, reason))
         if room.expected is not None:
             self._on_closed(number, failure)

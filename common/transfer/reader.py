@@ -3,7 +3,7 @@
 import numpy as np
 
 from common.device.copies import Copy
-from common.rpc.rooms import ArenaHandle, CudaHandle, NixlHandle, Origin, Part, Transport
+from common.rpc.rooms import ArenaHandle, CudaHandle, NixlHandle, Part, PoolDescriptor, Transport
 from common.transfer.arena import map_arena
 from common.transfer.cuda_ipc import map_pool
 from common.transfer.pages import Bytes, Pages, runs
@@ -13,20 +13,20 @@ from common.transfer.transports import Transports
 class Reader:
     def __init__(self, transports: Transports) -> None:
         self._transports = transports
-        self._origin: Origin | None = None
+        self._descriptor: PoolDescriptor | None = None
         self._mapped: Bytes | None = None
 
     def copy(self, part: Part, frames: list[memoryview], pool: Pages, targets: list[int]) -> Copy:
         """Raises ValueError or OSError."""
-        origin, pages = part.origin, part.pages
-        if origin is None or origin.page_bytes != pool.page_bytes:
+        descriptor, pages = part.descriptor, part.pages
+        if descriptor is None or descriptor.page_bytes != pool.page_bytes:
             raise ValueError(f"the producer's pages do not have {pool.page_bytes} bytes each")
-        if min(pages) < 0 or max(pages) >= origin.pages:
+        if min(pages) < 0 or max(pages) >= descriptor.pages:
             raise ValueError("the producer named a page outside its pool")
-        if origin != self._origin:
-            self._open(origin, pool)
-        if isinstance(origin.handle, NixlHandle) and self._transports.nixl:
-            copy: Copy = self._transports.nixl.read(origin.handle, pages, pool, targets)
+        if descriptor != self._descriptor:
+            self._open(descriptor, pool)
+        if isinstance(descriptor.handle, NixlHandle) and self._transports.nixl:
+            copy: Copy = self._transports.nixl.read(descriptor.handle, pages, pool, targets)
         elif self._mapped is not None:
             stretches = [self._mapped[pages[index] : pages[index] + count] for index, count in runs(pages, targets)]
             copy = _Holding(pool.write(targets, stretches), self._mapped)
@@ -34,30 +34,32 @@ class Reader:
             copy = pool.write(targets, [np.frombuffer(frame, np.uint8)[None] for frame in frames])
         else:
             raise ValueError("the producer's frames do not match its pages")
-        return copy if origin.layout == pool.layout else _Adopting(copy, pool, targets, origin.layout)
+        return copy if descriptor.layout == pool.layout else _Converting(copy, pool, targets, descriptor.layout)
 
     def close(self) -> None:
         """A mapping would keep a dead producer's pool in memory."""
-        if self._origin and isinstance(self._origin.handle, NixlHandle) and self._transports.nixl:
-            self._transports.nixl.disconnect(self._origin.handle)
-        self._origin = self._mapped = None
+        if self._descriptor and isinstance(self._descriptor.handle, NixlHandle) and self._transports.nixl:
+            self._transports.nixl.disconnect(self._descriptor.handle)
+        self._descriptor = self._mapped = None
 
-    def _open(self, origin: Origin, pool: Pages) -> None:
+    def _open(self, descriptor: PoolDescriptor, pool: Pages) -> None:
         self.close()
-        shape, transport = (origin.pages, origin.page_bytes), Transport.SHM
-        match origin.handle:
+        shape, transport = (descriptor.pages, descriptor.page_bytes), Transport.SHM
+        match descriptor.handle:
             case None:
                 transport = Transport.TCP
             case ArenaHandle():
-                self._mapped = np.frombuffer(map_arena(origin.handle), np.uint8).reshape(shape)
-            case CudaHandle() if not pool.data.is_cpu and origin.handle.size_bytes == origin.pages * origin.page_bytes:
-                self._mapped = map_pool(origin.handle).view(shape)
+                self._mapped = np.frombuffer(map_arena(descriptor.handle), np.uint8).reshape(shape)
+            case CudaHandle() if (
+                not pool.data.is_cpu and descriptor.handle.size_bytes == descriptor.pages * descriptor.page_bytes
+            ):
+                self._mapped = map_pool(descriptor.handle).view(shape)
             case NixlHandle() if self._transports.nixl:
-                self._transports.nixl.connect(origin.handle)
+                self._transports.nixl.connect(descriptor.handle)
                 transport = Transport.NIXL
             case _:
                 raise ValueError("the producer chose a transport that this node does not have")
-        self._origin = origin
+        self._descriptor = descriptor
         self._transports.note_used(transport)
 
 
@@ -71,7 +73,7 @@ class _Holding:
         return self._copy.is_done()
 
 
-class _Adopting:
+class _Converting:
     """Rearranges the pages once they have landed."""
 
     def __init__(self, copy: Copy, pool: Pages, pages: list[int], layout: str) -> None:
@@ -83,7 +85,7 @@ class _Adopting:
             if not self._copy.is_done():
                 return False
             try:
-                self._copy, self._layout = self._pool.adopt(self._pages, self._layout), None
+                self._copy, self._layout = self._pool.convert_layout(self._pages, self._layout), None
             except ValueError as error:
                 raise OSError(error) from error
         return self._copy.is_done()

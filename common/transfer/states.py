@@ -5,7 +5,7 @@ from enum import Enum, auto
 from common.rpc.rooms import Ack, Ask, Confirm, Fail, Part, RoomMessage
 
 
-class State(Enum):
+class RoomState(Enum):
     IDLE = auto()
     ASKED = auto()
     OFFERED = auto()
@@ -18,18 +18,20 @@ class OutOfTurnError(Exception):
     """A peer sent a message that its state does not allow."""
 
 
-_TABLE: dict[tuple[State, type[RoomMessage], bool], State] = {
+_TABLE: dict[tuple[RoomState, type[RoomMessage], bool], RoomState] = {
     # state, message, whether that is the last part
-    (State.IDLE, Ask, False): State.ASKED,
-    (State.ASKED, Part, False): State.ASKED,
-    (State.ASKED, Part, True): State.OFFERED,
-    (State.OFFERED, Ack, False): State.COPIED,
-    (State.COPIED, Confirm, False): State.DONE,
-    **{(state, Fail, False): State.FAILED for state in State if state not in (State.DONE, State.FAILED)},
+    (RoomState.IDLE, Ask, False): RoomState.ASKED,
+    (RoomState.ASKED, Part, False): RoomState.ASKED,
+    (RoomState.ASKED, Part, True): RoomState.OFFERED,
+    (RoomState.OFFERED, Ack, False): RoomState.COPIED,
+    (RoomState.COPIED, Confirm, False): RoomState.DONE,
+    **{
+        (state, Fail, False): RoomState.FAILED for state in RoomState if state not in (RoomState.DONE, RoomState.FAILED)
+    },
 }
 
 
-def advance(state: State, message: RoomMessage) -> State:
+def advance(state: RoomState, message: RoomMessage) -> RoomState:
     following = _TABLE.get((state, type(message), isinstance(message, Part) and message.last))
     if following is None:
         raise OutOfTurnError(f"the peer sent {type(message).__name__} in state {state.name}")

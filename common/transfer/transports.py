@@ -7,7 +7,7 @@ import torch
 
 from common.errors import StartupError
 from common.rpc.address import is_loopback
-from common.rpc.rooms import NixlHandle, Reach, Transport
+from common.rpc.rooms import Capabilities, NixlHandle, Transport
 from common.transfer.arena import memory_domain
 from common.transfer.cuda_ipc import visible_gpus
 from common.transfer.nixl_agent import NixlAgent, prepare_ucx, rdma_shortfall
@@ -47,8 +47,8 @@ class Transports:
             self._start_nixl(host)
 
     @property
-    def reach(self) -> Reach:
-        return Reach(self.setting, memory_domain(), self._gpus, self.nixl is not None)
+    def capabilities(self) -> Capabilities:
+        return Capabilities(self.setting, memory_domain(), self._gpus, self.nixl is not None)
 
     def register(self, pool: Pages) -> NixlHandle | None:
         """Call this for every pool before the first transfer."""

@@ -12,13 +12,13 @@ from starlette.routing import BaseRoute, Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from common.telemetry.families import MEDIA_TYPE
-from router.api.body_limits import Admission
+from router.api.body_limits import BodyLimits
 from router.api.chat import ChatCompletions
 from router.api.completions import Completions
 from router.api.endpoint import Endpoint
 from router.api.errors import error_response
 from router.api.execute import Execute
-from router.api.middleware import behind_door
+from router.api.middleware import with_middleware
 from router.api.native import NativeConnection
 from router.api.openapi import describe_api
 from router.api.replies import ModelCard, ModelList, Probe
@@ -32,7 +32,7 @@ from router.telemetry.record import NATIVE_ROUTE
 
 
 def create_app(service: Service, keyring: Keyring, settings: ServingSettings) -> ASGIApp:
-    admission, catalog = Admission(settings), service.catalog
+    admission, catalog = BodyLimits(settings), service.catalog
     endpoints: dict[str, Endpoint[Any]] = {
         "/v1/chat/completions": ChatCompletions(service, admission),
         "/v1/completions": Completions(service, admission),
@@ -101,4 +101,4 @@ def create_app(service: Service, keyring: Keyring, settings: ServingSettings) ->
         is_direct = scope.get("method") == "POST" and scope["path"] in endpoints
         return (endpoints[scope["path"]] if is_direct else app)(scope, receive, send)
 
-    return behind_door(dispatch, keyring)
+    return with_middleware(dispatch, keyring)

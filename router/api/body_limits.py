@@ -6,8 +6,8 @@ from contextlib import ExitStack, aclosing, contextmanager
 
 from starlette.requests import ClientDisconnect, Request
 
-from common.scheduling.quota import Holdings
-from common.scheduling.tenant import Claim
+from common.scheduling.quota import Quota
+from common.scheduling.tenant import Tenant
 from router.errors import RequestError
 from router.settings import ServingSettings
 
@@ -16,22 +16,22 @@ _SMALL_BODY_BYTES = 1 << 20  # these are not counted, so that large uploads cann
 _FORM_FIELDS_BYTES = 64 << 10
 
 
-class Admission:
+class BodyLimits:
     def __init__(self, settings: ServingSettings) -> None:
         self._settings = settings
-        self._readers = Holdings()
+        self._readers = Quota()
         self._body_bytes = 0
 
     @contextmanager
-    def place(self, claim: Claim) -> Iterator[None]:
+    def place(self, tenant: Tenant) -> Iterator[None]:
         """Among those whose body is being read. The service bounds the requests that have been read."""
-        if not self._readers.has_room(claim, limit := self._settings.max_requests):
+        if not self._readers.has_room(tenant, limit := self._settings.max_requests):
             raise RequestError(f"the router is at its limit of {limit} requests", status=503, code="overloaded")
-        self._readers.take(claim)
+        self._readers.take(tenant)
         try:
             yield
         finally:
-            self._readers.give_back(claim)
+            self._readers.give_back(tenant)
 
     async def read_json(self, request: Request, held: ExitStack) -> bytearray:
         """The body counts against the buffer until `held` closes, since its media stays in memory that long."""

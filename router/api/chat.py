@@ -16,13 +16,13 @@ from router.api.replies import (
     ToolCallReply,
 )
 from router.api.schema import ChatCompletionBody
-from router.api.streaming import Generation, Writer
+from router.api.streaming import GenerationEndpoint, Writer
 from router.generation.choices import Choices, Step
 from router.prompt.tools.parser import CallParser
 from router.request import ChatRequest
 
 
-class ChatCompletions(Generation[ChatCompletionBody]):
+class ChatCompletions(GenerationEndpoint[ChatCompletionBody]):
     """Answer a conversation, which may hold images, video and sound."""
 
     body_type = ChatCompletionBody

@@ -5,12 +5,12 @@ from typing import ClassVar
 
 from router.api.replies import ErrorBody, TextChoice, TextCompletion, TextLogprobs
 from router.api.schema import CompletionBody
-from router.api.streaming import Generation, Writer
+from router.api.streaming import GenerationEndpoint, Writer
 from router.generation.choices import Choices, Step
 from router.request import ChatRequest
 
 
-class Completions(Generation[CompletionBody]):
+class Completions(GenerationEndpoint[CompletionBody]):
     """Continue a text, with no chat template."""
 
     body_type = CompletionBody

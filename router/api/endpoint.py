@@ -11,7 +11,7 @@ from pydantic import BaseModel
 from starlette.requests import ClientDisconnect, Request
 from starlette.types import Message, Receive, Scope, Send
 
-from router.api.body_limits import Admission
+from router.api.body_limits import BodyLimits
 from router.api.errors import error_response
 from router.drain import STRAGGLER_S, cut_short
 from router.errors import RequestError
@@ -27,7 +27,7 @@ class Endpoint(ABC, Generic[Body]):
     replies: ClassVar[dict[str, object]]
     """For the OpenAPI page: by media type, the type of a reply, or of each message in a streamed one."""
 
-    def __init__(self, service: Service, admission: Admission) -> None:
+    def __init__(self, service: Service, admission: BodyLimits) -> None:
         self.service = service
         self.admission = admission
 
@@ -59,7 +59,7 @@ class Endpoint(ABC, Generic[Body]):
                 await _discard_body(request)
             self.service.drain.check()
             with self.service.drain.holding() as is_over, ExitStack() as held:
-                with self.admission.place(request.state.caller.claim(None)):
+                with self.admission.place(request.state.caller.tenant(None)):
                     body = await self.read(request, held)
                 work = asyncio.create_task(self.answer(body, request, reply))
                 disconnect = asyncio.create_task(_disconnected(request.receive))

@@ -12,7 +12,7 @@ from common.wire import Modality
 from router.api.endpoint import Endpoint
 from router.api.errors import as_failure
 from router.api.events import LineStream
-from router.api.qos import http_terms
+from router.api.qos import http_qos
 from router.request import ChatMessage, ChatRequest, MediaRef
 
 
@@ -53,7 +53,7 @@ class Execute(Endpoint[ExecuteBatch]):
 
 def _request(body: ExecuteBatch, request: Request) -> ChatRequest:
     return ChatRequest(
-        terms=http_terms(request, body.priority, body.deadline_s, body.estimated_tokens),
+        qos=http_qos(request, body.priority, body.deadline_s, body.estimated_tokens),
         model=body.model,
         messages=[_message(message, index) for index, message in enumerate(body.messages)],
         max_tokens=body.sampling.max_tokens,

@@ -14,7 +14,7 @@ from router.telemetry import metrics
 from router.telemetry.record import request_id
 
 
-def behind_door(app: ASGIApp, keyring: Keyring) -> ASGIApp:
+def with_middleware(app: ASGIApp, keyring: Keyring) -> ASGIApp:
     async def guarded(scope: Scope, receive: Receive, send: Send) -> None:
         headers = Headers(scope=scope)
         scope["state"] = {"id": (id_ := request_id(headers))}

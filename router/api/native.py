@@ -10,12 +10,12 @@ from starlette.websockets import WebSocket, WebSocketDisconnect
 
 from common.api.fields import Usage
 from common.api.native import DEFAULT_MAX_TOKENS, Failure, Inference, ModelRef, Tokens
-from router.api.body_limits import Admission
+from router.api.body_limits import BodyLimits
 from router.api.endpoint import parse_json
 from router.api.errors import as_failure
-from router.api.qos import terms_of
+from router.api.qos import qos_of
 from router.auth.keys import Caller
-from router.cluster.loader import Course
+from router.cluster.loader import ProgressStream
 from router.errors import RequestError
 from router.generation.choices import Choices
 from router.request import ChatMessage, ChatRequest
@@ -44,7 +44,7 @@ class _Open:
 
 
 class NativeConnection:
-    def __init__(self, socket: WebSocket, service: Service, admission: Admission) -> None:
+    def __init__(self, socket: WebSocket, service: Service, admission: BodyLimits) -> None:
         self._socket = socket
         self._service = service
         self._admission = admission
@@ -133,9 +133,9 @@ class NativeConnection:
                     await self._send(request.id, {"Tokens": {"text": step.text, "finished": False}})
         return _last(request.usage, text=text, finish_reason=step.finish_reason)
 
-    async def _follow(self, request: _Open, course: Course) -> None:
-        async with aclosing(course):
-            async for progress in course:
+    async def _follow(self, request: _Open, updates: ProgressStream) -> None:
+        async with aclosing(updates):
+            async for progress in updates:
                 await self._send(request.id, {"Progress": progress.model_dump()} if progress else "Accepted")
 
     async def _send(self, id_: int | None, event: object) -> None:
@@ -152,7 +152,7 @@ def _last(usage: Usage, error: Failure | None = None, **fields: Any) -> object:
 def _request(inference: Inference, caller: Caller) -> ChatRequest:
     deadline, prompt, sampling = inference.deadline, inference.prompt, inference.sampling
     return ChatRequest(
-        terms=terms_of(caller, inference.priority, deadline.secs + deadline.nanos / 1e9 if deadline else None),
+        qos=qos_of(caller, inference.priority, deadline.secs + deadline.nanos / 1e9 if deadline else None),
         model=inference.model.name,
         revision=inference.model.revision,
         messages=[ChatMessage(message.role.lower(), [message.content]) for message in prompt.Chat or ()],

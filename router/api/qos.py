@@ -8,7 +8,7 @@ from starlette.requests import Request
 from common.api.fields import Seconds, Strict
 from common.scheduling.tenant import Priority
 from router.auth.keys import Caller
-from router.request import Terms
+from router.request import Qos
 
 AnyCasePriority = Annotated[
     Literal["background", "normal", "interactive"],
@@ -27,13 +27,13 @@ class UrgencyHeaders(Strict):
     deadline_s: Seconds | None = Field(None, alias="X-Triptych-Deadline-S")
 
 
-def http_terms(request: Request, priority: str | None, deadline_s: float | None, estimated_tokens: int = 1) -> Terms:
+def http_qos(request: Request, priority: str | None, deadline_s: float | None, estimated_tokens: int = 1) -> Qos:
     names = (str(field.alias) for field in UrgencyHeaders.model_fields.values())
     headers = UrgencyHeaders.model_validate({name: request.headers.get(name) for name in names})
     deadline_s = headers.deadline_s if deadline_s is None else deadline_s
-    return terms_of(request.state.caller, priority or headers.priority, deadline_s, estimated_tokens)
+    return qos_of(request.state.caller, priority or headers.priority, deadline_s, estimated_tokens)
 
 
-def terms_of(caller: Caller, priority: str | None, deadline_s: float | None, estimated_tokens: int = 1) -> Terms:
-    claim = caller.claim(Priority[priority.upper()] if priority else None)
-    return Terms(claim, caller.limits, deadline_s, max(1, estimated_tokens))
+def qos_of(caller: Caller, priority: str | None, deadline_s: float | None, estimated_tokens: int = 1) -> Qos:
+    tenant = caller.tenant(Priority[priority.upper()] if priority else None)
+    return Qos(tenant, caller.limits, deadline_s, max(1, estimated_tokens))

@@ -9,7 +9,7 @@ from starlette.requests import Request
 from common.api.fields import MaxTokens, Penalty, Stops, Strict, Temperature, TopP
 from common.scheduling.sampling_params import MAX_LOGPROBS
 from router.api.messages import Message
-from router.api.qos import Urgency, http_terms
+from router.api.qos import Urgency, http_qos
 from router.api.timeline import TimelineOption
 from router.errors import RequestError
 from router.request import ChatRequest, Tool
@@ -121,7 +121,7 @@ class GenerationBody(Urgency, TimelineOption):
         if isinstance(self.response_format, JsonSchemaFormat):
             schema = self.response_format.json_schema.schema_
         return ChatRequest(
-            terms=http_terms(request, self.priority or _TIERS.get(self.service_tier or ""), self.deadline_s),
+            qos=http_qos(request, self.priority or _TIERS.get(self.service_tier or ""), self.deadline_s),
             model=self.model,
             messages=[],
             max_tokens=self.max_tokens,

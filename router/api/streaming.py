@@ -67,7 +67,7 @@ class Writer(ABC):
         return {"token": text, "logprob": max(_LEAST_LOGPROB, logprob), "bytes": list(spelled)}
 
 
-class Generation(Endpoint[Body]):
+class GenerationEndpoint(Endpoint[Body]):
     @abstractmethod
     def writer(self, body: Body, request: ChatRequest, choices: Choices) -> Writer: ...
 

@@ -13,10 +13,10 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse, PlainTextResponse
 from starlette.types import Send
 
-from router.api.body_limits import Admission
+from router.api.body_limits import BodyLimits
 from router.api.endpoint import Endpoint
 from router.api.events import EventStream
-from router.api.qos import Urgency, http_terms
+from router.api.qos import Urgency, http_qos
 from router.api.replies import ErrorBody, Transcript, TranscriptDelta, TranscriptDone, WithTimeline
 from router.api.timeline import TimelineOption
 from router.errors import RequestError
@@ -52,7 +52,7 @@ class Transcriptions(Endpoint[TranscriptionBody]):
         "text/event-stream": TranscriptDelta | TranscriptDone | ErrorBody,
     }
 
-    def __init__(self, service: Service, admission: Admission, task: Literal["transcribe", "translate"]) -> None:
+    def __init__(self, service: Service, admission: BodyLimits, task: Literal["transcribe", "translate"]) -> None:
         super().__init__(service, admission)
         self._task = task
 
@@ -72,9 +72,9 @@ class Transcriptions(Endpoint[TranscriptionBody]):
         return TranscriptionBody.model_validate({name: value for name, value in form.items() if value != ""})
 
     async def answer(self, body: TranscriptionBody, request: Request, send: Send) -> None:
-        terms, timeline = http_terms(request, body.priority, body.deadline_s), body.start_timeline()
+        qos, timeline = http_qos(request, body.priority, body.deadline_s), body.start_timeline()
         speech = SpeechRequest(
-            terms, body.model, body.file.file, self._task, body.language, body.prompt, body.temperature, body.seed
+            qos, body.model, body.file.file, self._task, body.language, body.prompt, body.temperature, body.seed
         )
         async with aclosing(self.service.transcribe(speech)) as steps:
             text, duration_s = await anext(steps)  # until then, a failure still gets its own status

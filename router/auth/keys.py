@@ -9,8 +9,8 @@ from pydantic import BeforeValidator, Field
 
 from common.config.registry import Table, read_tables
 from common.errors import StartupError
-from common.scheduling.tenant import Claim, Priority
-from router.auth.limits import Limits
+from common.scheduling.tenant import Priority, Tenant
+from router.auth.limits import RateLimits
 from router.errors import RequestError
 from router.settings import ServingSettings
 
@@ -29,17 +29,17 @@ class Key(Table):
 @dataclass(frozen=True)
 class Caller:
     name: str
-    limits: Limits
+    limits: RateLimits
     weight: float = 1
     is_admin: bool = True
     max_priority: Priority = Priority.INTERACTIVE
 
-    def claim(self, priority: Priority | None) -> Claim:
+    def tenant(self, priority: Priority | None) -> Tenant:
         priority = min(Priority.NORMAL, self.max_priority) if priority is None else priority
         if priority > self.max_priority:
             message = f"this key's highest priority is {self.max_priority.name.lower()}"
             raise RequestError(message, status=403, code="permission_denied", param="priority")
-        return Claim(self.name, self.weight, priority)
+        return Tenant(self.name, self.weight, priority)
 
     def check_admin(self) -> None:
         if not self.is_admin:
@@ -48,8 +48,8 @@ class Caller:
 
 class Keyring:
     def __init__(self, settings: ServingSettings) -> None:
-        def limits(requests: int | None = None, tokens: int | None = None) -> Limits:
-            return Limits(requests or settings.requests_per_minute, tokens or settings.tokens_per_minute)
+        def limits(requests: int | None = None, tokens: int | None = None) -> RateLimits:
+            return RateLimits(requests or settings.requests_per_minute, tokens or settings.tokens_per_minute)
 
         self._anyone = Caller(secrets.token_hex(4), limits())
         self._callers: dict[bytes, Caller] = {}

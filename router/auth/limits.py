@@ -29,16 +29,16 @@ class _Bucket:
             self._level, self._at_s = min(self._capacity, level - amount), now_s
 
 
-class Limits:
+class RateLimits:
     def __init__(self, requests: int | None, tokens: int | None, clock: Callable[[], float] = time.monotonic) -> None:
         self.requests = _Bucket(requests, "requests", clock)
         self.tokens = _Bucket(tokens, "tokens", clock)
 
 
-class Permit:
+class TokenCharge:
     """One request's draw on its key's limits. Raises a 429, and then has taken nothing."""
 
-    def __init__(self, limits: Limits, estimated_tokens: int) -> None:
+    def __init__(self, limits: RateLimits, estimated_tokens: int) -> None:
         limits.requests.check(1)
         limits.tokens.check(estimated_tokens)
         limits.requests.spend(1)

@@ -14,12 +14,12 @@ from msgspec.structs import replace
 from common.config.checkpoint import Checkpoint, fetch_as
 from common.errors import StartupError
 from common.identity import ModelId
-from common.rpc.desired_models import PRELOAD_STAMP, Entry, Roster, State
+from common.rpc.desired_models import PRELOAD_VERSION, DesiredModels, ModelEntry, ModelState
 from common.rpc.protocol import Models
 from router.cluster.fleet import Fleet
-from router.cluster.load_progress import Survey, is_anywhere, survey
+from router.cluster.load_progress import LoadProgress, is_anywhere, load_progress
 from router.errors import RequestError
-from router.media.resources import MediaCommons
+from router.media.resources import MediaResources
 from router.prompt.chat_model import ChatModel
 from router.prompt.speech_model import SpeechModel
 from router.settings import ServingSettings
@@ -34,41 +34,41 @@ _TICK_S = 1
 
 class Catalog:
     def __init__(self, fleet: Fleet, settings: ServingSettings) -> None:
-        self.roster = Roster()
+        self.desired = DesiredModels()
         self._fleet = fleet
         self._settings = settings
-        self._media = MediaCommons(settings)
+        self._media = MediaResources(settings)
         self._thread = ThreadPoolExecutor(1, "models")  # transformers' lazy imports are not thread-safe
         self._opened: dict[ModelId, asyncio.Future[ServedModel]] = {}
         self._users: Counter[ModelId] = Counter()
         self._loading_since_s: dict[int, float] = {}
 
-    def serving(self) -> list[Entry]:
+    def serving(self) -> list[ModelEntry]:
         """The latest last."""
-        entries = [entry for entry in self.roster.entries.values() if entry.state is State.SERVING]
-        return sorted(entries, key=lambda entry: (entry.stamp, entry.key))
+        entries = [entry for entry in self.desired.entries.values() if entry.state is ModelState.SERVING]
+        return sorted(entries, key=lambda entry: (entry.version, entry.key))
 
-    def current(self) -> dict[str, Entry]:
+    def current(self) -> dict[str, ModelEntry]:
         return {entry.model.name: entry for entry in self.serving()}
 
-    def find(self, name: str, revision: str | None = None) -> Entry:
+    def find(self, name: str, revision: str | None = None) -> ModelEntry:
         """A name may end in `@revision`."""
         current = self.current()
         if revision is None and name not in current and "@" in name:
             name, _, revision = name.rpartition("@")
-        revision = revision and self.roster.unabridged(name, revision)
-        entry = current.get(name) if revision is None else self.roster.entries.get((name, revision))
-        if entry and entry.state is State.SERVING:
+        revision = revision and self.desired.resolve_revision(name, revision)
+        entry = current.get(name) if revision is None else self.desired.entries.get((name, revision))
+        if entry and entry.state is ModelState.SERVING:
             return entry
         asked = (name if revision is None else f"{name}@{revision}")[:200]
-        loading = (each.key for each in self.roster.entries.values() if each.state is State.LOADING)
+        loading = (each.key for each in self.desired.entries.values() if each.state is ModelState.LOADING)
         if any(key[0] == name and revision in (None, key[1]) for key in loading):
             raise RequestError(f"the model {asked!r} is still loading", status=503, code="no_nodes")
         message = f"the model {asked!r} is not served here. Served: {', '.join(current) or 'none'}"
         raise RequestError(message, status=404, code="model_not_found", param="model")
 
     @asynccontextmanager
-    async def using(self, entry: Entry) -> AsyncIterator[ServedModel]:
+    async def using(self, entry: ModelEntry) -> AsyncIterator[ServedModel]:
         """The nodes keep the model until the block ends, also if it is unloaded meanwhile."""
         self._users[entry.model] += 1
         try:
@@ -83,10 +83,10 @@ class Catalog:
             self._users[entry.model] -= 1
             if not self._users[entry.model]:
                 del self._users[entry.model]
-                if self.roster.get(entry.model) != entry:
+                if self.desired.get(entry.model) != entry:
                     self._fleet.note_change()
 
-    def open(self, entry: Entry) -> asyncio.Future[ServedModel]:
+    def open(self, entry: ModelEntry) -> asyncio.Future[ServedModel]:
         def load() -> ServedModel:
             settings = self._settings.model_copy(update={"model": entry.source, "revision": entry.model.revision})
             return self._served(fetch_as(entry.model, settings, weights=False))
@@ -99,35 +99,35 @@ class Catalog:
     def in_thread(self, work: Callable[[], T]) -> asyncio.Future[T]:
         return asyncio.get_running_loop().run_in_executor(self._thread, work)
 
-    def record(self, entry: Entry) -> None:
-        if self.roster.merge([entry]):
+    def record(self, entry: ModelEntry) -> None:
+        if self.desired.merge([entry]):
             self._fleet.note_change()
 
-    def survey(self, entry: Entry) -> Survey:
+    def load_progress(self, entry: ModelEntry) -> LoadProgress:
         opened = self.open(entry)
         error = opened.exception() if opened.done() else None
         cause = str(error) if isinstance(error, StartupError) else repr(error) if error else None
-        return survey(self._fleet, entry, opened.done(), cause)
+        return load_progress(self._fleet, entry, opened.done(), cause)
 
     def describe(self) -> list[dict[str, Any]]:
         described, current = [], self.current()
-        for (name, revision), entry in self.roster.entries.items():
+        for (name, revision), entry in self.desired.entries.items():
             state, error = entry.state.name.lower(), entry.error
-            if entry.state is State.GONE:
+            if entry.state is ModelState.GONE:
                 state = "failed" if error else "unloading" if is_anywhere(self._fleet, entry.model) else ""
-            elif entry.state is State.SERVING:
-                error = survey(self._fleet, entry, True, None).error
+            elif entry.state is ModelState.SERVING:
+                error = load_progress(self._fleet, entry, True, None).error
             if state:
                 facts = {"current": current.get(name) is entry, "error": error, "transcribes": self._transcribes(entry)}
                 described.append({"name": name, "revision": revision, "state": state, **facts})
         return described
 
-    def _transcribes(self, entry: Entry) -> bool:
+    def _transcribes(self, entry: ModelEntry) -> bool:
         opened = self._opened.get(entry.model)
         return bool(opened and opened.done() and not opened.exception() and isinstance(opened.result(), SpeechModel))
 
     async def keep_in_step(self) -> None:
-        """Exchange rosters with the nodes, and see each load through, whichever router began it."""
+        """Exchange copies with the nodes, and see each load through, whichever router began it."""
         while True:
             changed = self._fleet.changed
             self._take_stock()
@@ -136,31 +136,31 @@ class Catalog:
                     await changed.wait()
 
     def _take_stock(self) -> None:
-        if [host for host in self._fleet.hosts if self.roster.merge(host.status.roster)]:
+        if [parent for parent in self._fleet.parents if self.desired.merge(parent.status.desired)]:
             self._fleet.note_change()
-        loading = [entry for entry in self.roster.entries.values() if entry.state is State.LOADING]
-        self._loading_since_s = {e.stamp: self._loading_since_s.get(e.stamp, time.monotonic()) for e in loading}
+        loading = [entry for entry in self.desired.entries.values() if entry.state is ModelState.LOADING]
+        self._loading_since_s = {e.version: self._loading_since_s.get(e.version, time.monotonic()) for e in loading}
         for entry in loading:
             self._conclude(entry)
-        live = {entry.model: entry for entry in self.roster.entries.values() if entry.state is not State.GONE}
+        live = {entry.model: entry for entry in self.desired.entries.values() if entry.state is not ModelState.GONE}
         for entry in live.values():
             self.open(entry)
         self._opened = {model: opened for model, opened in self._opened.items() if model in live or self._users[model]}
-        message = Models(self.roster.shared, list(dict.fromkeys([*(e.model for e in self.serving()), *self._users])))
-        for host in self._fleet.hosts:
-            host.tell(message)
+        message = Models(self.desired.shared, list(dict.fromkeys([*(e.model for e in self.serving()), *self._users])))
+        for parent in self._fleet.parents:
+            parent.tell(message)
 
-    def _conclude(self, entry: Entry) -> None:
-        found, timeout_s = self.survey(entry), self._settings.load_timeout_s
+    def _conclude(self, entry: ModelEntry) -> None:
+        found, timeout_s = self.load_progress(entry), self._settings.load_timeout_s
         error = found.error
-        if entry.stamp != PRELOAD_STAMP and time.monotonic() - self._loading_since_s[entry.stamp] > timeout_s:
+        if entry.version != PRELOAD_VERSION and time.monotonic() - self._loading_since_s[entry.version] > timeout_s:
             error = error or f"it took longer than the router's --load-timeout-s, {found.awaited}"
         if error:
             log.warning("could not load %s: %s", entry.model, error)
-            self.record(replace(entry, state=State.GONE, error=error))
+            self.record(replace(entry, state=ModelState.GONE, error=error))
         elif not found.awaited:
             log.info("loaded %s", entry.model)
-            self.record(replace(entry, state=State.SERVING))
+            self.record(replace(entry, state=ModelState.SERVING))
 
     def _served(self, checkpoint: Checkpoint) -> ServedModel:
         kind = SpeechModel if checkpoint.transcribes else ChatModel

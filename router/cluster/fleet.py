@@ -9,10 +9,10 @@ from contextlib import contextmanager, suppress
 from common.identity import ModelId
 from common.rpc.address import Address
 from common.rpc.link import REFUSED
-from common.rpc.peer_policy import ANYBODY, Trust
-from common.rpc.protocol import STATUS_DELAY_S, Hush, Lend, Role
+from common.rpc.peer_policy import DEFAULT_POLICY, PeerPolicy
+from common.rpc.protocol import STATUS_DELAY_S, PauseBackground, Role, YieldCores
 from common.scheduling.tenant import Priority
-from router.cluster.groups import Serving, Team, describe_kinds, form_teams
+from router.cluster.groups import NodeGroup, Serving, describe_kinds, form_groups
 from router.cluster.node import Node
 from router.errors import RequestError
 
@@ -27,16 +27,16 @@ _ROLES = {False: [Role.PREFILL, Role.DECODE], True: list(Role)}  # by whether an
 
 
 class Fleet:
-    def __init__(self, names: list[Address], node_wait_s: float, trust: Trust = ANYBODY) -> None:
-        self._trust = trust
+    def __init__(self, names: list[Address], node_wait_s: float, peer_policy: PeerPolicy = DEFAULT_POLICY) -> None:
+        self._peer_policy = peer_policy
         self._closed: RequestError | None = None
         self._refusing: set[Address] = set()
         self._resolved: dict[Address, set[Address]] = {name: set() for name in names}
         self._node_wait_s = node_wait_s
         self._is_due = False
         self._nodes: dict[Address, Node] = {}
-        self._teams: dict[ModelId, list[Team]] = {}
-        self._seats: dict[object, list[Node]] = {}
+        self._groups: dict[ModelId, list[NodeGroup]] = {}
+        self._by_device: dict[object, list[Node]] = {}
         self.changed = asyncio.Event()
         """Set, and replaced, when a node comes, goes or changes its models."""
 
@@ -47,18 +47,18 @@ class Fleet:
         return list({node.status.id: node for node in sorted(answering, key=lambda node: node.is_wanted)}.values())
 
     @property
-    def hosts(self) -> list[Node]:
-        return [node for node in self.nodes if node.host is None]
+    def parents(self) -> list[Node]:
+        return [node for node in self.nodes if node.parent is None]
 
     @contextmanager
-    def making_way(self, busy: Collection[Node], priority: Priority) -> Iterator[None]:
+    def throttling_neighbours(self, busy: Collection[Node], priority: Priority) -> Iterator[None]:
         """Until a first token that depends on these nodes, tell those that share a device with one of them."""
         encoders = [node for node in busy if node.status.role is Role.ENCODE and node.status.device == "cpu"]
-        signals: list[tuple[Node, type[Hush | Lend]]] = []
+        signals: list[tuple[Node, type[PauseBackground | YieldCores]]] = []
         if priority is Priority.INTERACTIVE:
-            signals += [(node, Hush) for node in self._neighbours(busy)]
+            signals += [(node, PauseBackground) for node in self._neighbours(busy)]
         if priority is not Priority.BACKGROUND and encoders:
-            signals += [(node, Lend) for node in self._neighbours(encoders) if node.status.role is Role.DECODE]
+            signals += [(node, YieldCores) for node in self._neighbours(encoders) if node.status.role is Role.DECODE]
         for node, kind in signals:
             node.signal(kind, +1)
         try:
@@ -83,37 +83,37 @@ class Fleet:
         """Follow the addresses of every name, for ever."""
         await asyncio.gather(self._keep_reconciling(), *map(self._follow, self._resolved))
 
-    def team(self, model: ModelId, needs_encoder: bool) -> Team:
+    def group(self, model: ModelId, needs_encoder: bool) -> NodeGroup:
         """Raises a 503 that says what is missing."""
-        if team := self._team(model, needs_encoder):
-            return team
+        if group := self._group(model, needs_encoder):
+            return group
         raise RequestError(self._explain(model, _ROLES[needs_encoder]), status=503, code="no_nodes")
 
-    async def wait_for_team(self, model: ModelId, needs_encoder: bool) -> Team:
-        if not self._closed and (team := self._team(model, needs_encoder)):
-            return team
+    async def wait_for_group(self, model: ModelId, needs_encoder: bool) -> NodeGroup:
+        if not self._closed and (group := self._group(model, needs_encoder)):
+            return group
         with suppress(TimeoutError):
             async with asyncio.timeout(self._node_wait_s):
                 while not self._closed:
                     await self.changed.wait()
-                    if not self._closed and (team := self._team(model, needs_encoder)):
-                        return team
+                    if not self._closed and (group := self._group(model, needs_encoder)):
+                        return group
         if self._closed:
             raise self._closed
-        return self.team(model, needs_encoder)
+        return self.group(model, needs_encoder)
 
     def _neighbours(self, busy: Collection[Node]) -> set[Node]:
-        if not self._seats:
+        if not self._by_device:
             for node in self.nodes:
-                self._seats.setdefault(node.seat, []).append(node)
-        return {other for node in busy for other in self._seats.get(node.seat, ()) if other is not node}
+                self._by_device.setdefault(node.device_id, []).append(node)
+        return {other for node in busy for other in self._by_device.get(node.device_id, ()) if other is not node}
 
-    def _team(self, model: ModelId, needs_encoder: bool) -> Team | None:
-        if model not in self._teams:
-            self._teams[model] = form_teams(self._serving(model))
-        for team in self._teams[model]:
-            if all(map(team.nodes.get, _ROLES[needs_encoder])):
-                return team
+    def _group(self, model: ModelId, needs_encoder: bool) -> NodeGroup | None:
+        if model not in self._groups:
+            self._groups[model] = form_groups(self._serving(model))
+        for group in self._groups[model]:
+            if all(map(group.nodes.get, _ROLES[needs_encoder])):
+                return group
         return None
 
     def _serving(self, model: ModelId) -> Serving:
@@ -125,10 +125,10 @@ class Fleet:
         missing = [role for role in roles if not any(node.status.role is role for node, _ in serving)]
         if not missing:
             return f"the nodes differ in dtype, weights, engine or KV format: {describe_kinds(serving)}"
-        hosts = [host for host in self.hosts if host.status.role in missing]
-        others = [f"; {host} {_excuse(host, model)}" for host in hosts]
+        parents = [parent for parent in self.parents if parent.status.role in missing]
+        others = [f"; {parent} {_unavailable_reason(parent, model)}" for parent in parents]
         others += [f"; {address} {REFUSED}" for address in sorted(self._refusing)]
-        silent = [address for address, node in self._nodes.items() if not node.has_answered and not node.host]
+        silent = [address for address, node in self._nodes.items() if not node.has_answered and not node.parent]
         silent += [name for name, addresses in self._resolved.items() if not addresses]
         others += [f"; nothing answers at {each}" for each in silent[:_MAX_NAMED] if each not in self._refusing]
         return f"no {' or '.join(missing)} node is ready for {model}{''.join(others)}"
@@ -169,13 +169,13 @@ class Fleet:
             asyncio.get_running_loop().call_later(delay_s, reconcile)
 
     def _reconcile(self) -> None:
-        """A guest is kept for as long as it answers: its host is away for a moment when it unloads its own model."""
+        """A child is kept for as long as it answers: its parent is away for a moment when it unloads its own model."""
         wanted: dict[Address, Address | None] = dict.fromkeys(set[Address]().union(*self._resolved.values()))
-        for host in self.hosts:
-            ports = (guest.port for guest in host.status.guests if not guest.error and host.address in wanted)
-            wanted |= {Address(host.address.host, port): host.address for port in ports}
+        for parent in self.parents:
+            ports = (child.port for child in parent.status.children if not child.error and parent.address in wanted)
+            wanted |= {Address(parent.address.host, port): parent.address for port in ports}
         for address, node in list(self._nodes.items()):
-            is_wanted = address in wanted or (node.host in wanted and node.has_answered)
+            is_wanted = address in wanted or (node.parent in wanted and node.has_answered)
             if node.lost or not (is_wanted or node.attempts):
                 self._nodes.pop(address).close()
                 self.note_change()
@@ -184,7 +184,7 @@ class Fleet:
                 self.note_change()
         self._refusing &= wanted.keys()
         for address in sorted(wanted.keys() - self._nodes.keys()):
-            self._nodes[address] = Node(address, wanted[address], self._on_status, self._on_lost, self._trust)
+            self._nodes[address] = Node(address, wanted[address], self._on_status, self._on_lost, self._peer_policy)
         doublings = ((len(self._nodes) - 1) // _EAGER_NODES).bit_length() if self._nodes else 0
         period_s = STATUS_DELAY_S * 2**doublings if doublings else 0
         for node in self._nodes.values():
@@ -194,7 +194,7 @@ class Fleet:
     def _on_status(self, node: Node) -> None:
         log.debug("%s is %s", node, node.status.state)
         self._refusing.discard(node.address)
-        if node.status.guests:
+        if node.status.children:
             self._reconcile()
         self.note_change()
 
@@ -208,15 +208,15 @@ class Fleet:
         self._reconcile_soon(_RECONNECT_DELAY_S)
 
     def note_change(self) -> None:
-        self._teams.clear()
-        self._seats.clear()
+        self._groups.clear()
+        self._by_device.clear()
         self.changed.set()
         self.changed = asyncio.Event()
 
 
-def _excuse(host: Node, model: ModelId) -> str:
-    status = host.status
-    for guest in status.guests:
-        if guest.model == model and not host.is_draining:
-            return f"cannot run it: {guest.error}" if guest.error else "is starting it"
+def _unavailable_reason(parent: Node, model: ModelId) -> str:
+    status = parent.status
+    for child in status.children:
+        if child.model == model and not parent.is_draining:
+            return f"cannot run it: {child.error}" if child.error else "is starting it"
     return f"serves {status.models[0].id}" if status.state == "ready" else f"is {status.state}"

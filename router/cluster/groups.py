@@ -15,7 +15,7 @@ Serving = list[tuple[Node, HostedModel]]
 
 
 @dataclass(frozen=True)
-class Team:
+class NodeGroup:
     """Ready nodes, by role and id, that have the same weights in the same dtype, and the same engine and KV format."""
 
     nodes: dict[Role, dict[str, Node]]
@@ -27,19 +27,23 @@ class Team:
 
     @cached_property
     def decode_kv_tokens(self) -> int:
-        return min(node.status.outlook.kv_tokens for node in self.nodes[Role.DECODE].values())
+        return min(node.status.stats.kv_tokens for node in self.nodes[Role.DECODE].values())
 
-    def least_suspect(self, suspicions: Counter[str]) -> "Team":
+    def least_suspect(self, suspicions: Counter[str]) -> "NodeGroup":
         """Of each role, the nodes that took part in the fewest of a request's failed transfers."""
 
         def best(nodes: dict[str, Node]) -> dict[str, Node]:
             fewest = min((suspicions[id_] for id_ in nodes), default=0)
             return {id_: node for id_, node in nodes.items() if suspicions[id_] == fewest}
 
-        return Team({role: best(nodes) for role, nodes in self.nodes.items()}, self.max_tokens) if suspicions else self
+        return (
+            NodeGroup({role: best(nodes) for role, nodes in self.nodes.items()}, self.max_tokens)
+            if suspicions
+            else self
+        )
 
 
-def form_teams(serving: Serving) -> list[Team]:
+def form_groups(serving: Serving) -> list[NodeGroup]:
     """The largest first."""
     encoders = [(node, hosted) for node, hosted in serving if node.status.role is Role.ENCODE]
     groups: dict[str, Serving] = {}
@@ -52,7 +56,7 @@ def form_teams(serving: Serving) -> list[Team]:
     if len(groups) > 1 or len({hosted.variant for _, hosted in serving}) > 1:
         log.warning("only the largest set of alike nodes gets work: %s", describe_kinds(serving))
     return [
-        Team(
+        NodeGroup(
             {role: {n.status.id: n for n, _ in members if n.status.role is role} for role in Role},
             min(hosted.max_tokens for _, hosted in members if hosted.max_tokens),
         )

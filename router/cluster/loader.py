@@ -1,4 +1,4 @@
-"""`LoadModel` and `UnloadModel`: writing an entry into the roster, and following what comes of it."""
+"""`LoadModel` and `UnloadModel`: writing an entry into the desired state, and following what comes of it."""
 
 import asyncio
 import time
@@ -15,14 +15,14 @@ from common.config.checkpoint import fetch_checkpoint
 from common.config.registry import Revision, read_registry, serves_own_model
 from common.errors import StartupError
 from common.identity import ModelId
-from common.rpc.desired_models import OWN_STAMP, PRELOAD_STAMP, Entry, State
+from common.rpc.desired_models import OWN_VERSION, PRELOAD_VERSION, ModelEntry, ModelState
 from router.cluster.catalog import Catalog
 from router.cluster.fleet import Fleet
 from router.cluster.load_progress import is_anywhere, missing_roles
 from router.errors import RequestError
 from router.settings import ServingSettings
 
-Course = AsyncGenerator[Progress | None, None]
+ProgressStream = AsyncGenerator[Progress | None, None]
 """It yields None once the request is accepted."""
 
 
@@ -31,24 +31,24 @@ class Loader:
         self._catalog = catalog
         self._fleet = fleet
         self._settings = settings
-        self._own: Entry | None = None
+        self._own: ModelEntry | None = None
         self._followers: Counter[tuple[str, str]] = Counter()
-        self._begun: dict[tuple[str, str], Entry] = {}
+        self._begun: dict[tuple[str, str], ModelEntry] = {}
 
     async def start(self) -> None:
         """Enter `--model`, and what the registry loads at start. What the nodes know of them will prevail."""
         settings, entries = self._settings, []
         if serves_own_model(settings):
             checkpoint = fetch_checkpoint(settings, weights=False)
-            self._own = Entry(checkpoint.id, OWN_STAMP, State.SERVING, settings.model, checkpoint.has_tower)
+            self._own = ModelEntry(checkpoint.id, OWN_VERSION, ModelState.SERVING, settings.model, checkpoint.has_tower)
             entries.append(self._own)
         for name, model in read_registry(settings.registry).items():
             if model.load:
                 entry = self._describe(name, model.default_label, model.revisions[model.default_label])
-                entries.append(replace(entry, stamp=PRELOAD_STAMP))
+                entries.append(replace(entry, version=PRELOAD_VERSION))
         for entry in entries:
             await self._catalog.open(entry)
-        self._catalog.roster.merge(entries)
+        self._catalog.desired.merge(entries)
 
     def describe(self) -> dict[str, Any]:
         try:
@@ -58,41 +58,43 @@ class Loader:
         listed = [{"name": name, "revisions": list(m.revisions), "default": m.default_label} for name, m in models]
         return {"registry": listed, "registry_error": None}
 
-    async def load(self, name: str, label: str | None) -> Course:
+    async def load(self, name: str, label: str | None) -> ProgressStream:
         """Closing this before its end takes the load back, unless another client of this router awaits it too."""
-        label, revision = self._look_up(name, self._catalog.roster.unabridged(name, label))
-        entry = self._catalog.roster.entries.get((name, label))
-        if entry and entry.state is not State.GONE and revision and not _is_as_listed(entry, revision):
+        label, revision = self._look_up(name, self._catalog.desired.resolve_revision(name, label))
+        entry = self._catalog.desired.entries.get((name, label))
+        if entry and entry.state is not ModelState.GONE and revision and not _is_as_listed(entry, revision):
             message = f"{name}@{label} was loaded as the registry had it before; unload it, or name a new revision"
             raise RequestError(message)
         yield None
         with self._following((name, label)):
-            entry = self._catalog.roster.entries.get((name, label))
-            if entry is None or entry.state is State.GONE:
-                yield Progress(done=0, total=1 + len(self._fleet.hosts), message=f"looking up {name}@{label}")
+            entry = self._catalog.desired.entries.get((name, label))
+            if entry is None or entry.state is ModelState.GONE:
+                yield Progress(done=0, total=1 + len(self._fleet.parents), message=f"looking up {name}@{label}")
                 await self._begin(name, label, revision)
             told = None
-            while (latest := self._catalog.roster.entries[name, label]).state is State.LOADING:
-                changed, found = self._fleet.changed, self._catalog.survey(latest)
+            while (latest := self._catalog.desired.entries[name, label]).state is ModelState.LOADING:
+                changed, found = self._fleet.changed, self._catalog.load_progress(latest)
                 if found.awaited and found != told:
                     told = found
                     yield Progress(done=found.done, total=found.total, message=found.awaited)
                 await changed.wait()
-        if latest.state is State.GONE:
+        if latest.state is ModelState.GONE:
             await self._until_gone(latest)
             raise _failure(f"could not load {latest.model}: {latest.error or 'it was unloaded meanwhile'}")
         await self._check_serves(latest)
         latest = self._catalog.find(name, label)
         if self._catalog.current()[name] is not latest:
-            self._record(latest, State.SERVING)  # which makes it the current one
-        total = self._catalog.survey(latest).total
+            self._record(latest, ModelState.SERVING)  # which makes it the current one
+        total = self._catalog.load_progress(latest).total
         yield Progress(done=total, total=total, message=f"{latest.model} is serving")
 
-    async def unload(self, name: str, label: str | None) -> Course:
+    async def unload(self, name: str, label: str | None) -> ProgressStream:
         """This also stops a load, and clears the report of a failed one."""
-        entry = self._catalog.roster.entries.get((name, self._catalog.roster.unabridged(name, label) or ""))
-        entry = entry if entry and (entry.state is State.LOADING or entry.error) else self._catalog.find(name, label)
-        entry = self._record(replace(entry, error=None), State.GONE)
+        entry = self._catalog.desired.entries.get((name, self._catalog.desired.resolve_revision(name, label) or ""))
+        entry = (
+            entry if entry and (entry.state is ModelState.LOADING or entry.error) else self._catalog.find(name, label)
+        )
+        entry = self._record(replace(entry, error=None), ModelState.GONE)
         yield None
         await self._until_gone(entry)
 
@@ -104,13 +106,13 @@ class Loader:
         finally:
             self._followers -= Counter([key])
             begun = None if key in self._followers else self._begun.pop(key, None)
-            if begun and self._catalog.roster.entries[key] == begun:
-                self._catalog.record(replace(begun, state=State.GONE))
+            if begun and self._catalog.desired.entries[key] == begun:
+                self._catalog.record(replace(begun, state=ModelState.GONE))
 
-    async def _check_serves(self, entry: Entry) -> None:
+    async def _check_serves(self, entry: ModelEntry) -> None:
         """A revision whose processes have died since its load must not become the current one."""
         try:
-            await self._fleet.wait_for_team(entry.model, needs_encoder=False)
+            await self._fleet.wait_for_group(entry.model, needs_encoder=False)
         except RequestError as error:
             raise _failure(f"{entry.model} is loaded, but cannot answer: {error}") from error
 
@@ -147,32 +149,34 @@ class Loader:
                     await self._fleet.changed.wait()
         if missing := missing_roles(self._fleet, entry.has_tower):
             raise _failure(f"could not load {entry.model}: the fleet has no {' or '.join(missing)} node")
-        meanwhile = self._catalog.roster.get(entry.model)
-        if meanwhile is None or meanwhile.state is State.GONE:
-            self._begun[entry.key] = self._record(entry, State.LOADING)
+        meanwhile = self._catalog.desired.get(entry.model)
+        if meanwhile is None or meanwhile.state is ModelState.GONE:
+            self._begun[entry.key] = self._record(entry, ModelState.LOADING)
 
-    def _describe(self, name: str, label: str, revision: Revision) -> Entry:
+    def _describe(self, name: str, label: str, revision: Revision) -> ModelEntry:
         """This pins a branch to its commit, so that a node which joins later gets the same files."""
         settings = self._settings.model_copy(update={"model": revision.source, "revision": revision.revision})
         checkpoint = fetch_checkpoint(settings, weights=False)
         model = ModelId(name, checkpoint.id.revision, label)
-        entry = Entry(model, OWN_STAMP, State.LOADING, revision.source, checkpoint.has_tower, revision.node_settings)
+        entry = ModelEntry(
+            model, OWN_VERSION, ModelState.LOADING, revision.source, checkpoint.has_tower, revision.node_settings
+        )
         return replace(entry, branch=revision.revision)
 
-    def _record(self, entry: Entry, state: State) -> Entry:
-        stamp = max([time.time_ns(), *(known.stamp + 1 for known in self._catalog.roster.entries.values())])
-        self._catalog.record(entry := replace(entry, stamp=stamp, state=state))
+    def _record(self, entry: ModelEntry, state: ModelState) -> ModelEntry:
+        version = max([time.time_ns(), *(known.version + 1 for known in self._catalog.desired.entries.values())])
+        self._catalog.record(entry := replace(entry, version=version, state=state))
         return entry
 
-    async def _until_gone(self, entry: Entry) -> None:
+    async def _until_gone(self, entry: ModelEntry) -> None:
         """Nodes bound this wait with their --drain-timeout-s."""
         while is_anywhere(self._fleet, entry.model):
-            if self._catalog.roster.entries[entry.key].state is not State.GONE:
+            if self._catalog.desired.entries[entry.key].state is not ModelState.GONE:
                 raise RequestError(f"{entry.model} was loaded again meanwhile", status=409, code="cancelled")
             await self._fleet.changed.wait()
 
 
-def _is_as_listed(entry: Entry, revision: Revision) -> bool:
+def _is_as_listed(entry: ModelEntry, revision: Revision) -> bool:
     return (entry.source, entry.branch, entry.settings) == (revision.source, revision.revision, revision.node_settings)
 
 

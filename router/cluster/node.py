@@ -12,24 +12,24 @@ import msgspec
 from common.identity import ModelId
 from common.rpc.address import Address
 from common.rpc.link import Link
-from common.rpc.peer_policy import Trust
+from common.rpc.peer_policy import PeerPolicy
 from common.rpc.protocol import (
     DRAINING,
     AttemptMessage,
     HostedModel,
-    Hush,
-    Lend,
     Message,
     Models,
+    PauseBackground,
     Role,
     Status,
     Subscribe,
     Tokens,
+    YieldCores,
 )
 from common.scheduling.sampling_params import Logprobs
 from common.wire import Frame
 
-_CUT_REMEMBERED_S = 30
+_AVOIDED_FOR_S = 30
 
 
 class Subscriber(Protocol):
@@ -50,14 +50,14 @@ class Node:
     def __init__(
         self,
         address: Address,
-        host: Address | None,
+        parent: Address | None,
         on_status: Callable[["Node"], None],
         on_lost: Callable[["Node", str], None],
-        trust: Trust,
+        peer_policy: PeerPolicy,
     ) -> None:
         self.address = address
-        self.host = host
-        """For a guest, the node that runs it."""
+        self.parent = parent
+        """For a child process, the node that runs it."""
         self.has_answered = False
         self.is_wanted = True
         """False once its address has left the names, while it finishes what it has."""
@@ -68,14 +68,14 @@ class Node:
         self.assigned_tokens = 0
         """Likewise, the prompt tokens that are yet to be computed."""
         self._others = self._others_tokens = 0  # of other routers, as of the last status
-        self._cut_until_s = WeakKeyDictionary[Node, float]()
+        self._avoid_until_s = WeakKeyDictionary[Node, float]()
         self.status_period_s = 0.0
         self._next_status: asyncio.Future[None] | None = None
         self._signals = Counter[type]()
         self._told: Models | None = None
         self._on_status = on_status
         self._on_lost = on_lost
-        self._link = Link(address, self._receive, self._lose, trust=trust, watch=True)
+        self._link = Link(address, self._receive, self._lose, peer_policy=peer_policy, watch=True)
 
     @property
     def load(self) -> int:
@@ -86,7 +86,7 @@ class Node:
         return self.assigned_tokens + self._others_tokens
 
     @property
-    def seat(self) -> tuple[str, str | None]:
+    def device_id(self) -> tuple[str, str | None]:
         """Nodes with the same one compete for a device."""
         return self.status.memory_domain or self.address.host, self.status.device
 
@@ -94,16 +94,16 @@ class Node:
     def is_draining(self) -> bool:
         return self.status.state == DRAINING
 
-    def note_cut(self, peer: "Node") -> None:
+    def note_failed_transfer(self, peer: "Node") -> None:
         """A transfer between the two has failed. Without this, each new request would have to find that out."""
-        self._cut_until_s[peer] = time.monotonic() + _CUT_REMEMBERED_S
+        self._avoid_until_s[peer] = time.monotonic() + _AVOIDED_FOR_S
 
     def reachable(self, peers: dict[str, "Node"]) -> dict[str, "Node"]:
-        if not self._cut_until_s or max(self._cut_until_s.values()) <= (now_s := time.monotonic()):
+        if not self._avoid_until_s or max(self._avoid_until_s.values()) <= (now_s := time.monotonic()):
             return peers
-        return {id_: peer for id_, peer in peers.items() if self._cut_until_s.get(peer, 0) <= now_s}
+        return {id_: peer for id_, peer in peers.items() if self._avoid_until_s.get(peer, 0) <= now_s}
 
-    def signal(self, kind: type[Hush | Lend], change: int) -> None:
+    def signal(self, kind: type[PauseBackground | YieldCores], change: int) -> None:
         """It is on for as long as any request wants it."""
         was_on = bool(self._signals[kind])
         self._signals[kind] += change
@@ -137,12 +137,12 @@ class Node:
         return {
             **{name: getattr(status, name) for name in fields},
             "address": str(self.address),
-            "host": self.host and str(self.host),
+            "host": self.parent and str(self.parent),
             "models": [
                 {"name": m.id.name, "revision": m.id.public_revision, "variant": m.variant, "kv_format": m.kv_format}
                 for m in status.models
             ],
-            "longest_step_s": max((step_s for _, step_s in status.outlook.pace), default=None),
+            "longest_step_s": max((step_s for _, step_s in status.stats.profile), default=None),
             **msgspec.structs.asdict(status.load),
         }
 
@@ -158,7 +158,7 @@ class Node:
             is_news = not self.has_answered or message.offering != self.status.offering
             self.status, self.has_answered = message, True
             self._others = max(0, message.load.running + message.load.waiting - self.assigned)
-            tokens = message.outlook.backlog if message.role is Role.PREFILL else message.outlook.prompt_backlog
+            tokens = message.stats.backlog if message.role is Role.PREFILL else message.stats.prompt_backlog
             self._others_tokens = max(0, sum(tokens) - self.assigned_tokens)
             if self._next_status:
                 self._next_status.set_result(None)

@@ -8,18 +8,18 @@ from statistics import fmean
 
 from common.rpc.protocol import Role
 from common.scheduling.tenant import Priority
-from router.cluster.groups import Team
-from router.deadlines.forecast import Situation, Stage
-from router.deadlines.policy import Booking, objection
+from router.cluster.groups import NodeGroup
+from router.deadlines.forecast import LatencyModel, Stage
+from router.deadlines.policy import Reservation, rejection_reason
 from router.errors import RequestError
 
 _REPORTED_AFTER_S = 0.06
 _USUAL_LENGTH, _LENGTHS_KEPT, _LENGTHS_TRUSTED = 256, 200, 20
 
 
-class Ledger:
+class AdmissionController:
     def __init__(self) -> None:
-        self._bookings: set[Booking] = set()
+        self._reservations: set[Reservation] = set()
         self._lengths: deque[int] = deque(maxlen=_LENGTHS_KEPT)
         self._usual_length = _USUAL_LENGTH
 
@@ -34,51 +34,53 @@ class Ledger:
             self._usual_length = usual if len(self._lengths) >= _LENGTHS_TRUSTED else max(usual, _USUAL_LENGTH)
 
     @contextmanager
-    def booked(self, bookings: list[Booking], team: Team) -> Iterator[None]:
+    def reserved(self, reservations: list[Reservation], group: NodeGroup) -> Iterator[None]:
         """For the sequences of one request. Raises a 429 if it has a deadline that it cannot meet."""
-        self.check(bookings, team)
-        self._bookings.update(bookings)
+        self.check(reservations, group)
+        self._reservations.update(reservations)
         try:
             yield
         finally:
-            self._bookings.difference_update(bookings)
+            self._reservations.difference_update(reservations)
 
-    def strike(self, booking: Booking) -> None:
-        self._bookings.discard(booking)
+    def release(self, reservation: Reservation) -> None:
+        self._reservations.discard(reservation)
 
-    def check(self, new: list[Booking], team: Team) -> None:
-        priority, now_s = new[0].claim.priority, time.monotonic()
+    def check(self, new: list[Reservation], group: NodeGroup) -> None:
+        priority, now_s = new[0].tenant.priority, time.monotonic()
         if new[0].due_s is None:
             return
-        ahead = [booking for booking in self._bookings if booking.claim.priority >= priority]
-        if reason := objection(self._situation(team, priority, ahead, new, now_s), ahead, new, now_s):
+        ahead = [reservation for reservation in self._reservations if reservation.tenant.priority >= priority]
+        if reason := rejection_reason(self._latency_model(group, priority, ahead, new, now_s), ahead, new, now_s):
             # Not a 5xx: proxies take those for a broken server, and one client's deadlines would have it ejected.
             raise RequestError(f"the request was not started: {reason}", status=429, code="deadline_unmeetable")
 
-    def _situation(
-        self, team: Team, priority: Priority, ahead: list[Booking], new: list[Booking], now_s: float
-    ) -> Situation:
+    def _latency_model(
+        self, group: NodeGroup, priority: Priority, ahead: list[Reservation], new: list[Reservation], now_s: float
+    ) -> LatencyModel:
         def stage(role: Role, backlog: int) -> Stage:
-            return Stage([node.status.outlook.pace for node in team.nodes[role].values()], backlog)
+            return Stage([node.status.stats.profile for node in group.nodes[role].values()], backlog)
 
-        tokens = fmean(booking.prompt_tokens + booking.output_tokens for booking in (*ahead, *new))
-        decoders = team.nodes[Role.DECODE].values()
-        reported_after_s = _REPORTED_AFTER_S + next(iter(decoders)).status_period_s
-        unreported = [booking for booking in ahead if now_s - booking.booked_s < reported_after_s]
-        capacity = min(int(team.decode_kv_tokens / tokens), *(node.status.outlook.max_batch for node in decoders))
-        front = {node.seat for role in (Role.ENCODE, Role.PREFILL) for node in team.nodes[role].values()}
-        lower = _backlog(team, Role.DECODE, Priority.BACKGROUND) - _backlog(team, Role.DECODE, priority)
-        local = sum(sum(node.status.outlook.prompt_backlog[priority:]) for node in decoders if node.seat in front)
-        prompts = _backlog(team, Role.PREFILL, priority) + local + sum(b.prompt_tokens for b in unreported)
-        return Situation(
-            stage(Role.ENCODE, _backlog(team, Role.ENCODE, priority) + sum(b.rows for b in unreported)),
+        tokens = fmean(reservation.prompt_tokens + reservation.output_tokens for reservation in (*ahead, *new))
+        decode_nodes = group.nodes[Role.DECODE].values()
+        reported_after_s = _REPORTED_AFTER_S + next(iter(decode_nodes)).status_period_s
+        unreported = [reservation for reservation in ahead if now_s - reservation.reserved_s < reported_after_s]
+        capacity = min(int(group.decode_kv_tokens / tokens), *(node.status.stats.max_batch for node in decode_nodes))
+        ttft_nodes = {node.device_id for role in (Role.ENCODE, Role.PREFILL) for node in group.nodes[role].values()}
+        lower = _backlog(group, Role.DECODE, Priority.BACKGROUND) - _backlog(group, Role.DECODE, priority)
+        local = sum(
+            sum(node.status.stats.prompt_backlog[priority:]) for node in decode_nodes if node.device_id in ttft_nodes
+        )
+        prompts = _backlog(group, Role.PREFILL, priority) + local + sum(b.prompt_tokens for b in unreported)
+        return LatencyModel(
+            stage(Role.ENCODE, _backlog(group, Role.ENCODE, priority) + sum(b.rows for b in unreported)),
             stage(Role.PREFILL, prompts),
             stage(Role.DECODE, lower),
             max(1, capacity),
-            strangers=max(0, _backlog(team, Role.DECODE, priority) - len(ahead)),
-            is_shared=any(node.seat in front for node in decoders),
+            foreign_sequences=max(0, _backlog(group, Role.DECODE, priority) - len(ahead)),
+            is_shared=any(node.device_id in ttft_nodes for node in decode_nodes),
         )
 
 
-def _backlog(team: Team, role: Role, least: Priority) -> int:
-    return sum(sum(node.status.outlook.backlog[least:]) for node in team.nodes[role].values())
+def _backlog(group: NodeGroup, role: Role, least: Priority) -> int:
+    return sum(sum(node.status.stats.backlog[least:]) for node in group.nodes[role].values())

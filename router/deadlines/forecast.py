@@ -1,36 +1,36 @@
-"""When work will finish, given the nodes' measured pace and what is ahead of it."""
+"""When work will finish, given the nodes' measured step times and what is ahead of it."""
 
 import math
 from collections import Counter
 from dataclasses import dataclass
 
-from common.scheduling.step_profile import Pace, seconds
+from common.scheduling.step_profile import StepProfile, seconds
 
 
 @dataclass(frozen=True)
 class Stage:
     """A role's nodes."""
 
-    paces: list[Pace]
+    profiles: list[StepProfile]
     backlog: int
     """Rows or tokens that go first. On decode: sequences that only share the steps."""
 
     def step_s(self, size: float) -> float:
-        times = [time_s for pace in self.paces if (time_s := seconds(pace, size))]
+        times = [time_s for profile in self.profiles if (time_s := seconds(profile, size))]
         return len(times) / sum(1 / time_s for time_s in times) if times else 0.0
 
     def share(self, amount: float) -> float:
-        return amount / max(1, len(self.paces))
+        return amount / max(1, len(self.profiles))
 
 
 @dataclass(frozen=True)
-class Situation:
+class LatencyModel:
     encode: Stage
     prefill: Stage
     decode: Stage
     decode_capacity: int
     """How many sequences a decode node runs at once."""
-    strangers: int = 0
+    foreign_sequences: int = 0
     """Sequences of other routers that go first."""
     is_shared: bool = False
     """Whether decode shares a device: then a prompt delays those who are streaming, and their tokens an encoder."""

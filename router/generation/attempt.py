@@ -15,11 +15,11 @@ from common.transfer import segments
 from router.cluster.node import Node
 from router.errors import RequestError
 from router.generation.pieces import Placed, prefill_inputs
-from router.generation.token_queue import Mailbox
+from router.generation.token_queue import TokenQueue
 from router.placement.routing import Route, Routing
 from router.request import Prompt
 from router.settings import ServingSettings
-from router.telemetry.latency import Watch
+from router.telemetry.latency import LatencyRecorder
 
 
 class PreemptedError(Exception):
@@ -44,15 +44,15 @@ class Attempt:
         route: Route,
         routing: Routing,
         settings: ServingSettings,
-        watch: Watch,
+        recorder: LatencyRecorder,
     ) -> None:
-        self.tokens = Mailbox(settings.stall_timeout_s)
+        self.tokens = TokenQueue(settings.stall_timeout_s)
         self.cached_tokens = 0
         self._id, self._work, self._prompt = work.attempt, work, prompt
         self._route, self._prefill, self._decode = route, route.prefill, route.decode
         self._routing = routing
         self._transport = settings.transport
-        self._watch = watch
+        self._recorder = recorder
         self._output = work.token_ids[work.prompt_tokens :]
         self._first_index = len(self._output)
         self._assigned: Counter[Node] = Counter()
@@ -62,7 +62,7 @@ class Attempt:
         self._offered: list[Placed] = []
         self._segments: list[wire.ShmTensorHandle] = []
         self._is_local = False
-        self.front = {self._prefill, *route.encoders}
+        self.ttft_nodes = {self._prefill, *route.encoders}
         """The nodes on which the first token depends."""
         if self._decode:
             self._assign(self._decode)
@@ -102,13 +102,13 @@ class Attempt:
             case protocol.Declined() if self._is_local:
                 self._prefill_remotely()
             case protocol.Timed():
-                self._watch.on_timed(node, message)
+                self._recorder.on_timed(node, message)
             case protocol.Preempted():
                 self.end(PreemptedError())
             case protocol.Failed(kind=FailureKind.TRANSFER):
                 placed = self._by_room.get(message.room or -1)
                 peer = node if node is not self._prefill else placed.encoder if placed else self._decode or node
-                self._prefill.note_cut(peer)
+                self._prefill.note_failed_transfer(peer)
                 self.end(InterruptedAttemptError(f"on {node}, {message.reason}", [self._prefill, peer]))
             case protocol.Failed(kind=kind):
                 status = {FailureKind.OVERLOADED: 503, FailureKind.TOO_LARGE: 400}.get(kind, 500)
@@ -125,7 +125,7 @@ class Attempt:
             self._unassign(self._prefill)
         self._output.append(token)
         self.tokens.put((token, logprobs))
-        self._watch.on_token()
+        self._recorder.on_token()
 
     def on_lost(self, node: Node, reason: str) -> None:
         if node in self._assigned:  # else it has done its part
@@ -133,7 +133,7 @@ class Attempt:
 
     def _prefill_locally(self, decode: Node, tokens: int) -> None:
         self._is_local = True
-        self.front.add(decode)  # beside the others, which get the prompt if it is declined
+        self.ttft_nodes.add(decode)  # beside the others, which get the prompt if it is declined
         self._queue((decode, tokens))
         least = max(0, len(self._work.token_ids) - self._routing.max_local_tokens)
         self._submit(decode, protocol.LocalPrefill(**self._for_decode(), least_cached_tokens=least))
@@ -155,12 +155,12 @@ class Attempt:
 
     def _offer(self, need: protocol.Need) -> None:
         needed, work = set(need.pieces), self._work
-        terms = {name: getattr(work, name) for name in ("claim", "is_resumed", "request_id", "is_traced")}
+        qos = {name: getattr(work, name) for name in ("tenant", "is_resumed", "request_id", "is_traced")}
         for index, (room, placed) in enumerate(self._by_room.items()):
             if index in needed:
                 piece = placed.piece
                 self._offered.append(placed)
-                offer = protocol.Offer(self._id, work.model, piece.key, piece.rows, room, need.consumers, **terms)
+                offer = protocol.Offer(self._id, work.model, piece.key, piece.rows, room, need.consumers, **qos)
                 self._submit(placed.encoder, offer)
 
     def _on_admitted(self, admitted: protocol.Admitted) -> None:
@@ -190,7 +190,10 @@ class Attempt:
         placed.encoder.send(protocol.Features(self._id), wire.encode(placed.request(self._id, handle)))
 
     def _for_decode(self) -> dict[str, Any]:
-        return asdict(self._work) | {"marks": self._prompt.marks, "position_delta": self._prompt.position_delta}
+        return asdict(self._work) | {
+            "media_spans": self._prompt.media_spans,
+            "position_delta": self._prompt.position_delta,
+        }
 
     def _queue(self, queued: tuple[Node, int] | None) -> None:
         """Say which node has how many of the prompt's tokens still to compute."""

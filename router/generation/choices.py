@@ -10,7 +10,7 @@ import msgspec
 
 from common.api.fields import Usage
 from common.scheduling.sampling_params import Logprobs, SamplingParams
-from router.deadlines.policy import Booking
+from router.deadlines.policy import Reservation
 from router.errors import RequestError
 from router.generation.detokenizer import Detokenizer, StopFilter
 from router.generation.retry_loop import Answer, Generator
@@ -38,7 +38,7 @@ class Choice:
     index: int
     answer: Answer
     sampling: SamplingParams
-    booking: Booking
+    reservation: Reservation
 
 
 class Choices:
@@ -69,8 +69,8 @@ class Choices:
         context = [] if request.messages else answer.prompt.token_ids[-_CONTEXT_TOKENS:]
         detokenizer = Detokenizer(model.tokenizer.decode, context)
         stops = StopFilter(() if request.must_call else request.stop, until=OPEN if request.tools else "")
-        arrival_ns = request.terms.arrival_ns + choice.index
-        async with aclosing(self._generator.tokens(answer, sampling, arrival_ns, choice.booking)) as tokens:
+        arrival_ns = request.qos.arrival_ns + choice.index
+        async with aclosing(self._generator.tokens(answer, sampling, arrival_ns, choice.reservation)) as tokens:
             async for token, logprobs in tokens:
                 reason = sampling.finish_reason(token, len(answer.token_ids))
                 text = "" if reason == "stop" else detokenizer.add(token)
@@ -82,14 +82,14 @@ class Choices:
                 if step.finish_reason:
                     break
                 yield step
-        model.ledger.strike(choice.booking)
+        model.admission.release(choice.reservation)
         if not request.ignore_eos:
-            model.ledger.note_length(len(answer.token_ids), was_cut=step.finish_reason == "length")
+            model.admission.note_length(len(answer.token_ids), was_cut=step.finish_reason == "length")
         constraint = model.grammars.constraint(sampling.grammar, sampling.stop_token_ids)
         if reason == "stop" and constraint:  # a node whose matcher gives up can only end the answer
-            objection = await asyncio.to_thread(constraint.objection, answer.token_ids[:-1])
-            if objection:
-                raise RequestError(f"the answer could not be held to its schema: {objection[:400]}")
+            rejection_reason = await asyncio.to_thread(constraint.rejection_reason, answer.token_ids[:-1])
+            if rejection_reason:
+                raise RequestError(f"the answer could not be held to its schema: {rejection_reason[:400]}")
         yield step  # after the nodes were told, so that a slow reader holds nothing of theirs
 
     async def _merged(self) -> AsyncGenerator[Step, None]:

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from common.rpc.protocol import Role
-from router.cluster.groups import Team
+from router.cluster.groups import NodeGroup
 from router.cluster.node import Node
 from router.errors import RequestError
 
@@ -40,11 +40,11 @@ class Retries:
             message = f"the request failed {self._in_all} times; last: {reason}"
             raise RequestError(message, status=503, code="interrupted")
 
-    def check(self, team: Team) -> None:
-        """Raises a 503 unless the request may try this team. After two deaths, it does not get a role's last node."""
-        deaths = Counter(role for id_, role in self._dead.items() if id_ not in team.nodes[role])  # else it is back
+    def check(self, group: NodeGroup) -> None:
+        """Raises a 503 unless the request may try this group. After two deaths, it does not get a role's last node."""
+        deaths = Counter(role for id_, role in self._dead.items() if id_ not in group.nodes[role])  # else it is back
         for role, count in deaths.items():
-            if count >= _MAX_DEATHS - (len(team.nodes[role]) == 1):
+            if count >= _MAX_DEATHS - (len(group.nodes[role]) == 1):
                 message = (
                     f"{count} {role} nodes in a row died or froze while they ran this request, so it is not tried again"
                 )

@@ -11,14 +11,14 @@ from common.rpc.protocol import Generation
 from common.scheduling.sampling_params import SamplingParams
 from common.scheduling.tenant import Priority
 from router.cluster.fleet import Fleet
-from router.deadlines.policy import Booking
+from router.deadlines.policy import Reservation
 from router.generation.attempt import Attempt, InterruptedAttemptError, PreemptedError
 from router.generation.retries import Retries
-from router.generation.token_queue import Drawn
+from router.generation.token_queue import SampledToken
 from router.placement.routing import Routing
 from router.request import Prompt
 from router.settings import ServingSettings
-from router.telemetry.latency import Watch
+from router.telemetry.latency import LatencyRecorder
 
 log = logging.getLogger(__name__)
 
@@ -42,50 +42,50 @@ class Generator:
         self._settings = settings
 
     async def tokens(
-        self, answer: Answer, sampling: SamplingParams, arrival_ns: int, booking: Booking
-    ) -> AsyncGenerator[Drawn, None]:
+        self, answer: Answer, sampling: SamplingParams, arrival_ns: int, reservation: Reservation
+    ) -> AsyncGenerator[SampledToken, None]:
         """The caller closes this at the last token, which ends the work on every node.
 
         Preemption and failover are one operation: submit the prompt and the output so far again.
         """
         prompt, output, settings = answer.prompt, answer.token_ids, self._settings
-        retries, watch, claim = Retries(), Watch(booking.claim.priority), booking.claim
+        retries, recorder, tenant = Retries(), LatencyRecorder(reservation.tenant.priority), reservation.tenant
         # Background prompts must not slow streams down, and a deadline was forecast for the way through prefill.
-        may_be_local = claim.priority is not Priority.BACKGROUND and booking.due_s is None
+        may_be_local = tenant.priority is not Priority.BACKGROUND and reservation.due_s is None
         for number in count():
-            team = await self._fleet.wait_for_team(prompt.model, needs_encoder=bool(prompt.pieces))
-            retries.check(team)
-            team, before = team.least_suspect(retries.suspicions), len(output)
-            route = self.routing.route(team, prompt, output, before + 1 < sampling.max_tokens, may_be_local)
+            group = await self._fleet.wait_for_group(prompt.model, needs_encoder=bool(prompt.pieces))
+            retries.check(group)
+            group, before = group.least_suspect(retries.suspicions), len(output)
+            route = self.routing.route(group, prompt, output, before + 1 < sampling.max_tokens, may_be_local)
             work = Generation(
                 *(secrets.randbits(63), prompt.model, prompt.token_ids + output, len(prompt.token_ids), sampling),
                 arrival_ns=arrival_ns,
-                claim=claim,
+                tenant=tenant,
                 is_resumed=number > 0,
-                request_id=watch.record.id,
-                is_traced=bool(watch.record.timeline),
+                request_id=recorder.record.id,
+                is_traced=bool(recorder.record.timeline),
             )
-            watch.begin_attempt(answer.choice, number)
-            attempt = Attempt(work, prompt, route, self.routing, settings, watch)
+            recorder.begin_attempt(answer.choice, number)
+            attempt = Attempt(work, prompt, route, self.routing, settings, recorder)
             try:
-                with self._fleet.making_way(attempt.front, claim.priority):
-                    drawn = await attempt.tokens.take()
+                with self._fleet.throttling_neighbours(attempt.ttft_nodes, tenant.priority):
+                    sampled = await attempt.tokens.take()
                 if not output:
                     answer.cached_tokens = attempt.cached_tokens
                 while True:
-                    output.append(drawn[0])
-                    booking.produced += 1
+                    output.append(sampled[0])
+                    reservation.produced += 1
                     answer.has_more = attempt.tokens.has_token
-                    yield drawn
-                    drawn = await attempt.tokens.take()
+                    yield sampled
+                    sampled = await attempt.tokens.take()
             except PreemptedError:
-                watch.end_attempt(preempted="for memory")
+                recorder.end_attempt(preempted="for memory")
             except InterruptedAttemptError as error:
-                watch.end_attempt(interrupted=str(error))
+                recorder.end_attempt(interrupted=str(error))
                 await asyncio.sleep(retries.delay_s)
                 retries.count(str(error), error.suspects, len(output) - before)
-                watch.on_failover(error.suspects)
-                log.warning("resuming a request: %s", error, extra=watch.record.about())
+                recorder.on_failover(error.suspects)
+                log.warning("resuming a request: %s", error, extra=recorder.record.about())
             finally:
-                watch.end_attempt()
+                recorder.end_attempt()
                 attempt.close()

@@ -6,16 +6,16 @@ from collections import deque
 from common.scheduling.sampling_params import Logprobs
 from router.errors import RequestError
 
-Drawn = tuple[int, Logprobs | None]
+SampledToken = tuple[int, Logprobs | None]
 
 
-class Mailbox:
+class TokenQueue:
     """Holds at most `max_tokens`. Its one timer is not renewed for each token, which would cost more than the token."""
 
     def __init__(self, timeout_s: float) -> None:
         self._timeout_s = timeout_s
         self._loop = asyncio.get_running_loop()
-        self._events: deque[Drawn | Exception] = deque()
+        self._events: deque[SampledToken | Exception] = deque()
         self._reader: asyncio.Future[None] | None = None
         self._waiting_since_s = self._loop.time()
         self._timer = self._loop.call_later(timeout_s, self._check)
@@ -24,12 +24,12 @@ class Mailbox:
     def has_token(self) -> bool:
         return bool(self._events) and not isinstance(self._events[0], Exception)
 
-    def put(self, event: Drawn | Exception) -> None:
+    def put(self, event: SampledToken | Exception) -> None:
         self._events.append(event)
         if self._reader and not self._reader.done():
             self._reader.set_result(None)
 
-    async def take(self) -> Drawn:
+    async def take(self) -> SampledToken:
         if not self._events:
             self._reader, self._waiting_since_s = self._loop.create_future(), self._loop.time()
             await self._reader

@@ -10,7 +10,7 @@ from contextlib import aclosing
 import numpy as np
 
 from common.scheduling.sampling_params import SamplingParams
-from router.deadlines.policy import Booking
+from router.deadlines.policy import Reservation
 from router.errors import RequestError
 from router.generation.detokenizer import Detokenizer
 from router.generation.retry_loop import Answer, Generator
@@ -32,23 +32,23 @@ class Transcription:
         self._generator = generator
         self._request = request
         self._max_tokens = max_tokens
-        self._arrival_ns = request.terms.arrival_ns
+        self._arrival_ns = request.qos.arrival_ns
         self._seed = secrets.randbits(63) if request.seed is None else request.seed
         try:
             self._language = model.prompts.language(request.language)
         except ValueError as error:
             raise RequestError(f"language: {error}", param="language") from error
 
-    def bookings(self, sound: Sound) -> list[Booking]:
+    def reservations(self, sound: Sound) -> list[Reservation]:
         """One for each of the windows that run at once, and those that will follow in its place."""
-        terms, rows = self._request.terms, self._model.prompts.rows
+        qos, rows = self._request.qos, self._model.prompts.rows
         counts = [len(range(lane, sound.windows, _WINDOWS_IN_FLIGHT)) for lane in range(_WINDOWS_IN_FLIGHT)]
         counts = [count for count in counts if count] or [1]
         return [
-            Booking(terms.claim, terms.due_s, count * rows, count * rows, count * _WINDOW_TOKENS) for count in counts
+            Reservation(qos.tenant, qos.due_s, count * rows, count * rows, count * _WINDOW_TOKENS) for count in counts
         ]
 
-    async def texts(self, sound: Sound, bookings: list[Booking]) -> AsyncGenerator[str, None]:
+    async def texts(self, sound: Sound, reservations: list[Reservation]) -> AsyncGenerator[str, None]:
         """Yields at least once."""
         running: deque[tuple[asyncio.Task[None], _Texts]] = deque()
         has_begun = False
@@ -56,7 +56,7 @@ class Transcription:
             for index in range(sound.windows):
                 for ahead in range(index + len(running), min(index + _WINDOWS_IN_FLIGHT, sound.windows)):
                     piece = self._model.piece(sound.window(ahead))
-                    running.append(self._start(piece, ahead, bookings[ahead % _WINDOWS_IN_FLIGHT]))
+                    running.append(self._start(piece, ahead, reservations[ahead % _WINDOWS_IN_FLIGHT]))
                 task, texts = running[0]
                 while (text := await texts.get()) is not None:
                     text = text if has_begun else text.lstrip()
@@ -70,36 +70,36 @@ class Transcription:
                 task.cancel()
             await asyncio.gather(*(task for task, _ in running), return_exceptions=True)
 
-    def _start(self, piece: Piece, index: int, booking: Booking) -> tuple[asyncio.Task[None], _Texts]:
+    def _start(self, piece: Piece, index: int, reservation: Reservation) -> tuple[asyncio.Task[None], _Texts]:
         texts: _Texts = asyncio.Queue()
         # Later windows count as later arrivals. Else an hour's recording would go before all that came after it.
         arrival_ns = self._arrival_ns + index if index < _WINDOWS_IN_FLIGHT else time.time_ns()
-        task = asyncio.create_task(self._window(piece, arrival_ns, booking, texts))
+        task = asyncio.create_task(self._window(piece, arrival_ns, reservation, texts))
         task.add_done_callback(lambda _: texts.put_nowait(None))
         return task, texts
 
-    async def _window(self, piece: Piece, arrival_ns: int, booking: Booking, texts: _Texts) -> None:
+    async def _window(self, piece: Piece, arrival_ns: int, reservation: Reservation, texts: _Texts) -> None:
         if np.abs(np.frombuffer(piece.features.data, np.float32)).max() < _SILENT_BELOW:
             return
         prompts, request, language = self._model.prompts, self._request, self._language
         if language is None:  # the transcription then finds the audio in prefill's cache
-            (language,) = [token async for token in self._tokens(piece, arrival_ns, booking, *prompts.detection())]
+            (language,) = [token async for token in self._tokens(piece, arrival_ns, reservation, *prompts.detection())]
         work = prompts.transcription(language, request.task, request.hint, request.temperature, self._seed)
         self.used_tokens += len(work[0])
         self.input_tokens += len(work[0])
         detokenizer = Detokenizer(prompts.text)
-        async with aclosing(self._tokens(piece, arrival_ns, booking, *work)) as tokens:
+        async with aclosing(self._tokens(piece, arrival_ns, reservation, *work)) as tokens:
             async for token in tokens:
                 texts.put_nowait(detokenizer.add(token))
         texts.put_nowait(detokenizer.flush())
 
     async def _tokens(
-        self, piece: Piece, arrival_ns: int, booking: Booking, token_ids: list[int], sampling: SamplingParams
+        self, piece: Piece, arrival_ns: int, reservation: Reservation, token_ids: list[int], sampling: SamplingParams
     ) -> AsyncGenerator[int, None]:
         if len(token_ids) + sampling.max_tokens > self._max_tokens:
             raise RequestError("a node's --kv-cache-size is too small for one window of sound", status=500)
         answer = Answer(Prompt(self._model.id, token_ids, [(0, piece)]))
-        async with aclosing(self._generator.tokens(answer, sampling, arrival_ns, booking)) as tokens:
+        async with aclosing(self._generator.tokens(answer, sampling, arrival_ns, reservation)) as tokens:
             async for token, _ in tokens:
                 self.used_tokens += 1
                 yield token

@@ -1,4 +1,4 @@
-"""Media on its way to a decoder. It lies in unnamed temporary files, so a long clip takes no memory."""
+"""Media on its way to a media worker. It lies in unnamed temporary files, so a long clip takes no memory."""
 
 import tempfile
 from dataclasses import dataclass

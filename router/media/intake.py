@@ -7,28 +7,30 @@ from typing import Any
 import msgspec
 
 from common.identity import ModelId
-from common.models.family import Order, Processor, TooManyRowsError
+from common.models.family import ProcessingSpec, Processor, TooManyRowsError
 from common.wire import Modality
 from router.errors import RequestError, too_long
 from router.media.files import Allowance, MediaFile, no_room
-from router.media.preprocessor import Cutter, Item
-from router.media.resources import MediaCommons
+from router.media.preprocessor import Item, Preprocessor
+from router.media.resources import MediaResources
 from router.request import MediaRef
 from router.settings import ServingSettings
 from router.telemetry import metrics
 
-_PARALLEL_ITEMS = 4  # of one request, which therefore cannot fill the decoders' queue
+_PARALLEL_ITEMS = 4  # of one request, which therefore cannot fill the media workers' queue
 _VIDEO_SHARE = 0.75  # of the context, for all videos together
 
 
 class MediaIntake:
-    def __init__(self, model: ModelId, processor: Processor, commons: MediaCommons, settings: ServingSettings) -> None:
+    def __init__(
+        self, model: ModelId, processor: Processor, resources: MediaResources, settings: ServingSettings
+    ) -> None:
         self._options = processor.options
         self._settings = settings
         self._model = model
-        self._downloader = commons.downloader
-        self._cutter = Cutter(model, processor, commons.decoders, settings)
-        self._store = commons.store
+        self._downloader = resources.downloader
+        self._preprocessor = Preprocessor(model, processor, resources.workers, settings)
+        self._store = resources.store
 
     async def load(self, refs: list[MediaRef], kwargs: dict[str, Any], max_tokens: int, held: ExitStack) -> list[Item]:
         """Stops at the first bad item, or as soon as the media alone exceeds `max_tokens`."""
@@ -48,7 +50,9 @@ class MediaIntake:
             nonlocal rows
             video_rows = int(_VIDEO_SHARE * max_tokens / videos) if ref.modality is Modality.VIDEO else 0
             async with slots:
-                key, item = await self._load(ref, Order(options, ref.low_detail, max_tokens, video_rows), allowance)
+                key, item = await self._load(
+                    ref, ProcessingSpec(options, ref.low_detail, max_tokens, video_rows), allowance
+                )
             rows += sum(piece.rows for piece in item.pieces)
             if rows > max_tokens:
                 raise too_long(f'the media needs more than the limit of {max_tokens} tokens; try detail "low"')
@@ -62,14 +66,14 @@ class MediaIntake:
             for task in tasks:
                 task.cancel()
 
-    async def _load(self, ref: MediaRef, order: Order, allowance: Allowance) -> tuple[bytes, Item]:
+    async def _load(self, ref: MediaRef, spec: ProcessingSpec, allowance: Allowance) -> tuple[bytes, Item]:
         try:
             with closing(MediaFile(allowance)) as media:
                 await self._downloader.get(ref.url, media)
-                key = msgspec.msgpack.encode((self._model, media.finish(), ref.modality, order))
+                key = msgspec.msgpack.encode((self._model, media.finish(), ref.modality, spec))
                 known = self._store.get(key)
                 metrics.media_items.labels("hit" if known else "miss").inc()
-                return key, known or await self._cutter.cut(ref.modality, media.file, order)
+                return key, known or await self._preprocessor.process(ref.modality, media.file, spec)
         except ValueError as error:
             code = "context_length_exceeded" if isinstance(error, TooManyRowsError) else f"invalid_{ref.kind}"
             raise RequestError(f"{ref.where}: {error}", code=code, param=ref.where) from error

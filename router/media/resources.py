@@ -5,11 +5,11 @@ from functools import cached_property
 from router.media.destinations import Destinations
 from router.media.download import Downloader
 from router.media.store import ItemStore
-from router.media.workers.pool import DecoderPool
+from router.media.workers.pool import MediaWorkerPool
 from router.settings import ServingSettings
 
 
-class MediaCommons:
+class MediaResources:
     def __init__(self, settings: ServingSettings) -> None:
         self._settings = settings
         self.downloader = Downloader(
@@ -18,6 +18,6 @@ class MediaCommons:
         self.store = ItemStore(settings.media_cache_size, settings.media_buffer_size)
 
     @cached_property
-    def decoders(self) -> DecoderPool:
+    def workers(self) -> MediaWorkerPool:
         """Text-only models need none."""
-        return DecoderPool(self._settings.decoder_timeout_s)
+        return MediaWorkerPool(self._settings.decoder_timeout_s)

@@ -1,4 +1,4 @@
-"""The cut media that a router keeps in memory: for the requests in progress, and the latest for reuse."""
+"""The processed media that a router keeps in memory: for the requests in progress, and the latest for reuse."""
 
 from collections import Counter, OrderedDict
 from collections.abc import Iterator

@@ -9,7 +9,7 @@ _KEPT = 1 << 16
 _HOLDERS = 3
 
 
-class Whereabouts:
+class CacheIndex:
     """Of one role. The longest unused key is forgotten first."""
 
     def __init__(self) -> None:

@@ -15,10 +15,10 @@ from common.engine.grammar import Grammars
 from common.errors import StartupError
 from common.models.family import family_of
 from common.scheduling.sampling_params import SamplingParams
-from router.deadlines.admission import Ledger
+from router.deadlines.admission import AdmissionController
 from router.errors import RequestError, too_long
 from router.media.intake import MediaIntake
-from router.media.resources import MediaCommons
+from router.media.resources import MediaResources
 from router.prompt.output_grammar import output_grammar
 from router.prompt.positions import mrope_positions
 from router.prompt.template import ChatTemplate
@@ -33,9 +33,9 @@ _DEFAULTED = ("temperature", "top_p", "top_k", "repetition_penalty")
 
 
 class ChatModel:
-    def __init__(self, checkpoint: Checkpoint, settings: ServingSettings, commons: MediaCommons) -> None:
+    def __init__(self, checkpoint: Checkpoint, settings: ServingSettings, resources: MediaResources) -> None:
         self.id = checkpoint.id
-        self.ledger = Ledger()
+        self.admission = AdmissionController()
         self.vocabulary: int = checkpoint.config.get_text_config().vocab_size
         self.grammars = Grammars(checkpoint.folder, self.vocabulary)
         self._media: MediaIntake | None = None
@@ -43,7 +43,7 @@ class ChatModel:
         if checkpoint.has_tower and (make_processor := family_of(checkpoint).processor):
             processor = make_processor(checkpoint)
             tokenizer = processor.reference.tokenizer
-            self._media = MediaIntake(self.id, processor, commons, settings)
+            self._media = MediaIntake(self.id, processor, resources, settings)
         else:
             tokenizer = AutoTokenizer.from_pretrained(checkpoint.folder, trust_remote_code=False)
         self._modalities = list(processor.markers) if processor else []
@@ -74,10 +74,12 @@ class ChatModel:
         if grammar and request.ignore_eos:
             raise RequestError(f"ignore_eos: an answer that follows {param} must be able to end", param="ignore_eos")
         if grammar or request.logprobs is not None:  # `token_bytes` needs the same index of the vocabulary
-            objection = await asyncio.to_thread(self.grammars.objection, grammar or 'start: "."', self.eos_token_ids)
-            if objection:
+            rejection_reason = await asyncio.to_thread(
+                self.grammars.rejection_reason, grammar or 'start: "."', self.eos_token_ids
+            )
+            if rejection_reason:
                 param = param if grammar else "logprobs"
-                raise RequestError(f"{param}: {_POSITION.sub('', objection.splitlines()[0])[:400]}", param=param)
+                raise RequestError(f"{param}: {_POSITION.sub('', rejection_reason.splitlines()[0])[:400]}", param=param)
         return grammar
 
     def token_bytes(self, token: int) -> bytes:

@@ -8,12 +8,12 @@ from common.config.checkpoint import Checkpoint
 from common.identity import piece_key
 from common.models.whisper import WhisperPrompts
 from common.wire import Modality, Tensor
-from router.deadlines.admission import Ledger
+from router.deadlines.admission import AdmissionController
 from router.errors import RequestError
 from router.media.files import no_room
-from router.media.resources import MediaCommons
-from router.media.workers.messages import Limits, ReadAudio
-from router.media.workers.pool import Decoder
+from router.media.resources import MediaResources
+from router.media.workers.messages import MediaLimits, ReadAudio
+from router.media.workers.pool import MediaWorker
 from router.request import Piece
 from router.settings import ServingSettings
 
@@ -21,13 +21,13 @@ _SAMPLE_BYTES = 4
 
 
 class Sound:
-    """Decoded samples in a temporary file. The decoder is soon free, and a bad file is refused before any text."""
+    """Decoded samples in a temporary file. The media worker is soon free, and a bad file is refused before any text."""
 
-    def __init__(self, decoder: Decoder, sample_rate: int) -> None:
+    def __init__(self, worker: MediaWorker, sample_rate: int) -> None:
         self._file = tempfile.TemporaryFile()  # noqa: SIM115
         self._offsets = [0]
         try:
-            for window in decoder.arrays():
+            for window in worker.arrays():
                 self._offsets.append(self._offsets[-1] + self._file.write(window.data))
             self._file.flush()
         except BaseException:
@@ -45,17 +45,17 @@ class Sound:
 
 
 class SpeechModel:
-    def __init__(self, checkpoint: Checkpoint, settings: ServingSettings, commons: MediaCommons) -> None:
+    def __init__(self, checkpoint: Checkpoint, settings: ServingSettings, resources: MediaResources) -> None:
         self.id = checkpoint.id
-        self.ledger = Ledger()
+        self.admission = AdmissionController()
         self.prompts = prompts = WhisperPrompts(checkpoint)
-        self._decoders = commons.decoders
-        limits = Limits(settings.max_pixels, settings.max_duration_s)
+        self._workers = resources.workers
+        limits = MediaLimits(settings.max_pixels, settings.max_duration_s)
         self._job = ReadAudio(limits, prompts.sample_rate, prompts.window_samples)
 
     async def read(self, file: IO[bytes]) -> Sound:
         try:
-            return await self._decoders.run(self._job, file, lambda decoder: Sound(decoder, self._job.sample_rate))
+            return await self._workers.run(self._job, file, lambda worker: Sound(worker, self._job.sample_rate))
         except ValueError as error:
             raise RequestError(f"file: {error}", code="invalid_audio", param="file") from error
         except OSError as error:

@@ -14,16 +14,16 @@ from common.telemetry.families import SECONDS
 
 
 @dataclass(slots=True)
-class Tally:
+class TokenCounter:
     tokens: int = 0
     gaps_s: float = 0
     gaps: list[int] = field(default_factory=lambda: [0] * (len(SECONDS) + 1))
     """By the first of `SECONDS` that each is within."""
 
 
-class Tallies(Collector):
+class TokenCounters(Collector):
     def __init__(self) -> None:
-        self.by_model_and_priority = defaultdict[tuple[str, str], Tally](Tally)
+        self.by_model_and_priority = defaultdict[tuple[str, str], TokenCounter](TokenCounter)
 
     def collect(self) -> Iterator[Metric]:
         tokens = CounterMetricFamily("triptych_output_tokens", "Tokens that were generated.", labels=["model"])
@@ -32,9 +32,9 @@ class Tallies(Collector):
             "triptych_time_between_tokens_seconds", documentation, labels=["model", "priority"]
         )
         bounds, by_model = [*map(floatToGoString, SECONDS), "+Inf"], defaultdict[str, int](int)
-        for labels, tally in self.by_model_and_priority.items():
-            by_model[labels[0]] += tally.tokens
-            gaps.add_metric(labels, list(zip(bounds, accumulate(tally.gaps), strict=True)), tally.gaps_s)
+        for labels, counter in self.by_model_and_priority.items():
+            by_model[labels[0]] += counter.tokens
+            gaps.add_metric(labels, list(zip(bounds, accumulate(counter.gaps), strict=True)), counter.gaps_s)
         for model, count in by_model.items():
             tokens.add_metric([model], count)
         yield from (tokens, gaps)

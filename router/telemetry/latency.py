@@ -10,17 +10,17 @@ from common.telemetry.families import SECONDS
 from router.cluster.node import Node
 from router.telemetry import metrics
 from router.telemetry.record import current_record
-from router.telemetry.timeline import Span
+from router.telemetry.timeline import TraceSpan
 
 
-class Watch:
+class LatencyRecorder:
     def __init__(self, priority: Priority) -> None:
         self.record = current_record()
         self._priority = priority.name.lower()
-        self._tally = metrics.tallies.by_model_and_priority[self.record.model, self._priority]
+        self._counter = metrics.token_counters.by_model_and_priority[self.record.model, self._priority]
         self._last_token_s: float | None = None
-        self._attempt: Span | None = None
-        self._decoding: Span | None = None
+        self._attempt: TraceSpan | None = None
+        self._decoding: TraceSpan | None = None
         self._tokens = 0
 
     def begin_attempt(self, choice: int, number: int) -> None:
@@ -35,17 +35,17 @@ class Watch:
                 self._decoding = span
 
     def on_token(self) -> None:
-        now_s, record, tally = time.monotonic(), self.record, self._tally
+        now_s, record, counter = time.monotonic(), self.record, self._counter
         if self._last_token_s is not None:
-            tally.gaps_s += (gap_s := now_s - self._last_token_s)
-            tally.gaps[bisect_left(SECONDS, gap_s)] += 1
+            counter.gaps_s += (gap_s := now_s - self._last_token_s)
+            counter.gaps[bisect_left(SECONDS, gap_s)] += 1
         elif record.first_token_s is None:
             record.first_token_s = now_s - record.started_s
             labels = record.model, record.input, self._priority
             metrics.first_token.labels(*labels).observe(record.first_token_s)
         self._last_token_s = now_s
         self._tokens += 1
-        tally.tokens += 1
+        counter.tokens += 1
         record.output_tokens += 1
 
     def on_failover(self, suspects: Sequence[Node]) -> None:

@@ -4,7 +4,7 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Proc
 
 from common.rpc.protocol import Role
 from common.telemetry.families import SECONDS
-from router.telemetry.counters import Tallies
+from router.telemetry.counters import TokenCounters
 
 REFUSAL_CODES = (
     *("overloaded", "no_nodes", "draining"),
@@ -36,7 +36,7 @@ intake = _timer("intake", "Fetching and cutting a request's media, and tokenizin
 first_token = _timer(
     "time_to_first_token", "From a request's first byte to its first token.", "model", "input", "priority"
 )
-registry.register(tallies := Tallies())
+registry.register(token_counters := TokenCounters())
 
 # Prometheus sees no increase in a series that begins at 1.
 for _counted, _values in (

@@ -11,14 +11,14 @@ MAX_SPANS = 2000
 
 
 @dataclass(slots=True)
-class Span:
+class TraceSpan:
     name: str
     role: str
     node: str
     start_s: float
     end_s: float
     facts: dict[str, int | str]
-    parent: "Span | None" = None
+    parent: "TraceSpan | None" = None
 
 
 class Timeline:
@@ -26,24 +26,24 @@ class Timeline:
 
     def __init__(self) -> None:
         self.dropped = 0
-        self._spans: list[Span] = []
+        self._spans: list[TraceSpan] = []
         self._offsets_s: dict[str, float] = {}
 
-    def begin(self, name: str, **facts: int | str) -> Span:
+    def begin(self, name: str, **facts: int | str) -> TraceSpan:
         """A span of the router's own. The caller sets its end."""
         now_s = time.monotonic()
-        return self._keep(Span(name, "router", "", now_s, now_s, facts))
+        return self._keep(TraceSpan(name, "router", "", now_s, now_s, facts))
 
-    def add(self, node: Node, timed: Timed, parent: Span) -> Span:
+    def add(self, node: Node, timed: Timed, parent: TraceSpan) -> TraceSpan:
         id_ = node.status.id
         self._offsets_s[id_] = min(self._offsets_s.get(id_, math.inf), time.monotonic() - timed.sent_s)
-        return self._keep(Span(timed.name, node.status.role, id_, timed.start_s, timed.end_s, timed.facts, parent))
+        return self._keep(TraceSpan(timed.name, node.status.role, id_, timed.start_s, timed.end_s, timed.facts, parent))
 
-    def extend(self, span: Span, end_s: float) -> None:
+    def extend(self, span: TraceSpan, end_s: float) -> None:
         """Let a node's span last until a time on the router's clock."""
         span.end_s = max(span.end_s, end_s - self._offsets_s[span.node])
 
-    def spans(self) -> list[Span]:
+    def spans(self) -> list[TraceSpan]:
         """Each after its parent. The router's own are not copies, so parents keep their identity."""
         offsets_s = self._offsets_s
         return [
@@ -53,7 +53,7 @@ class Timeline:
             for span in self._spans
         ]
 
-    def _keep(self, span: Span) -> Span:
+    def _keep(self, span: TraceSpan) -> TraceSpan:
         if len(self._spans) < MAX_SPANS:
             self._spans.append(span)
         else:

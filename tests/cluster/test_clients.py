@@ -8,9 +8,9 @@ import pytest
 
 from common.rpc.address import Address
 from common.scheduling.sampling_params import SamplingParams
-from common.scheduling.tenant import Claim, Priority
+from common.scheduling.tenant import Priority, Tenant
 from router.cluster.fleet import Fleet
-from router.deadlines.policy import Booking
+from router.deadlines.policy import Reservation
 from router.generation.retry_loop import Answer, Generator
 from router.request import Prompt
 from router.settings import ServingSettings
@@ -22,8 +22,8 @@ HELLO = user("Hello")
 KEYS = """
 [keys.flood]
 key = "flood"
-[keys.guest]
-key = "guest"
+[keys.child process]
+key = "child process"
 max-priority = "normal"
 [keys.rare]
 key = "rare"
@@ -81,10 +81,12 @@ def test_interactive_work_takes_the_kv_of_an_attempt_that_nobody_reads(cluster):
         discovery = asyncio.create_task(fleet.discover())
         await asyncio.to_thread(eventually, lambda: len(fleet.nodes) == 3)
         prompt = Prompt(fleet.nodes[0].status.models[0].id, [7] * 1500, [])
-        claim = Claim(priority=Priority.BACKGROUND)
+        tenant = Tenant(priority=Priority.BACKGROUND)
         with ThreadPoolExecutor(1) as pool, frozen(cluster.node("decode")):  # so that the KV stays on prefill
             generator = Generator(fleet, ServingSettings())
-            await anext(unread := generator.tokens(Answer(prompt), SamplingParams(9), 0, Booking(claim, None, 0, 0, 0)))
+            await anext(
+                unread := generator.tokens(Answer(prompt), SamplingParams(9), 0, Reservation(tenant, None, 0, 0, 0))
+            )
             urgent = pool.submit(cluster.chat, user("c " * 1500), 1, priority="interactive")
             await asyncio.wait_for(asyncio.wrap_future(urgent), 60)
         await unread.aclose()

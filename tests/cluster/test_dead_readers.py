@@ -10,7 +10,7 @@ from common import wire
 from common.identity import piece_key
 from common.rpc import protocol
 from common.rpc.address import Address, reserve_port
-from common.rpc.rooms import Ask, NixlHandle, Part, Reach, Ticket, Transport, new_room
+from common.rpc.rooms import Ask, Capabilities, NixlHandle, Part, Ticket, Transport, new_room
 from support import tiny
 from support.cluster import Cluster, frozen
 from support.nixl_reader import nixl_reader
@@ -25,9 +25,9 @@ def embeddings_of_an_encoder(cluster):
         key = piece_key(router.model, wire.Modality.IMAGE, tile)
         router.exchange(protocol.Offer(1, router.model, key, tiny.ROWS, ticket.bootstrap_room))
         router.send_features(1, ticket, tile)
-        part = consumer.exchange(Ask(ticket.bootstrap_room, Reach(Transport.NIXL, None, [], True)))
+        part = consumer.exchange(Ask(ticket.bootstrap_room, Capabilities(Transport.NIXL, None, [], True)))
     assert isinstance(part, Part)
-    return part.origin.handle
+    return part.descriptor.handle
 
 
 def kv_of_vllm(cluster):

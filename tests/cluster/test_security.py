@@ -13,7 +13,7 @@ import zmq
 
 from common.rpc import protocol
 from common.rpc.address import reserve_port
-from common.rpc.peer_policy import Trust, _key_pair
+from common.rpc.peer_policy import PeerPolicy, _key_pair
 from support.cluster import Cluster, eventually
 from support.media import data_url, image_part, picture, user
 
@@ -46,7 +46,12 @@ def is_answered(address, introduce):
 
 
 def test_only_those_with_the_secret_get_an_answer(cluster, reference):
-    introductions = Trust(SECRET).introduce, Trust().introduce, Trust(SECRET + "?").introduce, with_own_key
+    introductions = (
+        PeerPolicy(SECRET).introduce,
+        PeerPolicy().introduce,
+        PeerPolicy(SECRET + "?").introduce,
+        with_own_key,
+    )
     for node in cluster.nodes():
         assert [is_answered(node["address"], each) for each in introductions] == [True, False, False, False]
     reference.check(cluster.chat(user(picture(1))), user(picture(1)), 16)
@@ -70,7 +75,7 @@ def test_a_wiretap_reads_nothing(cluster):
 
     with socket.create_server(("127.0.0.1", 0)) as tap:
         threading.Thread(target=relay, daemon=True).start()
-        assert is_answered(f"127.0.0.1:{tap.getsockname()[1]}", Trust(SECRET).introduce)
+        assert is_answered(f"127.0.0.1:{tap.getsockname()[1]}", PeerPolicy(SECRET).introduce)
     assert len(heard) > 500 and b"Hello" not in heard and b"decode" not in heard
 
 

@@ -1,4 +1,4 @@
-"""Video through `triptych up`, and what happens when its decoder does not come back."""
+"""Video through `triptych up`, and what happens when its media worker does not come back."""
 
 import os
 import signal
@@ -15,7 +15,7 @@ from support.cluster import eventually
 from support.media import picture, user
 
 
-def decoders(cluster):
+def workers(cluster):
     children = psutil.Process(cluster.processes[0].pid).children(recursive=True)
     return [
         child for child in children if child.status() != "zombie" and "router.media.workers.worker" in child.cmdline()
@@ -62,30 +62,30 @@ def test_limits_name_their_flag(cluster):
 @pytest.mark.parametrize("ending", ["crash", "hang", "disconnect"])
 def test_a_decoder_that_does_not_answer_fails_only_its_request(cluster, ending):
     messages = user(video_part(video(moving(10, seed=len(ending) + 80))))
-    stopped = decoders(cluster)
-    for decoder in stopped:
-        os.kill(decoder.pid, signal.SIGSTOP)
-    (router,) = {decoder.parent() for decoder in stopped}
+    stopped = workers(cluster)
+    for worker in stopped:
+        os.kill(worker.pid, signal.SIGSTOP)
+    (router,) = {worker.parent() for worker in stopped}
     try:
         if ending == "disconnect":
             with cluster.abandoned(messages):
                 eventually(lambda: has_spooled(router) and any(map(has_job, stopped)))
-            eventually(lambda: not all(decoder.is_running() for decoder in stopped), timeout_s=4)
+            eventually(lambda: not all(worker.is_running() for worker in stopped), timeout_s=4)
         else:
             with ThreadPoolExecutor(1) as pool:
                 response = pool.submit(cluster.post, messages)
                 eventually(lambda: has_spooled(router) and any(map(has_job, stopped)))
                 assert len(cluster.tokens(user("Text goes on."), 2)) == 2
                 if ending == "crash":
-                    for decoder in stopped:
-                        decoder.kill()
+                    for worker in stopped:
+                        worker.kill()
                 message = response.result().json()["error"]["message"]
             assert ("crashed" if ending == "crash" else "no progress for 5 s") in message
     finally:
-        for decoder in stopped:
-            if decoder.is_running():
-                decoder.kill()
-                eventually(lambda decoder=decoder: decoder not in decoders(cluster))
+        for worker in stopped:
+            if worker.is_running():
+                worker.kill()
+                eventually(lambda worker=worker: worker not in workers(cluster))
     assert len(cluster.tokens(messages, 2)) == 2
     assert not has_spooled(router)
 
@@ -100,6 +100,6 @@ def has_spooled(router):
     return False
 
 
-def has_job(decoder):
-    """Whether a file waits in its socket. A request that ends before that leaves the decoder alone."""
-    return "scm_fds: 1" in Path(f"/proc/{decoder.pid}/fdinfo/0").read_text()
+def has_job(worker):
+    """Whether a file waits in its socket. A request that ends before that leaves the media worker alone."""
+    return "scm_fds: 1" in Path(f"/proc/{worker.pid}/fdinfo/0").read_text()

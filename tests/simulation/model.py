@@ -57,7 +57,7 @@ def answer(prompt, max_tokens):
     return output
 
 
-class Engine:
+class ModelRunner:
     shape = SimpleNamespace(vocabulary=VOCABULARY, hidden=64)
     grammars = SimpleNamespace(constraint=lambda *_: None)
 
@@ -66,9 +66,9 @@ class Engine:
         self.kv = Pages(self.blocks, 8 * BLOCK_TOKENS, compute.device)
         self._slots, self._on_poison = self.kv.data.numpy().view(np.int64), max_batch and on_poison
 
-    def calibrate(self, meter, steps):
+    def calibrate(self, profiler, steps):
         for count, tokens in steps:
-            meter.record(count * tokens, 0.01)
+            profiler.record(count * tokens, 0.01)
 
     def step(self, spans):
         tokens = []

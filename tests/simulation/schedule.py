@@ -5,7 +5,7 @@ import math
 import random
 from collections import Counter
 
-from common.scheduling.tenant import Claim, Priority
+from common.scheduling.tenant import Priority, Tenant
 from router.errors import RequestError
 from router.request import Prompt
 from simulation import model
@@ -83,7 +83,10 @@ class Schedule:
     async def _request(self, rng):
         await asyncio.sleep(_TRAFFIC_S * rng.random() ** 3)
         router = self.world.processes[rng.choice(self.world.routers)]
-        options = {"claim": Claim(rng.choice("ab"), 1, rng.choice(list(Priority))), "pause_s": rng.choice([0, 0, 0.1])}
+        options = {
+            "tenant": Tenant(rng.choice("ab"), 1, rng.choice(list(Priority))),
+            "pause_s": rng.choice([0, 0, 0.1]),
+        }
         task = self.world.spawn(router.name, self._compare(self._prompt(rng), rng.choice([1, 2, 9, 60]), **options))
         if rng.random() < 0.25:
             self.world.loop.call_later(rng.random() ** 3, task.cancel)

@@ -11,12 +11,12 @@ from unittest.mock import patch
 from common.rpc.address import Address
 from common.rpc.rooms import Transport
 from common.scheduling.sampling_params import SamplingParams
-from common.scheduling.tenant import ANYONE
+from common.scheduling.tenant import DEFAULT_TENANT
 from decode_node.server import DecodeServer
 from encode_node.server import EncodeServer
 from prefill_node.server import PrefillServer
 from router.cluster.fleet import Fleet
-from router.deadlines.policy import Booking
+from router.deadlines.policy import Reservation
 from router.generation.retry_loop import Answer, Generator
 from simulation import model
 from simulation.loop import Loop, Process, current_process
@@ -87,10 +87,10 @@ class World(logging.Handler):
     def spawn(self, name, coroutine):
         return self.loop.create_task(coroutine, context=self.processes[name].context.copy())
 
-    async def ask(self, prompt, max_tokens, output, claim=ANYONE, pause_s=0):
+    async def ask(self, prompt, max_tokens, output, tenant=DEFAULT_TENANT, pause_s=0):
         """Run this in a router."""
-        sampling, booking = SamplingParams(max_tokens), Booking(claim, None, 0, 0, 0)
-        tokens = current_process().generator.tokens(Answer(prompt), sampling, int(self.loop.time() * 1e9), booking)
+        sampling, reservation = SamplingParams(max_tokens), Reservation(tenant, None, 0, 0, 0)
+        tokens = current_process().generator.tokens(Answer(prompt), sampling, int(self.loop.time() * 1e9), reservation)
         async with aclosing(tokens):
             while len(output) < max_tokens:
                 output.append((await anext(tokens))[0])
@@ -104,7 +104,7 @@ class World(logging.Handler):
             server = self.processes[name].server
             load = server._status().load
             held = load.running, load.waiting, load.rooms, load.kv_blocks_used, load.embedding_pages_used
-            if any(held) or server._owners or any(server.courtesy._askers.values()):
+            if any(held) or server._owners or any(server.throttle._askers.values()):
                 found.append(f"{name} still holds {load}")
         for name in self.routers:
             nodes = [node for node in self.processes[name].fleet.nodes if node.status.state == "ready"]
@@ -149,14 +149,14 @@ class World(logging.Handler):
         replacements = {
             **{f"common.rpc.{side}.{name}": new for side in ("link", "listener") for name, new in sockets.items()},
             **{
-                f"{role}_node.server.Engine": partial(model.Engine, lambda: self.kill(current_process().name))
+                f"{role}_node.server.ModelRunner": partial(model.ModelRunner, lambda: self.kill(current_process().name))
                 for role in ("prefill", "decode")
             },
             "common.node.server.fetch_checkpoint": lambda *_, **__: model.CHECKPOINT,
             "encode_node.runner.family_of": lambda _: model.FAMILY,
             "common.node.server.Weights": lambda *_: SimpleNamespace(digest=""),
             "common.node.server.Compute.choose": lambda *_: model.COMPUTE,
-            "common.supervisor.models.Host._tend": lambda _: None,
+            "common.supervisor.models.ModelSupervisor._reconcile": lambda _: None,
             "common.transfer.pages.memory_domain": lambda: None,
             "common.transfer.segments.sweep": lambda: None,
             "gc.freeze": lambda: None,

@@ -1,4 +1,4 @@
-"""Reads bytes with a real decoder process, confined as it is in a router."""
+"""Reads bytes with a real media worker, confined as it is in a router."""
 
 import asyncio
 import tempfile
@@ -6,14 +6,14 @@ from functools import cache
 
 import numpy as np
 
-from router.media.workers.messages import Limits, OpenVideo, ReadAudio, ReadFrames, ReadImage
-from router.media.workers.pool import DecoderPool
+from router.media.workers.messages import MediaLimits, OpenVideo, ReadAudio, ReadFrames, ReadImage
+from router.media.workers.pool import MediaWorkerPool
 from support.clips import RATE
 
 
 @cache
 def _pool():
-    return DecoderPool(timeout_s=60)
+    return MediaWorkerPool(timeout_s=60)
 
 
 def _run(job, data, read):
@@ -24,23 +24,23 @@ def _run(job, data, read):
 
 
 def _limits(pixels=10**7, duration_s=1000):
-    return Limits(pixels, duration_s)
+    return MediaLimits(pixels, duration_s)
 
 
 def read_image(data, **limits):
-    (pixels,) = _run(ReadImage(_limits(**limits)), data, lambda decoder: list(decoder.arrays()))
+    (pixels,) = _run(ReadImage(_limits(**limits)), data, lambda worker: list(worker.arrays()))
     return pixels
 
 
 def read_video(data, indices=None, **limits):
-    def read(decoder):
-        info = decoder.receive()
-        decoder.send(ReadFrames(indices or list(range(info.frame_count))))
-        return info, np.stack(list(decoder.arrays()))
+    def read(worker):
+        info = worker.receive()
+        worker.send(ReadFrames(indices or list(range(info.frame_count))))
+        return info, np.stack(list(worker.arrays()))
 
     return _run(OpenVideo(_limits(**limits)), data, read)
 
 
 def read_audio(data, **limits):
     """Windows of at most 30 s."""
-    return _run(ReadAudio(_limits(**limits), RATE, 30 * RATE), data, lambda decoder: list(decoder.arrays()))
+    return _run(ReadAudio(_limits(**limits), RATE, 30 * RATE), data, lambda worker: list(worker.arrays()))

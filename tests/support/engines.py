@@ -6,7 +6,7 @@ from common.config.checkpoint import fetch_checkpoint
 from common.config.settings import KvSettings
 from common.device.compute import Compute
 from common.engine.sampler import Sampler
-from common.engine.torch.runner import Engine
+from common.engine.torch.runner import ModelRunner
 from common.engine.torch.span import Span
 from common.models.weights import Weights
 from common.scheduling.sampling_params import SamplingParams
@@ -22,7 +22,7 @@ def load(folder, native=None, max_batch=0, **fields):
     )
     checkpoint = fetch_checkpoint(settings, weights=True)
     compute = Compute(torch.device("cpu"), native.dtype, native, []) if native else Compute.choose(settings, checkpoint)
-    return Engine(checkpoint, Weights(checkpoint, settings.load_format), compute, settings, max_batch=max_batch)
+    return ModelRunner(checkpoint, Weights(checkpoint, settings.load_format), compute, settings, max_batch=max_batch)
 
 
 def logits_at(engine, ends, others=()):

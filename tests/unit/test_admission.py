@@ -5,62 +5,62 @@ from contextlib import suppress
 
 import pytest
 
-from common.scheduling.step_profile import PaceMeter, seconds
-from common.scheduling.tenant import ANYONE
-from router.auth.limits import Limits, Permit
-from router.deadlines.forecast import Situation, Stage
-from router.deadlines.policy import Booking, objection
+from common.scheduling.step_profile import StepProfiler, seconds
+from common.scheduling.tenant import DEFAULT_TENANT
+from router.auth.limits import RateLimits, TokenCharge
+from router.deadlines.forecast import LatencyModel, Stage
+from router.deadlines.policy import Reservation, rejection_reason
 from router.errors import RequestError
 
 
 @pytest.mark.parametrize("seed", range(10))
 def test_no_estimate_buys_more_than_the_limit(seed):
     rng, now_s, used = random.Random(seed), 0.0, 0
-    limits = Limits(None, 1000, lambda: now_s)
+    limits = RateLimits(None, 1000, lambda: now_s)
     while now_s < 600:
         now_s += rng.random()
         with suppress(RequestError):
-            permit = Permit(limits, rng.choice([1, 50, 400]))
-            permit.used_tokens = rng.randint(1, 200)
-            used += permit.used_tokens
-            permit.settle()
+            charge = TokenCharge(limits, rng.choice([1, 50, 400]))
+            charge.used_tokens = rng.randint(1, 200)
+            used += charge.used_tokens
+            charge.settle()
     assert 10_000 < used <= 11_000 + 220
 
 
 def test_retry_after_is_when_the_request_passes_and_a_refusal_costs_nothing():
     now_s = 0.0
-    limits = Limits(2, 600, lambda: now_s)
-    Permit(limits, 600)
+    limits = RateLimits(2, 600, lambda: now_s)
+    TokenCharge(limits, 600)
     for _ in range(3):
         with pytest.raises(RequestError, match="600 tokens") as caught:
-            Permit(limits, 100)
+            TokenCharge(limits, 100)
     assert caught.value.retry_after_s == 10
     now_s += 10
-    Permit(limits, 100)
+    TokenCharge(limits, 100)
     now_s += 1
     with pytest.raises(RequestError, match="2 requests"):
-        Permit(limits, 1)
+        TokenCharge(limits, 1)
 
 
 def test_a_pace_is_interpolated_and_recovers_from_a_busy_spell():
-    meter = PaceMeter()
-    meter.record(1, 0.01)
-    meter.record(9, 0.05)
-    assert [seconds(meter.pace, size) for size in (5, 18)] == pytest.approx([0.03, 0.1])
+    profiler = StepProfiler()
+    profiler.record(1, 0.01)
+    profiler.record(9, 0.05)
+    assert [seconds(profiler.profile, size) for size in (5, 18)] == pytest.approx([0.03, 0.1])
     for _ in range(1000):
-        meter.record(1, 0.1)
-    assert seconds(meter.pace, 1) > 0.05
-    meter.rest()
-    assert seconds(meter.pace, 1) == pytest.approx(0.015)
+        profiler.record(1, 0.1)
+    assert seconds(profiler.profile, 1) > 0.05
+    profiler.reset_to_best()
+    assert seconds(profiler.profile, 1) == pytest.approx(0.015)
 
 
 @pytest.mark.parametrize("seed", range(10))
 def test_the_forecast_of_a_batch_equals_running_it_step_by_step(seed):
-    rng, pace = random.Random(seed), [(1, 0.01), (16, 0.04)]
+    rng, profile = random.Random(seed), [(1, 0.01), (16, 0.04)]
     remaining = [rng.randint(1, 100) for _ in range(rng.randint(1, 30))]
-    ends_s = Situation(Stage([], 0), Stage([], 0), Stage([pace], 0), 256).decode_s(remaining)
+    ends_s = LatencyModel(Stage([], 0), Stage([], 0), Stage([profile], 0), 256).decode_s(remaining)
     for tokens in remaining:
-        steps_s = [seconds(pace, sum(other > step for other in remaining)) for step in range(tokens)]
+        steps_s = [seconds(profile, sum(other > step for other in remaining)) for step in range(tokens)]
         assert ends_s[tokens] == pytest.approx(sum(steps_s))
 
 
@@ -79,7 +79,9 @@ def test_an_admitted_deadline_is_guarded_from_those_that_would_spoil_it(
     left_s, prompt_tokens, output_tokens, is_refused
 ):
     prefill, decode = Stage([[(1, 0.001), (1000, 1)]], 0), Stage([[(1, 0.01), (2, 0.012)]], 0)
-    situation = Situation(Stage([], 0), prefill, decode, 256, is_shared=True)
-    ten_seconds = Booking(ANYONE, left_s, 0, 10, 1001, produced=1)
-    reason = objection(situation, [ten_seconds], [Booking(ANYONE, 1000, 0, prompt_tokens, output_tokens)], 0)
+    latency = LatencyModel(Stage([], 0), prefill, decode, 256, is_shared=True)
+    ten_seconds = Reservation(DEFAULT_TENANT, left_s, 0, 10, 1001, produced=1)
+    reason = rejection_reason(
+        latency, [ten_seconds], [Reservation(DEFAULT_TENANT, 1000, 0, prompt_tokens, output_tokens)], 0
+    )
     assert ("already started" in reason) if is_refused else reason is None

@@ -5,7 +5,7 @@ import socket
 
 import pytest
 
-from common.rpc.peer_policy import Trust
+from common.rpc.peer_policy import PeerPolicy
 from router.media.destinations import Destinations
 from router.media.download import Downloader
 from router.settings import ServingSettings
@@ -72,7 +72,7 @@ def test_a_name_that_changes_its_address_after_the_check_gets_no_request(monkeyp
 )
 def test_where_a_message_may_send_a_node(networks, allowed, refused):
     for host in allowed:
-        Trust(None, networks).check_peer(host)
+        PeerPolicy(None, networks).check_peer(host)
     for host in refused:
         with pytest.raises(ValueError, match=r"--peer-networks|address"):
-            Trust(None, networks).check_peer(host)
+            PeerPolicy(None, networks).check_peer(host)

@@ -128,7 +128,7 @@ def test_kv_moves_between_the_two_layouts(llama, dtype, order):
     source, target = (load(llama, kernels=kernels, dtype=dtype) for kernels in order)
     expected = logits_at(source, [69, 70])[-1]
     target.kv.data[BLOCKS] = source.kv.data[BLOCKS]
-    target.kv.adopt(BLOCKS, source.kv.layout)
+    target.kv.convert_layout(BLOCKS, source.kv.layout)
     error = (target.logits([Span(TOKENS, 69, 70, BLOCKS, GREEDY)])[0] - expected).norm() / expected.norm()
     assert error < (1e-5 if dtype == "float32" else 0.05)
 

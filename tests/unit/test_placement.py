@@ -6,11 +6,11 @@ from collections import Counter
 
 import pytest
 
-from common.scheduling.tenant import Claim, Priority
-from router.deadlines.admission import Ledger
-from router.deadlines.policy import Booking
+from common.scheduling.tenant import Priority, Tenant
+from router.deadlines.admission import AdmissionController
+from router.deadlines.policy import Reservation
 from router.errors import RequestError
-from router.placement.cache_index import Whereabouts, prefix_keys
+from router.placement.cache_index import CacheIndex, prefix_keys
 from router.placement.policy import Ring, place_pieces, place_prompt, place_sequence
 from router.request import Prompt
 from simulation import model
@@ -49,7 +49,7 @@ def test_a_prompt_follows_its_prefix_until_the_queue_there_is_longer():
 
 
 def test_prefixes_are_told_apart_by_their_media_and_forgotten_with_their_node():
-    known, tokens = Whereabouts(), list(range(1000))
+    known, tokens = CacheIndex(), list(range(1000))
     known.note_prefixes(prefix_keys("m", tokens, [(600, b"cat")]), "a")
     assert known.cached_tokens(prefix_keys("m", tokens + [0] * 99, [(600, b"cat")]), "ab") == {"a": 992}
     assert known.cached_tokens(prefix_keys("m", tokens, [(600, b"dog")]), "ab") == {"a": 512}
@@ -113,7 +113,7 @@ def test_a_decode_node_that_has_lost_the_media_declines():
         ({}, {}, True),
         ({"local_prefill_tokens": 0}, {}, False),
         ({"local_prefill_tokens": 29}, {}, False),
-        ({}, {"claim": Claim(priority=Priority.BACKGROUND)}, False),
+        ({}, {"tenant": Tenant(priority=Priority.BACKGROUND)}, False),
     ],
 )
 def test_which_short_prompts_skip_the_hand_off(settings, options, is_local):
@@ -132,8 +132,8 @@ def test_on_separate_devices_the_measured_costs_decide(streams, handoff_s, is_lo
             world.processes[f"{node.status.role}-0"].server._publisher.publish = lambda: None
         await asyncio.sleep(0.1)
         decode.status.device, decode.assigned = "another", streams
-        decode.status.outlook.prompt_pace = prefill.status.outlook.pace = [(1, 0.01), (64, 0.05)]
-        prefill.status.outlook.handoff_s = handoff_s
+        decode.status.stats.prompt_profile = prefill.status.stats.profile = [(1, 0.01), (64, 0.05)]
+        prefill.status.stats.handoff_s = handoff_s
         await turn(world, Prompt(model.MODEL, [1] * 30, []))
         assert total(world, "decode", "local_prefills") == is_local
 
@@ -165,14 +165,14 @@ def test_a_large_fleet_reports_seldom_but_when_asked_and_keeps_few_idle_links():
     ("stream", "media", "step_s", "lends"),
     [(1, 1, 0.01, True), (2, 1, 0.01, False), (1, 0, 0.01, False), (1, 1, 0.5, False)],
 )
-def test_brisk_streams_lend_cores_while_media_waits(stream, media, step_s, lends):
+def test_brisk_streams_lend_cores_while_media_waits(stream, media, step_s, yields):
     async def scenario():
-        chat = world.ask(Prompt(model.MODEL, [1] * 9, []), 150, output := [], Claim(priority=Priority(stream)))
+        chat = world.ask(Prompt(model.MODEL, [1] * 9, []), 150, output := [], Tenant(priority=Priority(stream)))
         chat = world.spawn("router-0", chat)
         await asyncio.sleep(40 * step_s)
-        await turn(world, photo(0), claim=Claim(priority=Priority(media)))
+        await turn(world, photo(0), tenant=Tenant(priority=Priority(media)))
         lent = total(world, "decode", "lending_steps")
-        assert bool(lent) == lends and len(output) < 150
+        assert bool(lent) == yields and len(output) < 150
         await chat
         assert total(world, "decode", "lending_steps") == lent
 
@@ -181,8 +181,8 @@ def test_brisk_streams_lend_cores_while_media_waits(stream, media, step_s, lends
 
 def test_a_deadline_reckons_with_the_prompts_that_wait_on_a_decode_node():
     def check():
-        team = world.processes["router-0"].fleet.team(model.MODEL, needs_encoder=False)
-        Ledger().check([Booking(Claim(), world.loop.time() + 0.2, 0, 10, 2)], team)
+        group = world.processes["router-0"].fleet.group(model.MODEL, needs_encoder=False)
+        AdmissionController().check([Reservation(Tenant(), world.loop.time() + 0.2, 0, 10, 2)], group)
 
     async def scenario():
         check()

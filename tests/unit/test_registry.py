@@ -1,4 +1,4 @@
-"""The registry's file, and the roster on which routers and nodes agree."""
+"""The registry's file, and the desired state on which routers and nodes agree."""
 
 import pytest
 from hypothesis import given
@@ -7,15 +7,15 @@ from hypothesis import strategies as st
 from common.config.registry import read_registry
 from common.errors import StartupError
 from common.identity import ModelId
-from common.rpc.desired_models import Entry, Roster, State
+from common.rpc.desired_models import DesiredModels, ModelEntry, ModelState
 
 MODELS = st.builds(ModelId, st.sampled_from("ab"), st.sampled_from("cd"), st.sampled_from("12"))
-ENTRIES = st.builds(Entry, MODELS, st.integers(1, 3), st.sampled_from(State), st.just(""), st.booleans())
+ENTRIES = st.builds(ModelEntry, MODELS, st.integers(1, 3), st.sampled_from(ModelState), st.just(""), st.booleans())
 
 
 @given(st.lists(ENTRIES), st.randoms())
 def test_rosters_agree_in_whatever_order_news_spreads(entries, rng):
-    first, second, relay = Roster(), Roster(), Roster()
+    first, second, relay = DesiredModels(), DesiredModels(), DesiredModels()
     first.merge(entries)
     for entry in rng.sample(entries, len(entries)):
         rng.choice([second, relay]).merge([entry])

@@ -5,7 +5,7 @@ import random
 import pytest
 
 from common.scheduling.blocks import BLOCK_TOKENS, BlockPool
-from common.scheduling.prefix import BlockKeys, check_layout, mark
+from common.scheduling.prefix import BlockKeys, check_layout, media_span
 from decode_node.scheduler import DecodeScheduler, Sequence
 from encode_node.scheduler import BATCH_ROWS, EncodeScheduler
 from prefill_node.prompt import Piece, Prompt
@@ -19,8 +19,8 @@ def slot(blocks, position):
 
 
 def make_prompt(number, tokens, pieces=()):
-    marks = [mark(piece.key, each.start, each.stop, None) for piece in pieces for each in piece.ranges]
-    return Prompt(number, number, tokens, list(pieces), BlockKeys(b"", marks).extend(tokens))
+    media_spans = [media_span(piece.key, each.start, each.stop, None) for piece in pieces for each in piece.ranges]
+    return Prompt(number, number, tokens, list(pieces), BlockKeys(b"", media_spans).extend(tokens))
 
 
 def random_prompt(rng, number):
@@ -130,7 +130,7 @@ def test_decode_finishes_everything_in_a_small_pool_on_its_own_history(seed):
         submit(number, [rng.randrange(2)] * rng.randint(1, 40), rng.randint(60, 160))
     for _ in range(5000):
         hits += transfer()
-        batch, preempted = scheduler.plan(beside_tokens=7)
+        batch, preempted = scheduler.plan(prefill_budget=7)
         prompt_tokens = sum(sequence.step_tokens for sequence in batch if not sequence.is_streaming)
         assert len(scheduler.running) <= 4 and (prompt_tokens <= 7 or not any(each.is_streaming for each in batch))
         for sequence in preempted:
@@ -158,13 +158,13 @@ def test_beside_a_stream_a_prompt_gets_fewer_tokens_the_longer_its_context():
     scheduler.add(prompt := Sequence(1, 1, [2] * 400, 400, 401, has_kv=True))
     stream, _ = scheduler.admit()
     while prompt.computed < 300:
-        scheduler.plan(beside_tokens=100)
+        scheduler.plan(prefill_budget=100)
         chunks.append(prompt.step_tokens)
         scheduler.apply()
         stream.tokens += [1] * (stream.computed == len(stream.tokens))
     assert chunks == [100, 50, 40, 35, 31, 29, 26]
     scheduler.release(stream)
-    assert scheduler.plan(beside_tokens=100) == ([prompt], []) and prompt.step_tokens == 89
+    assert scheduler.plan(prefill_budget=100) == ([prompt], []) and prompt.step_tokens == 89
 
 
 @seeds

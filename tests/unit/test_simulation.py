@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from common.rpc.peer_policy import Trust
+from common.rpc.peer_policy import PeerPolicy
 from common.transfer.consumer import Consumer
 from common.transfer.producer import Producer
 from router.errors import RequestError
@@ -92,9 +92,11 @@ def test_a_node_whose_step_hangs_asks_to_be_restarted():
     async def scenario():
         answer, server = ask(world), world.processes["prefill-0"].server
         await asyncio.sleep(899)
-        assert isinstance(answer.exception(), RequestError) and server.ailment() is None
+        assert isinstance(answer.exception(), RequestError) and server.liveness_error() is None
         await asyncio.sleep(2)
-        assert "a step has run" in server.ailment() and world.processes["decode-0"].server.ailment() is None
+        assert (
+            "a step has run" in server.liveness_error() and world.processes["decode-0"].server.liveness_error() is None
+        )
 
     (world := World(0, [1, 1, 1], step_s=lambda _: 1000 * bool(world.loop.time() >= 0.5))).run(scenario())
 
@@ -153,7 +155,7 @@ def test_a_failed_transfer_is_avoided_for_a_while_and_bans_nobody(peer):
 
 def test_a_node_that_may_not_dial_its_peer_fails_no_request():
     async def scenario(name):
-        world.processes[name].server.inbox._trust = Trust(None, ("10.0.0.0/8",))
+        world.processes[name].server.inbox._peer_policy = PeerPolicy(None, ("10.0.0.0/8",))
         assert await ask(world) == model.answer(PHOTO, 60)
         return [line for line in world.log if ROUTER in line]
 

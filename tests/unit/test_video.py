@@ -10,7 +10,7 @@ import av
 import numpy as np
 import pytest
 
-from router.media.workers.frame_times import PACKET, Timeline
+from router.media.workers.frame_times import PACKET, FrameTimes
 from support.clips import Pipe, audio, moving, played, ruined, tones, video
 from support.decoding import read_audio, read_video
 
@@ -50,7 +50,7 @@ def test_chosen_frames_equal_those_of_a_full_decode(name):
 
 def test_only_the_groups_of_the_chosen_frames_are_needed():
     packets = np.array([(time, 1, time % 10 == 0, True) for time in range(1000)], PACKET)
-    timeline = Timeline(packets, 0.04, [Fraction(25)])
+    timeline = FrameTimes(packets, 0.04, [Fraction(25)])
     assert list(np.flatnonzero(timeline.needed(timeline.packets([2, 500, 991])))) == [0, 1, 2, 500, 990, 991]
 
 

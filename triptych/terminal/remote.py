@@ -39,7 +39,7 @@ class Remote:
         with self.request("GET", "/v1/fleet") as response:
             return FleetDescription.model_validate_json(response.read())
 
-    def obstacle(self) -> str | None:
+    def readiness_error(self) -> str | None:
         try:
             with self.request("GET", "/ready"):
                 return None

@@ -37,14 +37,14 @@ def status(
             _watch(remote, console)
         return
     try:
-        fleet, obstacle = remote.fleet(), remote.obstacle()
+        fleet, readiness_error = remote.fleet(), remote.readiness_error()
     except TriptychError as error:
         fail(printable(error.message))
     if as_json:
         typer.echo(fleet.model_dump_json(indent=2))
     else:
-        console.print(_report(fleet, obstacle, None))
-    raise typer.Exit(1 if obstacle else 0)
+        console.print(_report(fleet, readiness_error, None))
+    raise typer.Exit(1 if readiness_error else 0)
 
 
 def _watch(remote: Remote, console: Console) -> None:
@@ -58,7 +58,7 @@ def _watch(remote: Remote, console: Console) -> None:
                 before_s, before = history[0] if history else (now_s, {})
                 history.append((now_s, done))
                 rates = {id_: (done[id_] - before[id_]) / (now_s - before_s) for id_ in done.keys() & before}
-                view = _report(fleet, remote.obstacle(), rates)
+                view = _report(fleet, remote.readiness_error(), rates)
             except TriptychError as error:
                 view = Group(_line(error.message, "red"))
             if console.is_terminal:
@@ -72,8 +72,8 @@ def _done(node: NodeDescription) -> int:
     return node.counters.get("pieces_encoded" if node.role == Role.ENCODE else "tokens_computed", 0)
 
 
-def _report(fleet: FleetDescription, obstacle: str | None, rates: dict[str, float] | None) -> Group:
-    head = [_line(f"Not ready: {obstacle}", "bold red") if obstacle else _line("Ready", "bold green")]
+def _report(fleet: FleetDescription, readiness_error: str | None, rates: dict[str, float] | None) -> Group:
+    head = [_line(f"Not ready: {readiness_error}", "bold red") if readiness_error else _line("Ready", "bold green")]
     for model in fleet.models:
         state = f"{model.state}: {model.error}" if model.error else model.state
         head.append(_line(f"{model.name}@{model.revision[:12]}: {state}", "red" if model.error else ""))

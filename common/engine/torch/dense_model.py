@@ -7,21 +7,23 @@ import torch
 from common.device.compute import Compute
 from common.device.copies import upload
 from common.engine.torch.attention import Attention, attention_for
-from common.engine.torch.native_transformer import NativeDecoder
+from common.engine.torch.native_transformer import NativeTransformer
 from common.engine.torch.rotary import Rotary, span_positions
-from common.engine.torch.shape import DecoderShape
+from common.engine.torch.shape import TransformerShape
 from common.engine.torch.span import Span
-from common.engine.torch.torch_transformer import TorchDecoder
+from common.engine.torch.torch_transformer import TorchTransformer
 from common.models.weights import Weights
 
 
 class DenseModel:
-    def __init__(self, shape: DecoderShape, weights: Weights, compute: Compute) -> None:
+    def __init__(self, shape: TransformerShape, weights: Weights, compute: Compute) -> None:
         self._shape, self._compute = shape, compute
         self._embedding = shape.read_embedding(weights).to(compute.device, compute.dtype, copy=True)
         self._rotary = Rotary(shape.config, shape.head_dim, compute.device)
-        self._decoder = (
-            NativeDecoder(shape, weights, compute.kernels) if compute.kernels else TorchDecoder(shape, weights, compute)
+        self._transformer = (
+            NativeTransformer(shape, weights, compute.kernels)
+            if compute.kernels
+            else TorchTransformer(shape, weights, compute)
         )
 
     def __call__(self, spans: list[Span], kv: torch.Tensor) -> torch.Tensor:
@@ -36,14 +38,14 @@ class DenseModel:
                 x[first : first + len(rows)] = by_level[0]
                 deepstack[:, first : first + len(rows)] = by_level[1:]
         rotations = self._rotary(upload(span_positions(spans), kv.device))
-        if isinstance(self._decoder, NativeDecoder):
-            return self._decoder(x, rotations, deepstack, kv, spans)
+        if isinstance(self._transformer, NativeTransformer):
+            return self._transformer(x, rotations, deepstack, kv, spans)
         picks = [end - 1 for span, end in zip(spans, ends, strict=True) if span.sampler]
         attention, rows = attention_for(self._compute, kv, spans), torch.tensor(picks, dtype=torch.long)
-        return self._decoder(x, rotations, deepstack, attention, upload(rows, kv.device))
+        return self._transformer(x, rotations, deepstack, attention, upload(rows, kv.device))
 
     def decode(self, tokens: torch.Tensor, positions: torch.Tensor, attention: Attention) -> torch.Tensor:
         """One token for each sequence. It reads nothing from the host, so it can be captured."""
-        assert isinstance(self._decoder, TorchDecoder)
+        assert isinstance(self._transformer, TorchTransformer)
         rotations = self._rotary(positions.float()[:, None].expand(-1, 3))
-        return self._decoder(self._embedding[tokens], rotations, [], attention, slice(None))
+        return self._transformer(self._embedding[tokens], rotations, [], attention, slice(None))

@@ -37,11 +37,11 @@ class KvPool(Pages):
             blocks, shape.layers, 2, shape.kv_heads, BLOCK_TOKENS, shape.head_dim
         )
 
-    def adopt(self, pages: list[int], layout: str) -> SideCopy:
+    def convert_layout(self, pages: list[int], layout: str) -> SideCopy:
         """For blocks from a node with the other kernels."""
         blocks, layers, _, heads, tokens, dim = self.tensor.shape
         if layout not in (_ROWS, _PANELS) or dim % PANEL:
-            return super().adopt(pages, layout)
+            return super().convert_layout(pages, layout)
         pair = 4 // self.tensor.itemsize
         rows = np.arange(tokens * dim).reshape(tokens, dim)
         key_order = rows.reshape(tokens, dim // pair, pair).transpose(1, 0, 2).ravel()

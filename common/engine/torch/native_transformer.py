@@ -6,7 +6,7 @@ from ctypes import c_int32
 import torch
 
 from common.engine.torch.native_attention import CBatch
-from common.engine.torch.shape import DecoderShape, Linear
+from common.engine.torch.shape import Linear, TransformerShape
 from common.engine.torch.span import Span
 from common.kernels.native import PANEL, CLinear, CNorm, Kernels
 from common.models.weights import Weights
@@ -19,7 +19,7 @@ class _CLayer(ctypes.Structure):
     )
 
 
-class _CDecoder(ctypes.Structure):
+class _CTransformer(ctypes.Structure):
     _fields_ = (
         ("layers", ctypes.POINTER(_CLayer)),
         ("head", CLinear),
@@ -28,8 +28,8 @@ class _CDecoder(ctypes.Structure):
     )
 
 
-class NativeDecoder:
-    def __init__(self, shape: DecoderShape, weights: Weights, kernels: Kernels) -> None:
+class NativeTransformer:
+    def __init__(self, shape: TransformerShape, weights: Weights, kernels: Kernels) -> None:
         def norm(weight: torch.Tensor | None) -> CNorm:
             return kernels.norm(weight, None, shape.epsilon)
 
@@ -44,7 +44,7 @@ class NativeDecoder:
             )
             for layer in shape.read_layers(weights)
         ]
-        self._model = _CDecoder(
+        self._model = _CTransformer(
             (_CLayer * len(layers))(*layers),
             kernels.pack(shape.read_head(weights), None),
             norm(shape.read_norm(weights)),
@@ -59,10 +59,10 @@ class NativeDecoder:
         kv: torch.Tensor,
         spans: list[Span],
     ) -> torch.Tensor:
-        """As `TorchDecoder`, for the spans with a sampler. It overwrites `x`. Inputs are contiguous float32."""
+        """As `TorchTransformer`, for the spans with a sampler. It overwrites `x`. Inputs are contiguous float32."""
         picked = CBatch(kv, spans, only_picks=True)
         logits = torch.empty(picked.run_count, self._vocabulary)
-        self._kernels.library.run_decoder(
+        self._kernels.library.run_transformer(
             *map(ctypes.byref, (self._model, CBatch(kv, spans), picked)),
             *(x.data_ptr(), len(x), rotations.data_ptr(), deepstack.data_ptr(), len(deepstack)),
             *(logits.data_ptr(), torch.get_num_threads()),

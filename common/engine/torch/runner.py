@@ -13,11 +13,11 @@ from common.device.compute import Compute
 from common.device.copies import finish_work
 from common.device.memory import default_pool_bytes
 from common.engine.grammar import Grammars
-from common.engine.sampler import Odds, Sampler, score
+from common.engine.sampler import LogprobReader, Sampler, score
 from common.engine.torch.dense_model import DenseModel
 from common.engine.torch.graphs import DecodeGraphs
 from common.engine.torch.kv_pool import KvPool, block_bytes
-from common.engine.torch.shape import DecoderShape
+from common.engine.torch.shape import TransformerShape
 from common.engine.torch.span import Span
 from common.engine.torch.whisper_model import WhisperModel
 from common.errors import StartupError
@@ -25,12 +25,12 @@ from common.models.weights import Weights
 from common.models.whisper_shape import WhisperShape
 from common.scheduling.blocks import BLOCK_TOKENS, blocks_for
 from common.scheduling.sampling_params import Logprobs, SamplingParams
-from common.scheduling.step_profile import MOST_PROMPT_TOKENS, PaceMeter
+from common.scheduling.step_profile import MOST_PROMPT_TOKENS, StepProfiler
 
 _PROMPTS_IN_A_STEP = 64  # as assumed when memory is measured
 
 
-class Engine:
+class ModelRunner:
     """A prefill node gives its `chunk_tokens`, and a decode node its `max_batch`."""
 
     def __init__(
@@ -43,7 +43,7 @@ class Engine:
         chunk_tokens: int = 0,
         max_batch: int = 0,
     ) -> None:
-        self.shape = shape = WhisperShape(checkpoint) if checkpoint.transcribes else DecoderShape(checkpoint)
+        self.shape = shape = WhisperShape(checkpoint) if checkpoint.transcribes else TransformerShape(checkpoint)
         self.compute = compute
         self.grammars = Grammars(checkpoint.folder, shape.vocabulary)
         self.logprobs: list[Logprobs | None] = []
@@ -54,8 +54,8 @@ class Engine:
             else DenseModel(shape, weights, compute)
         )
         self._graphs: DecodeGraphs | None = None
-        rehearse = partial(self._rehearse, chunk_tokens, max_batch)
-        kv_bytes = settings.kv_cache_size or default_pool_bytes(compute.device, settings.gpu_memory_share, rehearse)
+        profile_run = partial(self._profile_run, chunk_tokens, max_batch)
+        kv_bytes = settings.kv_cache_size or default_pool_bytes(compute.device, settings.gpu_memory_share, profile_run)
         self.blocks = kv_bytes // block_bytes(shape, compute)
         if self.blocks < 2:
             flag = "--kv-cache-size" if settings.kv_cache_size else "--gpu-memory-share"
@@ -77,20 +77,20 @@ class Engine:
     def step(self, spans: list[Span]) -> list[int | None]:
         """The next token of each span that has a sampler, or None where its logits are not finite."""
         logits = self.logits(spans)
-        odds = Odds(logits, [span.sampler for span in spans if span.sampler])
+        logprobs = LogprobReader(logits, [span.sampler for span in spans if span.sampler])
         chosen = choose_tokens(logits, spans).tolist()  # the step's first wait for the device
-        self.logprobs = list(map(odds.read(chosen).get, range(len(chosen))))
+        self.logprobs = list(map(logprobs.read(chosen).get, range(len(chosen))))
         finish_work(self.compute.device)
         return [token if token >= 0 else None for token in chosen]
 
-    def calibrate(self, meter: PaceMeter, steps: list[tuple[int, int]]) -> None:
+    def calibrate(self, profiler: StepProfiler, steps: list[tuple[int, int]]) -> None:
         """Time steps of so many sequences with so many tokens each. They write only to the padding block."""
         for count, tokens in (steps[0], *steps):  # the very first is slow
             spans, started_s = self._dummies(count, tokens, self.blocks), time.monotonic()
             self.step(spans)
-            meter.record(sum(span.end - span.start for span in spans), time.monotonic() - started_s)
+            profiler.record(sum(span.end - span.start for span in spans), time.monotonic() - started_s)
 
-    def _rehearse(self, chunk_tokens: int, max_batch: int) -> None:
+    def _profile_run(self, chunk_tokens: int, max_batch: int) -> None:
         """A step as large as any, on a pool of one block."""
         count = max_batch or _PROMPTS_IN_A_STEP
         spans = self._dummies(count, max(1, math.ceil(chunk_tokens / count)), 0)

@@ -30,7 +30,7 @@ class LayerWeights:
     k_norm: torch.Tensor | None
 
 
-class DecoderShape:
+class TransformerShape:
     def __init__(self, checkpoint: Checkpoint) -> None:
         config: Any = checkpoint.config.get_text_config()
         self.config = config

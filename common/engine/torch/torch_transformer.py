@@ -7,12 +7,12 @@ from torch.nn import functional as F
 
 from common.device.compute import Compute
 from common.engine.torch.attention import Attention
-from common.engine.torch.shape import DecoderShape, LayerWeights, Linear
+from common.engine.torch.shape import LayerWeights, Linear, TransformerShape
 from common.models.weights import Weights
 
 
-class TorchDecoder:
-    def __init__(self, shape: DecoderShape, weights: Weights, compute: Compute) -> None:
+class TorchTransformer:
+    def __init__(self, shape: TransformerShape, weights: Weights, compute: Compute) -> None:
         def place(tensor: torch.Tensor) -> torch.Tensor:
             return tensor.to(compute.device, compute.dtype, copy=True)
 

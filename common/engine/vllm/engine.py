@@ -29,7 +29,7 @@ from common.engine.vllm.sampling import vllm_params
 from common.identity import ModelId
 from common.rpc.protocol import Generation, LocalPrefill
 from common.scheduling.sampling_params import Logprobs, SamplingParams
-from common.scheduling.step_profile import CALIBRATED_PROMPT_TOKENS, PaceMeter
+from common.scheduling.step_profile import CALIBRATED_PROMPT_TOKENS, StepProfiler
 from common.scheduling.tenant import Priority
 
 
@@ -69,8 +69,8 @@ class VllmEngine:
             -(-tokens // spec.block_size) * spec.page_size_bytes * layers for spec, layers in specs
         )
 
-    def calibrate(self, model: ModelId, meter: PaceMeter, prompt_meter: PaceMeter) -> None:
-        """vLLM compiles some operations at their first use, and for a single token again. Later runs give the pace."""
+    def calibrate(self, model: ModelId, profiler: StepProfiler, prompt_profiler: StepProfiler) -> None:
+        """vLLM compiles some operations at their first use, and for a single token again. Later runs are timed."""
         chunk_tokens = CALIBRATED_PROMPT_TOKENS if self._is_decode else self._scheduler.max_num_scheduled_tokens
         for number, length in enumerate((2, 2, min(chunk_tokens, self.max_tokens - 2))):
             work = Generation(
@@ -80,7 +80,9 @@ class VllmEngine:
             while self._scheduler.has_unfinished_requests():
                 started_s = time.monotonic()
                 if (size := self.step(Priority.BACKGROUND).tokens_computed) and number:
-                    (prompt_meter if self._is_decode and size > 1 else meter).record(size, time.monotonic() - started_s)
+                    (prompt_profiler if self._is_decode and size > 1 else profiler).record(
+                        size, time.monotonic() - started_s
+                    )
             self.remove(work.attempt)
 
     def add(self, job: Job) -> None:
@@ -128,10 +130,10 @@ class VllmEngine:
         self._scheduler.unconfirmed.discard(request_id)
         self._scheduler.pages.pop(request_id, None)
 
-    def step(self, least: Priority, beside_tokens: int = CALIBRATED_PROMPT_TOKENS) -> Report:
+    def step(self, least: Priority, prefill_budget: int = CALIBRATED_PROMPT_TOKENS) -> Report:
         report, self._report = self._report, Report()
         self._scheduler.report, order = report, self._scheduler.order
-        order.least, order.beside_tokens = least, beside_tokens
+        order.least, order.prefill_budget = least, prefill_budget
         outputs, has_run = self._core.step_fn()
         self._core.post_step(has_run)
         for output in outputs[0].outputs if outputs and 0 in outputs else ():
@@ -170,8 +172,10 @@ def _meaning_of_kv(config: Any) -> str:
 
 def _features(job: Job) -> list[Any]:
     features = [
-        MultiModalFeatureSpec(None, "image", mark.key.hex(), PlaceholderRange(mark.start, mark.stop - mark.start))
-        for mark in job.marks
+        MultiModalFeatureSpec(
+            None, "image", media_span.key.hex(), PlaceholderRange(media_span.start, media_span.stop - media_span.start)
+        )
+        for media_span in job.media_spans
     ]
     if features and job.mrope_positions is not None:
         positions = MultiModalFieldElem(torch.tensor(job.mrope_positions), MultiModalBatchedField(keep_on_cpu=True))

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from common.rpc.protocol import Generation
 from common.rpc.rooms import Ticket
-from common.scheduling.prefix import Mark
+from common.scheduling.prefix import MediaSpan
 from common.scheduling.sampling_params import Logprobs
 from common.scheduling.tenant import Priority
 
@@ -54,7 +54,7 @@ class Job:
     work: Generation
     token_ids: list[int]
     max_tokens: int
-    marks: list[Mark]
+    media_spans: list[MediaSpan]
     mrope_positions: NDArray[np.int64] | None
     connector: dict[str, Any] | None
     """For vLLM's NixlConnector."""

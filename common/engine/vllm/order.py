@@ -6,17 +6,17 @@ from itertools import islice
 from typing import Any
 
 from common.rpc.protocol import Generation
-from common.scheduling.aging import Turns, step_tokens
-from common.scheduling.fair_queue import Line
-from common.scheduling.memory import by_right, can_all_finish
+from common.scheduling.aging import PriorityAging, step_tokens
+from common.scheduling.fair_queue import FairQueue
+from common.scheduling.memory import can_all_finish, preemption_order
 from common.scheduling.step_profile import MOST_PROMPT_TOKENS
-from common.scheduling.tenant import Claim, Priority
+from common.scheduling.tenant import Priority, Tenant
 
 
-class Order:
+class QueueOrder:
     def __init__(self, scheduler: Any) -> None:
         self.least = Priority.BACKGROUND
-        self.beside_tokens = 0
+        self.prefill_budget = 0
         """On decode, the prompt tokens that a step may have beside streams."""
         self.must_retry = False
         """Whether the last step was kept for a priority that turned out to have nothing to compute."""
@@ -24,14 +24,14 @@ class Order:
         self._is_decode: bool = scheduler.vllm_config.kv_transfer_config.is_kv_consumer
         self._pool = scheduler.kv_cache_manager.block_pool
         self._total: int = self._pool.get_num_free_blocks()
-        self._line = Line[Any]()
-        self._claims: dict[Any, Claim] = {}
-        self._turns = Turns()
+        self._queue = FairQueue[Any]()
+        self._tenants: dict[Any, Tenant] = {}
+        self._aging = PriorityAging()
 
     def add(self, request: Any, work: Generation) -> None:
         cost = 0 if work.is_resumed else request.num_tokens + request.max_tokens
-        self._line.add(request, work.claim, cost, work.arrival_ns)
-        self._claims[request] = work.claim
+        self._queue.add(request, work.tenant, cost, work.arrival_ns)
+        self._tenants[request] = work.tenant
 
     def can_begin(self, request: Any) -> bool:
         """Whether a further request would get a place and blocks, after all that wait for them."""
@@ -41,25 +41,25 @@ class Order:
 
     def top(self, request_ids: list[str]) -> Priority:
         requests = self._scheduler.requests
-        return max((self._claims[requests[id_]].priority for id_ in request_ids), default=Priority.BACKGROUND)
+        return max((self._tenants[requests[id_]].priority for id_ in request_ids), default=Priority.BACKGROUND)
 
     @contextmanager
     def arranged(self) -> Iterator[list[int]]:
         """Around vLLM's `schedule`. Gives the attempts that must make room for an Interactive one."""
-        scheduler, line = self._scheduler, self._line
-        for request in [request for request in self._claims if request.is_finished()]:
+        scheduler, queue = self._scheduler, self._queue
+        for request in [request for request in self._tenants if request.is_finished()]:
             if self._is_decode or request.request_id not in scheduler.requests:  # else it holds its KV for decode
-                line.remove(request)
-                del self._claims[request]
-        evicted = [int(request.request_id) for request in line.evict(self._has_room)]
-        unfinished = {claim.priority for request, claim in self._claims.items() if not request.is_finished()}
+                queue.remove(request)
+                del self._tenants[request]
+        evicted = [int(request.request_id) for request in queue.evict(self._has_room)]
+        unfinished = {tenant.priority for request, tenant in self._tenants.items() if not request.is_finished()}
         present = {priority for priority in unfinished if priority >= self.least}
         served = set(Priority) if self._is_decode and present else present
         if len(present) > 1 and not self._is_decode and not self.must_retry:
-            served = {self._turns.choose(present)}
+            served = {self._aging.choose(present)}
         self._arrange_running(served)
         hidden = self._arrange_waiting(served)
-        before = {request: request.num_computed_tokens for request in self._claims}
+        before = {request: request.num_computed_tokens for request in self._tenants}
         chunk_tokens = scheduler.max_num_scheduled_tokens
         if served and not self._is_decode:
             scheduler.max_num_scheduled_tokens = step_tokens(chunk_tokens, min(served))
@@ -70,32 +70,32 @@ class Order:
         moved = {self._priority(request) for request, count in before.items() if request.num_computed_tokens > count}
         self.must_retry = served < present and not moved
         if served < present:
-            self._turns.note(min(served), present)
+            self._aging.note(min(served), present)
         holders = {*scheduler.running, *scheduler.kv_holding_waiting}
-        for request in [request for request in line.waiting if request in holders]:
-            line.admit(request)
+        for request in [request for request in queue.waiting if request in holders]:
+            queue.admit(request)
         scheduler.waiting.extend(hidden)
 
     def _prompt_share(self) -> int:
         """The most tokens that one prompt gets in a decode node's step. Every stream keeps its own."""
-        unfinished = [request for request in self._claims if not request.is_finished()]
+        unfinished = [request for request in self._tenants if not request.is_finished()]
         prompts = sum(not request.num_output_tokens and not request.kv_transfer_params for request in unfinished)
         streams = (self._priority(request) for request in unfinished if request.num_output_tokens)
-        is_beside = any(priority is not Priority.BACKGROUND for priority in streams)
-        return max(1, (self.beside_tokens if is_beside else MOST_PROMPT_TOKENS) // max(1, prompts))
+        has_streams = any(priority is not Priority.BACKGROUND for priority in streams)
+        return max(1, (self.prefill_budget if has_streams else MOST_PROMPT_TOKENS) // max(1, prompts))
 
     def _arrange_running(self, served: set[Priority]) -> None:
         """vLLM serves them from the front, and preempts from the back."""
         scheduler = self._scheduler
         if self._is_decode:
             oldest_first = sorted(scheduler.running, key=lambda request: request.arrival_time)
-            scheduler.running[:] = by_right(oldest_first, self._claims.__getitem__)
+            scheduler.running[:] = preemption_order(oldest_first, self._tenants.__getitem__)
         else:
-            scheduler.running.sort(key=self._line.rank)
+            scheduler.running.sort(key=self._queue.rank)
         victims = sum(self._priority(request) is not Priority.INTERACTIVE for request in scheduler.running)
         spare, grown = self._pool.get_num_free_blocks() + victims, dict[Any, int]()
         for request in scheduler.running:
-            may_run = self._priority(request) in served and request not in self._line.evicted
+            may_run = self._priority(request) in served and request not in self._queue.evicted
             is_growing = request.num_computed_tokens % scheduler.block_size == 0
             if may_run and self._is_decode and is_growing and self._priority(request) is Priority.INTERACTIVE:
                 blocks = self._blocks(request.num_computed_tokens + 1)
@@ -106,8 +106,8 @@ class Order:
 
     def _arrange_waiting(self, served: set[Priority]) -> list[Any]:
         """Returns those that vLLM is not to see in this step."""
-        scheduler, first = self._scheduler, self._line.next()
-        waiting = sorted(scheduler.waiting, key=lambda request: (request is not first, self._line.rank(request)))
+        scheduler, first = self._scheduler, self._queue.next()
+        waiting = sorted(scheduler.waiting, key=lambda request: (request is not first, self._queue.rank(request)))
         shown = [request for request in waiting if self._priority(request) in served]
         if self._is_decode:  # vLLM would fill its pool with the KV of more than can run
             shown = list(islice(self._safe_to_admit(shown), max(0, self._free_places)))
@@ -146,7 +146,7 @@ class Order:
         return can_all_finish(self._total, demands)
 
     def _priority(self, request: Any) -> Priority:
-        return self._claims[request].priority
+        return self._tenants[request].priority
 
     def _blocks(self, tokens: int) -> int:
         return -(-tokens // int(self._scheduler.block_size))

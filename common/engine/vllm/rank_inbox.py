@@ -29,7 +29,7 @@ class RankInbox:
         try:
             self._transports = Transports(setup.transport, setup.host, self.pool.device)
             self._transports.register(self.pool)
-            self._inbox = Inbox(self._transports, setup.trust)
+            self._inbox = Inbox(self._transports, setup.peer_policy)
             socket = new_socket(zmq.DEALER, "")
             socket.connect(setup.endpoint)
             self._node = Channel(socket, self._receive)

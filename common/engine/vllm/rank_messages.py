@@ -2,7 +2,7 @@
 
 import msgspec
 
-from common.rpc.peer_policy import Trust
+from common.rpc.peer_policy import PeerPolicy
 from common.rpc.rooms import Ticket, Transport
 
 
@@ -12,7 +12,7 @@ class RankSetup(msgspec.Struct):
     width: int
     transport: Transport
     host: str
-    trust: Trust
+    peer_policy: PeerPolicy
 
 
 class _Message(msgspec.Struct, array_like=True, tag=True):

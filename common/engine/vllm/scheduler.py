@@ -12,7 +12,7 @@ from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.request import RequestStatus
 
 from common.engine.vllm.job import Report
-from common.engine.vllm.order import Order
+from common.engine.vllm.order import QueueOrder
 from common.engine.vllm.rank import Embeddings
 
 
@@ -23,7 +23,7 @@ class HandoffScheduler(Scheduler):
     def __init__(self, *arguments: Any, **options: Any) -> None:
         super().__init__(*arguments, **options)
         self.report = Report()
-        self.order = Order(self)
+        self.order = QueueOrder(self)
         self.pages: dict[str, dict[int, list[int]]] = {}
         """For each request, where the embeddings of its pieces have landed."""
         self.unconfirmed: set[str] = set()

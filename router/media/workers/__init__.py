@@ -1,4 +1,4 @@
-"""Reads media files in worker processes, so that a decoder that crashes or hangs fails only its request.
+"""Reads media files in worker processes, so that a media worker that crashes or hangs fails only its request.
 
 Nothing here imports torch: a worker starts in a fraction of a second.
 """

@@ -11,7 +11,7 @@ from av.container import InputContainer
 from numpy.typing import NDArray
 
 from router.media.workers.container import Damage, check_duration, open_container, stated_duration_s
-from router.media.workers.messages import Limits
+from router.media.workers.messages import MediaLimits
 
 Samples = NDArray[np.float32]
 
@@ -22,7 +22,7 @@ _FLAC_SLACK_S = 0.01
 _MP3_SLACK_S, _MP3_LEAST_SHARE = 0.2, 0.9
 
 
-def decode_audio(file: BinaryIO, limits: Limits, rate: int) -> Iterator[Samples]:
+def decode_audio(file: BinaryIO, limits: MediaLimits, rate: int) -> Iterator[Samples]:
     with open_container(file, limits) as container:
         if not container.streams.audio:
             raise ValueError("the file has no sound")

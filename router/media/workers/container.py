@@ -7,7 +7,7 @@ from typing import BinaryIO
 import av
 from av.container import InputContainer
 
-from router.media.workers.messages import Limits
+from router.media.workers.messages import MediaLimits
 from router.media.workers.truncation import check_complete, has_mp3_length
 
 # Not hls, dash, concat and their like, which name other files and URLs.
@@ -35,7 +35,7 @@ class Damage:
             raise ValueError(f"the file is damaged: {self._bad} of {self._packets} packets cannot be decoded")
 
 
-def open_container(file: BinaryIO, limits: Limits) -> InputContainer:
+def open_container(file: BinaryIO, limits: MediaLimits) -> InputContainer:
     check_complete(file)
     file.seek(0)
     try:
@@ -51,7 +51,7 @@ def open_container(file: BinaryIO, limits: Limits) -> InputContainer:
     return container
 
 
-def check_duration(duration_s: float, limits: Limits) -> None:
+def check_duration(duration_s: float, limits: MediaLimits) -> None:
     if duration_s > limits.duration_s:
         raise ValueError(f"it is longer than the server's --max-duration-s of {limits.duration_s:g}")
 

@@ -11,7 +11,7 @@ _GRID_FPS = 30.0  # a variable frame rate is read as a player at this rate would
 PACKET = np.dtype([("time", np.int64), ("duration", np.int64), ("is_key", bool), ("is_shown", bool)])
 
 
-class Timeline:
+class FrameTimes:
     """Presents any video as one with a constant frame rate. `packets` are in decoding order, with times in ticks."""
 
     def __init__(self, packets: NDArray[np.void], tick_s: float, stated_rates: Iterable[Fraction | None]) -> None:

@@ -1,4 +1,4 @@
-"""What a router and its decoder say over their socket: a header, then the array that it announces."""
+"""What a router and its media worker say over their socket: a header, then the array that it announces."""
 
 import math
 import socket
@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 _LENGTH_BYTES = 4
 
 
-class Limits(msgspec.Struct, frozen=True):
+class MediaLimits(msgspec.Struct, frozen=True):
     pixels: int
     duration_s: float
 
@@ -23,13 +23,13 @@ class _Message(msgspec.Struct, array_like=True, tag=True):
 class ReadImage(_Message):
     """Answered by an `Array` of uint8 [H, W, 3]."""
 
-    limits: Limits
+    limits: MediaLimits
 
 
 class OpenVideo(_Message):
     """Answered by `VideoInfo`. `ReadFrames` must follow."""
 
-    limits: Limits
+    limits: MediaLimits
 
 
 class VideoInfo(_Message):
@@ -48,7 +48,7 @@ class ReadFrames(_Message):
 class ReadAudio(_Message):
     """Answered by an `Array` of float32 for each window."""
 
-    limits: Limits
+    limits: MediaLimits
     sample_rate: int
     window_samples: int
 
@@ -59,7 +59,7 @@ class Array(_Message):
 
 
 class Done(_Message):
-    """Ends every job. The decoder is free again."""
+    """Ends every job. The media worker is free again."""
 
     refusal: str | None = None
 

@@ -1,4 +1,4 @@
-"""The router's side of its decoder processes."""
+"""The router's side of its media workers."""
 
 import asyncio
 import logging
@@ -25,7 +25,7 @@ _MAX_WORKERS = 8
 T = TypeVar("T")
 
 
-class Decoder:
+class MediaWorker:
     """One process. Its methods block, and raise ValueError with the cause when the file cannot be decoded."""
 
     def __init__(self, timeout_s: float) -> None:
@@ -61,7 +61,7 @@ class Decoder:
         try:
             message = receive(self._socket)
         except TimeoutError:
-            log.warning("a decoder hung")
+            log.warning("a media worker hung")
             raise ValueError(f"its decoder made no progress for {self._timeout_s:g} s") from None
         except (EOFError, ConnectionError):
             raise ValueError(f"its decoder crashed with status {self._process.wait()}") from None
@@ -90,21 +90,21 @@ class _Lease:
 
     def __init__(self) -> None:
         self.lock = threading.Lock()
-        self.decoder: Decoder | None = None
+        self.worker: MediaWorker | None = None
         self.is_cancelled = False
 
 
-class DecoderPool:
+class MediaWorkerPool:
     """Images and clips each have their own places, so that a photo never waits for somebody's film."""
 
     def __init__(self, timeout_s: float) -> None:
         workers = min(_MAX_WORKERS, usable_cores())
         self._timeout_s = timeout_s
         self._images, self._clips = ThreadPoolExecutor(workers, "image"), ThreadPoolExecutor(workers, "clip")
-        self._idle = [Decoder(timeout_s)]
+        self._idle = [MediaWorker(timeout_s)]
 
-    async def run(self, job: Job, file: IO[bytes], read: Callable[[Decoder], T]) -> T:
-        """Calls `read` in a thread, with a decoder that has begun the job. Cancelling this ends the decoder."""
+    async def run(self, job: Job, file: IO[bytes], read: Callable[[MediaWorker], T]) -> T:
+        """Calls `read` in a thread, with a media worker that has begun the job. Cancelling this ends the worker."""
         lease = _Lease()
         lane = self._images if isinstance(job, ReadImage) else self._clips
         try:
@@ -112,32 +112,32 @@ class DecoderPool:
         finally:
             with lease.lock:
                 lease.is_cancelled = True
-                if lease.decoder:
-                    lease.decoder.kill()
+                if lease.worker:
+                    lease.worker.kill()
 
-    def _work(self, lease: _Lease, job: Job, file: IO[bytes], read: Callable[[Decoder], T]) -> T:
-        decoder = self._take()
+    def _work(self, lease: _Lease, job: Job, file: IO[bytes], read: Callable[[MediaWorker], T]) -> T:
+        worker = self._take()
         try:
             with lease.lock:  # after a cancel the file is closed, and its descriptor may be another request's
                 if lease.is_cancelled:
                     raise ValueError("the request ended")
-                lease.decoder = decoder
-                decoder.start(job, file)
-            return read(decoder)
+                lease.worker = worker
+                worker.start(job, file)
+            return read(worker)
         finally:
             with lease.lock:
-                is_killed = lease.is_cancelled and lease.decoder is not None
-                lease.decoder = None
-            if decoder.is_free and not is_killed:
-                self._idle.append(decoder)
+                is_killed = lease.is_cancelled and lease.worker is not None
+                lease.worker = None
+            if worker.is_free and not is_killed:
+                self._idle.append(worker)
             else:
-                decoder.close()
+                worker.close()
                 if not self._idle:
-                    self._idle.append(Decoder(self._timeout_s))
+                    self._idle.append(MediaWorker(self._timeout_s))
 
-    def _take(self) -> Decoder:
+    def _take(self) -> MediaWorker:
         with suppress(IndexError):
-            while not (decoder := self._idle.pop()).is_free:
-                decoder.close()
-            return decoder
-        return Decoder(self._timeout_s)
+            while not (worker := self._idle.pop()).is_free:
+                worker.close()
+            return worker
+        return MediaWorker(self._timeout_s)

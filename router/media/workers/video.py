@@ -15,9 +15,9 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from router.media.workers.container import Damage, check_duration, open_container, stated_duration_s
-from router.media.workers.frame_times import PACKET, Timeline
+from router.media.workers.frame_times import PACKET, FrameTimes
 from router.media.workers.images import as_rgb, check_pixels
-from router.media.workers.messages import Limits, VideoInfo
+from router.media.workers.messages import MediaLimits, VideoInfo
 
 _MAX_FPS = 240  # with the limit on duration, this bounds the timeline
 _FALLBACK_FPS = 25
@@ -28,7 +28,7 @@ _UPRIGHT = np.eye(2)
 class Video:
     """The file is read anew for each pass. Seeking is inexact in many formats, and recordings have no index."""
 
-    def __init__(self, file: BinaryIO, limits: Limits) -> None:
+    def __init__(self, file: BinaryIO, limits: MediaLimits) -> None:
         self._file, self._limits = file, limits
         with open_container(file, limits) as container:
             stream = _video_stream(container)
@@ -58,7 +58,7 @@ class Video:
         across, down = np.where(self._matrix.sum(axis=0) < 0, -1, 1)
         return (pixels.transpose(1, 0, 2) if self._is_turned else pixels)[::down, ::across]
 
-    def _scan(self, container: InputContainer, stream: VideoStream) -> Timeline:
+    def _scan(self, container: InputContainer, stream: VideoStream) -> FrameTimes:
         # AVI stores no times of showing. With reordered frames, only their place in the output tells which is which.
         self._counts = container.format.name == "avi" and stream.codec_context.has_b_frames
 
@@ -72,10 +72,10 @@ class Video:
         if not len(packets):
             raise ValueError("the video has no frames")
         if not self._counts:
-            return Timeline(packets, float(stream.time_base or 1), [stream.average_rate, stream.guessed_rate])
+            return FrameTimes(packets, float(stream.time_base or 1), [stream.average_rate, stream.guessed_rate])
         rate = stream.guessed_rate or stream.average_rate
         packets["time"], packets["duration"], packets["is_key"] = np.arange(len(packets)), 1, False
-        return Timeline(packets, 1 / float(rate or _FALLBACK_FPS), [rate])
+        return FrameTimes(packets, 1 / float(rate or _FALLBACK_FPS), [rate])
 
     def _decode(self, indices: list[int], damage: Damage) -> Iterator[av.VideoFrame]:
         """A frame that is damaged gives way to the one before it, as in a player."""

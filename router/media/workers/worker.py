@@ -1,4 +1,4 @@
-"""A decoder process. Its standard input is a socket, over which come jobs and the files that they are about."""
+"""A media worker. Its standard input is a socket, over which come jobs and the files that they are about."""
 
 import os
 import resource
@@ -44,7 +44,7 @@ def serve(timeout_s: float) -> None:
 
 
 def _run_job(router: socket.socket, file: BinaryIO, timeout_s: float) -> str | None:
-    """The router ends a decoder that hangs. The alarm does so when the router is gone."""
+    """The router ends a media worker that hangs. The alarm does so when the router is gone."""
     try:
         signal.setitimer(signal.ITIMER_REAL, 2 * timeout_s)
         for result in _results(router, file):
@@ -59,7 +59,7 @@ def _run_job(router: socket.socket, file: BinaryIO, timeout_s: float) -> str | N
 
 
 def _confine() -> None:
-    """Leave one free descriptor, which the job's file takes. A decoder can then open no other file or socket."""
+    """Leave one free descriptor, which the job's file takes. A media worker can then open no other file or socket."""
     for name in _LATE_IMPORTS:
         import_module(name)
     spare = os.dup(0)

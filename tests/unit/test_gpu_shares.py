@@ -7,12 +7,12 @@ from hypothesis import strategies as st
 from common.engine.vllm.options import ranks_first
 from common.errors import StartupError
 from common.rpc.protocol import Role
-from triptych.gpus import seats
+from triptych.gpus import assign_gpus
 
 
 def first_gpus(gpus, counts, ranks=1):
-    seated = seats(range(gpus), dict(zip(Role, counts, strict=True)), ranks, 0.9)
-    return [[seat.gpu for seat in seated[role]] for role in Role]
+    assigned = assign_gpus(range(gpus), dict(zip(Role, counts, strict=True)), ranks, 0.9)
+    return [[gpu_share.gpu for gpu_share in assigned[role]] for role in Role]
 
 
 def test_encoders_join_prefill_unless_a_gpu_is_spare():
@@ -26,11 +26,11 @@ def test_encoders_join_prefill_unless_a_gpu_is_spare():
 
 @given(st.integers(2, 8), st.tuples(st.integers(0, 6), st.integers(1, 6), st.integers(1, 6)), st.integers(1, 2))
 def test_no_gpu_is_promised_beyond_the_share(gpus, counts, ranks):
-    seated, promised = seats(range(gpus), dict(zip(Role, counts, strict=True)), ranks, 0.9), Counter()
-    for seat in seated[Role.PREFILL] + seated[Role.DECODE]:
-        promised.update(dict.fromkeys(range(seat.gpu, seat.gpu + ranks), seat.share))
+    assigned, promised = assign_gpus(range(gpus), dict(zip(Role, counts, strict=True)), ranks, 0.9), Counter()
+    for gpu_share in assigned[Role.PREFILL] + assigned[Role.DECODE]:
+        promised.update(dict.fromkeys(range(gpu_share.gpu, gpu_share.gpu + ranks), gpu_share.share))
     assert max(promised) < gpus and max(promised.values()) < 0.91
-    assert all(promised[seat.gpu] < 0.8 for seat in seated[Role.ENCODE])
+    assert all(promised[gpu_share.gpu] < 0.8 for gpu_share in assigned[Role.ENCODE])
 
 
 def test_vllm_ranks_get_their_gpus_and_still_see_the_others():
