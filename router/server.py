@@ -14,7 +14,6 @@ import torch
 import uvicorn
 
 from common.rpc.address import Address, is_loopback
-from common.rpc.peer_policy import PeerPolicy
 from common.telemetry.port import serve_metrics
 from common.transfer import segments
 from router.api.app import create_app
@@ -78,9 +77,7 @@ async def serve(settings: RouterSettings) -> None:
     keyring = Keyring(settings)
     if not keyring.has_keys and not is_loopback(settings.host):
         log.warning("there is no --api-key, so anyone who reaches %s may use, load and unload models", address)
-    fleet = Fleet(
-        [Address.parse(node) for node in settings.node], settings.node_wait_s, PeerPolicy(settings.cluster_secret)
-    )
+    fleet = Fleet([Address.parse(node) for node in settings.node], settings.node_wait_s, settings.peer_policy)
     service = Service(fleet, settings)
     await service.loader.start()
     config = uvicorn.Config(

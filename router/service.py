@@ -8,7 +8,6 @@ from typing import Any
 from blake3 import blake3
 from msgspec.structs import replace
 
-from common.rpc.peer_policy import PeerPolicy
 from common.scheduling.quota import Quota
 from common.scheduling.sampling_params import SamplingParams
 from common.scheduling.tenant import Priority
@@ -76,7 +75,7 @@ class Service:
         with suppress(RequestError):
             self.check_ready()
             is_ready = True
-        return await scrape(self._fleet, PeerPolicy(self._settings.cluster_secret), is_ready, self.catalog.current())
+        return await scrape(self._fleet, self._settings.peer_policy, is_ready, self.catalog.current())
 
     async def describe_fleet(self) -> dict[str, Any]:
         await self._fleet.refresh()

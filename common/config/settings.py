@@ -16,7 +16,7 @@ from pydantic import (
 )
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
-from common.rpc.peer_policy import PeerPolicy
+from common.rpc.peer_policy import DEFAULT_SILENCE_LIMIT_S, PeerPolicy
 from common.rpc.rooms import Transport
 from common.telemetry.logs import LogFormat, LogLevel
 
@@ -74,6 +74,9 @@ class Settings(BaseSettings):
     cluster_secret: Annotated[str, StringConstraints(strip_whitespace=True, min_length=16)] | None = Field(
         None, description="Authenticates and encrypts all messages between routers and nodes."
     )
+    silence_limit_s: float = Field(
+        DEFAULT_SILENCE_LIMIT_S, ge=1, le=86_400, description="Time that a node may be silent before it counts as dead."
+    )
     drain_timeout_s: float = Field(
         600, ge=0, description="Time that requests get to finish when their model or their router goes."
     )
@@ -82,6 +85,10 @@ class Settings(BaseSettings):
     )
     log_format: LogFormat = Field(LogFormat.TEXT, description="json: one object on each line.")
     log_level: LogLevel = Field(LogLevel.INFO, description="debug: also a line for each request.")
+
+    @property
+    def peer_policy(self) -> PeerPolicy:
+        return PeerPolicy(self.cluster_secret, (), self.silence_limit_s)
 
 
 class NodeSettings(Settings):
@@ -99,7 +106,7 @@ class NodeSettings(Settings):
 
     @property
     def peer_policy(self) -> PeerPolicy:
-        return PeerPolicy(self.cluster_secret, tuple(listed(self.peer_networks)))
+        return PeerPolicy(self.cluster_secret, tuple(listed(self.peer_networks)), self.silence_limit_s)
 
 
 class EmbeddingSettings(NodeSettings):

@@ -35,7 +35,6 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 _POLL_S = 0.001
-_MAX_STOPPED_CHECKS = 7
 
 
 class VllmServer(NodeServer):
@@ -84,7 +83,9 @@ class VllmServer(NodeServer):
             if type(error) is Exception:  # as it reports a rank, which has logged its own cause
                 raise StartupError("a rank of vLLM could not start; its error is above") from error
             raise
-        self._watch = asyncio.create_task(_watch_ranks(psutil.Process().children()))
+        self._watch = asyncio.create_task(
+            _watch_ranks(psutil.Process().children(), self.kv_settings.peer_policy.silent_beats)
+        )
         if shortfall := rdma_shortfall():
             self.transports.note_fallback(shortfall)
         self.kv_format, self.kv_tokens = self.engine.kv_format, self.engine.kv_tokens
@@ -131,11 +132,11 @@ class VllmServer(NodeServer):
         return bool(report.tokens_computed or report.must_poll or report.preempted or has_freed)
 
 
-async def _watch_ranks(children: list[psutil.Process]) -> None:
+async def _watch_ranks(children: list[psutil.Process], max_checks: int) -> None:
     """With a frozen rank, the node would go on answering heartbeats and compute nothing."""
     ranks = [child for child in children if "VLLM::" in child.name()]
     stopped_checks = 0
-    while stopped_checks < _MAX_STOPPED_CHECKS:
+    while stopped_checks < max_checks:
         await asyncio.sleep(HEARTBEAT_S)
         with suppress(psutil.Error):  # vLLM notices a dead one
             stopped_checks = stopped_checks + 1 if any(rank.status() == psutil.STATUS_STOPPED for rank in ranks) else 0

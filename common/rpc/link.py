@@ -12,9 +12,6 @@ from common.rpc.peer_policy import PeerPolicy
 from common.rpc.protocol import HEARTBEAT_S, Hello, Message, Ping, Reset, read_message
 from common.wire import Frame, WireError
 
-# Beats are counted rather than timed, so that a stall of our own does not condemn the node.
-_MAX_SILENT_BEATS = 8
-
 REFUSED = "hung up without an answer: is it a node, with the same --cluster-secret?"
 
 
@@ -34,7 +31,7 @@ class Link:
         self._on_message = on_message
         self._on_lost = on_lost
         self._loop = asyncio.get_running_loop()
-        self._silent_beats = 0
+        self._silent_beats, self._max_silent_beats = 0, peer_policy.silent_beats
         self._closed = self._has_heard = False
         socket = new_socket(zmq.DEALER, address.host)
         peer_policy.introduce(socket)
@@ -76,8 +73,8 @@ class Link:
 
     def _beat(self) -> None:
         self._silent_beats += 1
-        if self._silent_beats > _MAX_SILENT_BEATS:
-            self._lose(f"did not answer for {_MAX_SILENT_BEATS * HEARTBEAT_S:g} s")
+        if self._silent_beats > self._max_silent_beats:
+            self._lose(f"did not answer for {self._max_silent_beats * HEARTBEAT_S:g} s")
             return
         self.send(Ping())
         self._timer = self._loop.call_later(HEARTBEAT_S, self._beat)

@@ -17,7 +17,7 @@ from common.wire import Frame, WireError
 
 log = logging.getLogger(__name__)
 
-_MAX_SILENT_BEATS = 20
+_SILENCE_FACTOR = 2.5  # a router that is given up loses all its work here, and it can be busy for longer than a node
 _MAX_SESSIONS = 8192
 
 
@@ -33,6 +33,7 @@ class Listener:
         self._on_lost = on_lost
         self._loop = asyncio.get_running_loop()
         self._silent_beats: dict[bytes, int] = {}
+        self._max_silent_beats = _SILENCE_FACTOR * peer_policy.silent_beats
         router = new_socket(zmq.ROUTER, address.host)
         router.router_mandatory = True  # or a full queue would drop messages silently
         peer_policy.guard(router)
@@ -73,7 +74,7 @@ class Listener:
     def _beat(self) -> None:
         for peer in list(self._silent_beats):
             self._silent_beats[peer] += 1
-            if self._silent_beats[peer] > _MAX_SILENT_BEATS:
+            if self._silent_beats[peer] > self._max_silent_beats:
                 self._end(peer, "it was silent for too long")
             self.send(peer, Ping())
         self._timer = self._loop.call_later(HEARTBEAT_S, self._beat)

@@ -1,6 +1,7 @@
-"""Who belongs to the cluster: whoever knows its secret, at an address that a node may dial."""
+"""Who belongs to the cluster: whoever knows its secret, is at an address that may be dialled, and keeps answering."""
 
 import hashlib
+import math
 import threading
 from functools import cache
 from hmac import compare_digest
@@ -10,6 +11,9 @@ import msgspec
 import zmq
 from zmq.utils import z85
 
+from common.rpc.protocol import HEARTBEAT_S
+
+DEFAULT_SILENCE_LIMIT_S = 4
 _ZAP_ENDPOINT = "inproc://zeromq.zap.01"
 _ZAP_VERSION = b"1.0"
 
@@ -17,6 +21,12 @@ _ZAP_VERSION = b"1.0"
 class PeerPolicy(msgspec.Struct, frozen=True):
     secret: str | None = None
     networks: tuple[str, ...] = ()
+    silence_limit_s: float = DEFAULT_SILENCE_LIMIT_S
+
+    @property
+    def silent_beats(self) -> int:
+        """How many heartbeats a peer may miss. They are counted, not timed, so that our own stall condemns nobody."""
+        return math.ceil(self.silence_limit_s / HEARTBEAT_S)
 
     def guard(self, server: zmq.Socket[bytes]) -> None:
         if self.secret:
