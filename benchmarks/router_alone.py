@@ -153,7 +153,10 @@ async def start_router(nodes, core, stack):
 
 async def measure(checkpoint, vocabulary, count, routers, core):
     async with AsyncExitStack() as stack:
-        nodes = [StandIn(role, checkpoint.id, vocabulary) for role in islice(cycle(Role), count)]
+        nodes = [
+            StandIn(role, checkpoint.id, vocabulary)
+            for role in islice(cycle([Role.ENCODE, Role.PREFILL, Role.DECODE]), count)
+        ]
         for node in nodes:
             stack.callback(node.close)
         rig = Rig(nodes, *zip(*[await start_router(nodes, core, stack) for _ in range(routers)], strict=True))

@@ -37,7 +37,9 @@ class StandIn:
         self._publisher.publish_soon()
         match message:
             case protocol.Prefill() | protocol.LocalPrefill():
-                self._listener.send(peer, protocol.Admitted(message.attempt, 0, b""))
+                self._listener.send(peer, protocol.Admitted(message.attempt, 0))
+                if self._role is Role.PREFILL and message.kv:
+                    self._listener.send(peer, protocol.Handoff(message.attempt, b""))
                 self._listener.send(peer, protocol.Tokens([self._token(message.attempt, 0)]))
                 self._counters["steps"] += 1
                 if self._role is Role.DECODE:

@@ -1,1 +1,1 @@
-"""The decode role: takes KV from prefill and generates tokens in a continuous batch."""
+"""The decode duty: takes KV from prefill and generates tokens in a continuous batch."""

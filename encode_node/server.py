@@ -11,9 +11,10 @@ from common.device.compute import Compute
 from common.identity import piece_key
 from common.models.weights import Weights
 from common.node.server import NodeServer, OverloadedError
-from common.rpc.protocol import AttemptMessage, FailureKind, Features, Load, Miss, Offer, Role
+from common.rpc.protocol import AttemptMessage, FailureKind, Features, Load, Miss, Offer, Role, SchedulerStats, Stage
 from common.scheduling.blocks import embedding_pages
 from common.transfer import segments
+from common.transfer.outbox import Delivery
 from encode_node.runner import EncodeJob, EncodeRunner
 from encode_node.scheduler import EncodeScheduler, Piece
 from encode_node.settings import EncodeSettings
@@ -23,10 +24,8 @@ _THREADS_PER_PIECE = 4  # fewer are kept busy by one piece, and small steps let 
 
 
 class EncodeServer(NodeServer):
-    role = Role.ENCODE
-
     def __init__(self, settings: EncodeSettings) -> None:
-        super().__init__(settings)
+        super().__init__(Role.ENCODE, settings)
         self.settings = settings
         self._attempt_by_room: dict[int, int] = {}
         self._rooms_by_attempt: dict[int, list[int]] = {}
@@ -39,7 +38,7 @@ class EncodeServer(NodeServer):
         batch = max(1, threads // _THREADS_PER_PIECE) if compute.device.type == "cpu" else _GPU_BATCH
         pages = self._runner.pool.count
         self._scheduler = EncodeScheduler[wire.Tensor](pages, self.settings.encode_batch or batch)
-        self._rooms = self.open_outbox(self._runner.pool, self._room_closed, self._attempt_by_room).rooms
+        self._rooms = self.open_outbox(self._runner.pool, self._room_closed, self._delivered).rooms
 
     def handle(self, message: AttemptMessage, frames: list[memoryview]) -> None:
         if isinstance(message, Offer):
@@ -62,7 +61,9 @@ class EncodeServer(NodeServer):
         started_s = time.monotonic()
         errors = await self.on_compute_thread(lambda: self._runner.run(jobs))
         if not any(errors):
-            self.note_step(sum(job.rows for job in jobs), started_s, self._scheduler.queue.priority(batch[0]))
+            self.note_step(
+                self.profiler, sum(job.rows for job in jobs), started_s, self._scheduler.queue.priority(batch[0])
+            )
         self.counters.update(steps=1, pieces_encoded=errors.count(None))
         self._time_step(batch, started_s)
         for piece, error in zip(batch, errors, strict=True):
@@ -83,8 +84,8 @@ class EncodeServer(NodeServer):
             embedding_pages_cached=scheduler.cached_pages,
         )
 
-    def backlog(self) -> list[int]:
-        return self._scheduler.backlog()
+    def stats(self) -> SchedulerStats:
+        return SchedulerStats(self.profiler.profile, self._scheduler.backlog(), handoff_s=self.handoff_s)
 
     def _peer_lost(self, peer: bytes) -> None:
         if peer in self._publisher:  # a router, which may have died between writing features and sending them
@@ -97,7 +98,7 @@ class EncodeServer(NodeServer):
             for attempt in {self._attempt_by_room[room] for room in piece.rooms}:
                 rows.setdefault(attempt, []).append(piece.rows)
         for attempt, own in rows.items():
-            self.timer.step(attempt, started_s, pieces=len(own), rows=sum(own))
+            self.timer.step(attempt, started_s, Stage.ENCODE, pieces=len(own), rows=sum(own))
 
     def _take_offer(self, offer: Offer) -> None:
         if not offer.is_resumed and not self._scheduler.queue.has_room(offer.tenant, self.settings.max_waiting):
@@ -132,6 +133,9 @@ class EncodeServer(NodeServer):
     def _request_features(self) -> None:
         for room in self._scheduler.requests():
             self.reply(Miss(self._attempt_by_room[room], room))
+
+    def _delivered(self, room: int, delivery: Delivery) -> None:
+        self.delivered(self._attempt_by_room.get(room), delivery)
 
     def _room_closed(self, room: int, failure: str | None) -> None:
         attempt = self._attempt_by_room.get(room)

@@ -1,1 +1,1 @@
-"""The prefill role: turns a prompt and its embeddings into KV and the first token."""
+"""The prefill duty: turns a prompt and its embeddings into KV and the first token."""

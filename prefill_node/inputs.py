@@ -11,7 +11,7 @@ from common.errors import TooLargeError
 from common.rpc.protocol import Prefill
 from common.rpc.rooms import Ticket
 from common.scheduling.prefix import MediaSpan, check_layout, media_span
-from prefill_node.prompt import Piece
+from common.scheduling.sequence import Piece
 
 
 @dataclass(frozen=True)
@@ -20,11 +20,12 @@ class Media:
     mrope_positions: NDArray[np.int64] | None
 
     @property
-    def pieces(self) -> list[Piece]:
-        return list(self.tickets)
+    def position_delta(self) -> int:
+        positions = self.mrope_positions
+        return 0 if positions is None else int(positions.max()) + 1 - positions.shape[1]
 
     @property
-    def media_spans(self) -> list[MediaSpan]:
+    def spans(self) -> list[MediaSpan]:
         ranges = ((piece.key, each) for piece in self.tickets for each in piece.ranges)
         return [media_span(key, each.start, each.stop, self.mrope_positions) for key, each in ranges]
 
@@ -61,4 +62,7 @@ def _read_positions(work: Prefill, inputs: wire.MultimodalInputs) -> NDArray[np.
         return None
     if (positions.dtype, positions.shape) != ("int64", [3, len(work.token_ids)]):
         raise ValueError(f"mrope_positions must be int64 of shape [3, {len(work.token_ids)}], not {positions}")
-    return np.frombuffer(positions.data, np.int64).reshape(3, -1)
+    values = np.frombuffer(positions.data, np.int64).reshape(3, -1)
+    if values.min() < 0 or values.max() >= 2**31:
+        raise ValueError("mrope_positions must lie between 0 and 2**31")
+    return values

@@ -1,15 +1,15 @@
 """The `triptych` command. Each role is imported only when it runs, because torch takes seconds to load."""
 
 import os
-from importlib import import_module
 
 import typer
 
 from common.config.checkpoint import fetch_checkpoint
 from common.config.registry import serves_own_model
-from common.config.settings import EngineName, NodeSettings
+from common.config.settings import NodeSettings
 from common.node.base import BaseNode
 from common.rpc.protocol import Role
+from common.scheduling.duty import Duty
 from common.supervisor.lifecycle import HANDOVER_VARIABLE, run_to_exit, set_up_process
 from decode_node.settings import DecodeSettings
 from encode_node.settings import EncodeSettings
@@ -17,7 +17,7 @@ from prefill_node.settings import PrefillSettings
 from router.settings import RouterSettings
 from triptych.bench.command import bench
 from triptych.options import with_settings
-from triptych.settings import UpSettings
+from triptych.settings import UpSettings, WorkerSettings
 from triptych.terminal import models
 from triptych.terminal.chat import chat
 from triptych.terminal.status import status
@@ -72,14 +72,20 @@ def decode(settings: DecodeSettings) -> None:
     _run_node(Role.DECODE, settings)
 
 
-def _run_node(role: Role, settings: NodeSettings) -> None:
+@app.command(context_settings=_PASSES_ON)
+@with_settings(WorkerSettings)
+def worker(settings: WorkerSettings) -> None:
+    """Run a worker, which prefills and decodes on one copy of the weights: prompts in, tokens out."""
+    _run_node(Role.WORKER, settings, settings.first_duty)
+
+
+def _run_node(role: Role, settings: NodeSettings, duty: Duty | None = None) -> None:
     set_up_process(role, settings)
     if _starts_empty(role, settings):
-        run_to_exit(lambda: BaseNode(role, settings).run())
-    on_vllm = settings.engine is EngineName.VLLM and role is not Role.ENCODE
-    module = import_module(f"{role}_node.{'vllm_server' if on_vllm else 'server'}")
-    server = getattr(module, f"{'Vllm' if on_vllm else ''}{role.title()}Server")
-    run_to_exit(lambda: server(settings).run())
+        run_to_exit(lambda: BaseNode(role, settings, duty).run())
+    from triptych.nodes import SERVERS
+
+    run_to_exit(lambda: SERVERS[role](settings).run())
 
 
 def _starts_empty(role: Role, settings: NodeSettings) -> bool:

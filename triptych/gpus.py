@@ -3,6 +3,7 @@
 import shutil
 from collections import Counter
 from dataclasses import dataclass
+from itertools import cycle, islice
 
 from common.errors import StartupError
 from common.rpc.protocol import Role
@@ -28,25 +29,31 @@ def usable_gpus(device: str, ranks: int) -> range:
 
 
 def assign_gpus(gpus: range, counts: dict[Role, int], ranks: int, share: float) -> dict[Role, list[GpuShare]]:
-    """Language models take GPUs in turn. Encoders get those that are left, or else join prefill.
+    """Language models take GPUs in turn. Encoders get those that are left, or else join prefill or the workers.
 
     An encoder on a GPU of its own would mostly idle, and one beside decode would make tokens wait.
     """
     groups = [gpus[first : first + ranks] for first in range(0, len(gpus) - ranks + 1, ranks)]
     if not groups:
         raise StartupError(f"--tensor-parallel-size {ranks} needs that many GPUs, but there are {len(gpus)}")
-    models = [groups[index % len(groups)] for index in range(counts[Role.PREFILL] + counts[Role.DECODE])]
-    prefill, decode = models[: counts[Role.PREFILL]], models[counts[Role.PREFILL] :]
-    tenants = Counter(gpu for group in models for gpu in group)
-    homes = [gpu for gpu in gpus if gpu not in tenants] or sorted({gpu for group in prefill for gpu in group})
+    in_turn = cycle(groups)
+    prefill, workers, decode = (
+        list(islice(in_turn, counts.get(role, 0))) for role in (Role.PREFILL, Role.WORKER, Role.DECODE)
+    )
+    models = prefill + workers + decode
+    sharers = Counter(gpu for group in models for gpu in group)
+    homes = [gpu for gpu in gpus if gpu not in sharers] or sorted(
+        {gpu for group in prefill or workers for gpu in group}
+    )
     encoders = [homes[index % len(homes)] for index in range(counts[Role.ENCODE])]
 
     def gpu_share(group: range) -> GpuShare:
         taken = max(min(_MAX_ENCODERS_SHARE, _ENCODER_SHARE * encoders.count(gpu)) for gpu in group)
-        return GpuShare(group[0], round(share * (1 - taken) / tenants[group[0]], 3))
+        return GpuShare(group[0], round(share * (1 - taken) / sharers[group[0]], 3))
 
     return {
         Role.ENCODE: [GpuShare(gpu, _ENCODER_SHARE) for gpu in encoders],
         Role.PREFILL: list(map(gpu_share, prefill)),
         Role.DECODE: list(map(gpu_share, decode)),
+        Role.WORKER: list(map(gpu_share, workers)),
     }

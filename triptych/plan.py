@@ -16,7 +16,7 @@ from prefill_node.settings import PrefillSettings
 from router.settings import RouterSettings
 from triptych.gpus import assign_gpus, usable_gpus
 from triptych.options import flag
-from triptych.settings import UpSettings
+from triptych.settings import UpSettings, WorkerSettings
 
 _LOOPBACK = "127.0.0.1"
 _KV_MEMORY_SHARE = 0.25
@@ -26,6 +26,7 @@ _ROLES: dict[Role, tuple[type[Settings], int]] = {
     Role.ENCODE: (EncodeSettings, 15),
     Role.PREFILL: (PrefillSettings, 0),
     Role.DECODE: (DecodeSettings, 0),
+    Role.WORKER: (WorkerSettings, 0),
 }
 
 
@@ -42,16 +43,17 @@ def plan_cluster(settings: UpSettings, checkpoint: Checkpoint | None) -> list[Ch
         raise StartupError(f"{settings.model} has a tower for media, so --encode must be at least 1")
     counts = {
         Role.ENCODE: settings.encode if has_tower or read_registry(settings.registry) else 0,
-        Role.PREFILL: settings.prefill,
-        Role.DECODE: settings.decode,
+        **settings.language_nodes,
     }
+    if not counts[Role.WORKER] and not (counts[Role.PREFILL] and counts[Role.DECODE]):
+        raise StartupError("without --workers, --prefill and --decode must each be at least 1")
     # The model is pinned so that a restarted node cannot pick up another. The keys stay out of `ps`.
     shared = dict(settings) | dict.fromkeys(("api_key", "admin_key", "cluster_secret", "kv_port", "allow_insecure"))
     shared |= {"revision": checkpoint.id.revision} if checkpoint else {"model": ""}
     gpus = usable_gpus(settings.device, settings.tensor_parallel_size)
     assigned = assign_gpus(gpus, counts, settings.tensor_parallel_size, settings.gpu_memory_share) if gpus else None
     if settings.kv_cache_size is None and not assigned:
-        kv_nodes = (settings.prefill + settings.decode) * settings.tensor_parallel_size
+        kv_nodes = sum(settings.language_nodes.values()) * settings.tensor_parallel_size
         shared["kv_cache_size"] = int(usable_memory_bytes() * _KV_MEMORY_SHARE / kv_nodes)
     ports = [reserve_port(_LOOPBACK) for _ in range(sum(counts.values()))]
     nodes = [str(Address(_LOOPBACK, port)) for port in ports]

@@ -28,6 +28,7 @@ class NodeModel(BaseModel):
 class NodeDescription(BaseModel):
     id: str
     role: str
+    duty: str | None = None
     address: str
     host: str | None
     pid: int

@@ -94,7 +94,7 @@ class Settings(BaseSettings):
 class NodeSettings(Settings):
     dtype: Dtype = Field(Dtype.AUTO, description="Type of the weights and KV. auto: bfloat16 where it is fast.")
     device: str = Field("auto", pattern=r"^(auto|cpu|cuda(:\d+)?)$", description="auto, cpu, cuda or cuda:N.")
-    engine: EngineName = Field(EngineName.TORCH, description="Engine of prefill and decode nodes.")
+    engine: EngineName = Field(EngineName.TORCH, description="Engine of prefill nodes, decode nodes and workers.")
     kernels: KernelChoice = Field(KernelChoice.AUTO, description="auto: native on a CPU, triton on a GPU.")
     load_format: LoadFormat = Field(LoadFormat.AUTO, description="dummy: random weights, none downloaded.")
     threads: int | None = Field(None, ge=1, description="Compute threads of a node. Default: its cores.")
@@ -111,7 +111,9 @@ class NodeSettings(Settings):
 
 class EmbeddingSettings(NodeSettings):
     embedding_cache_size: ByteSize = Field(
-        ByteSize(1 << 30), gt=0, description="Size of the embedding pool of an encode or prefill node. Default: 1GiB."
+        ByteSize(1 << 30),
+        gt=0,
+        description="Size of the embedding pool of an encode node, prefill node or worker. Default: 1GiB.",
     )
 
 
@@ -120,7 +122,7 @@ class KvSettings(NodeSettings):
         None, gt=0, description="Size of a node's KV pool, such as 2GiB. Default: a share of memory."
     )
     gpu_memory_share: float = Field(0.9, gt=0, le=1, description="Share of its GPU's memory that a node may fill.")
-    tensor_parallel_size: int = Field(1, ge=1, description="Ranks of a prefill or decode node, on vLLM.")
+    tensor_parallel_size: int = Field(1, ge=1, description="Ranks of a prefill node, decode node or worker, on vLLM.")
     engine_args: str = Field("", description="Options for vLLM, in one string. Unknown flags are added to it.")
     kv_port: int | None = Field(None, ge=1, le=65_535, description="Port of vLLM's side channel. Default: a free one.")
 

@@ -18,6 +18,7 @@ from common.rpc.desired_models import ModelState
 from common.rpc.inspection import inspect
 from common.rpc.listener import Listener
 from common.rpc.protocol import Message, Role
+from common.scheduling.duty import Duty
 from common.supervisor.models import ModelSupervisor
 from common.telemetry.families import exposition
 from common.telemetry.port import serve_metrics
@@ -30,8 +31,9 @@ _HUNG_AFTER_S = 900  # by then its requests have met the default --stall-timeout
 
 
 class BaseNode:
-    def __init__(self, role: Role, settings: NodeSettings) -> None:
-        self._role = role
+    def __init__(self, role: Role, settings: NodeSettings, duty: Duty | None = None) -> None:
+        self.role = role
+        self._duty = duty
         self._settings = settings
         self._id = f"{role}-{secrets.token_hex(4)}"
         self._is_draining = False
@@ -100,7 +102,7 @@ class BaseNode:
             self._listener.send(peer, self._inspection())
 
     def _inspection(self) -> protocol.Inspection:
-        status, labels = self._status(), {"role": self._role.value}
+        status, labels = self._status(), {"role": self.role.value}
         for hosted in status.models:
             labels |= {"model": hosted.id.name, "revision": hosted.id.public_revision}
         return protocol.Inspection(status.state, labels, self.metrics.families(status))
@@ -140,15 +142,16 @@ class BaseNode:
     def _status(self) -> protocol.Status:
         return protocol.Status(
             id=self._id,
-            role=self._role,
+            role=self.role,
             pid=os.getpid(),
             state=self._state("empty"),
-            engine=None if self._role is Role.ENCODE else self._settings.engine,
+            engine=None if self.role is Role.ENCODE else self._settings.engine,
             transport=self._settings.transport,
             memory_domain=memory_domain(),
             desired=self._supervisor.desired.shared,
             children=self._supervisor.children.statuses(),
             has_metrics_port=bool(self._settings.metrics_port),
+            duty=self._duty,
         )
 
     def _state(self, usual: str) -> str:

@@ -7,31 +7,28 @@ from prometheus_client import Counter, Histogram, ProcessCollector
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.metrics_core import Metric
 
-from common.rpc.protocol import Role, Status
+from common.rpc.protocol import Role, Stage, Status
 from common.rpc.rooms import WITHOUT_RDMA
 from common.telemetry.families import SECONDS, MetricFamily, snapshot
 
-_PREEMPTIONS = {"preemptions": ("preemptions", "Requests that gave their memory to others, to be resumed.")}
-_TOKENS = {
+_ENCODING = {
+    "pieces_encoded": ("encoded_pieces", "Pieces that the tower ran on."),
+    "cache_hits": ("embedding_cache_hit_pieces", "Pieces that were answered from the cache."),
+}
+_LANGUAGE = {
     "tokens_computed": ("computed_tokens", "Tokens that the language model ran on."),
     "tokens_cached": ("prefix_cache_hit_tokens", "Prompt tokens found in the cache."),
+    "preemptions": ("preemptions", "Requests that gave their memory to others, to be resumed."),
+}
+_DECODING = {
+    "local_prefills": ("local_prefills", "Prompts that a decode node computed itself."),
+    "tokens_not_pulled": ("handoff_skipped_tokens", "Tokens whose KV was cached here, and so not sent."),
 }
 _COUNTERS = {
-    Role.ENCODE: {
-        "pieces_encoded": ("encoded_pieces", "Pieces that the tower ran on."),
-        "cache_hits": ("embedding_cache_hit_pieces", "Pieces that were answered from the cache."),
-    },
-    Role.PREFILL: _TOKENS | _PREEMPTIONS,
-    Role.DECODE: {
-        "local_prefills": ("local_prefills", "Prompts that a decode node computed itself."),
-        "tokens_not_pulled": ("handoff_skipped_tokens", "Tokens whose KV was cached here, and so not sent."),
-    }
-    | _TOKENS
-    | _PREEMPTIONS,
-}
-_BACKLOGS = {
-    Role.ENCODE: ("triptych_queued_embedding_rows", "Rows of embeddings that are yet to be encoded."),
-    Role.PREFILL: ("triptych_queued_prefill_tokens", "Prompt tokens that await only the prefill node."),
+    Role.ENCODE: _ENCODING,
+    Role.PREFILL: _LANGUAGE,
+    Role.DECODE: _DECODING | _LANGUAGE,
+    Role.WORKER: _DECODING | _LANGUAGE,
 }
 
 
@@ -70,8 +67,14 @@ def _of_status(status: Status) -> Iterator[Metric]:
     fallbacks.add_metric(["no_rdma"], without_rdma)
     fallbacks.add_metric(["other"], len(status.fallbacks) - without_rdma)
     yield fallbacks
-    if status.role in _BACKLOGS:
-        yield GaugeMetricFamily(*_BACKLOGS[status.role], sum(status.stats.backlog))
+    if status.role.can_do(Stage.ENCODE):
+        rows = sum(status.stats.backlog)
+        yield GaugeMetricFamily(
+            "triptych_queued_embedding_rows", "Rows of embeddings that are yet to be encoded.", rows
+        )
+    if status.role.can_do(Stage.PREFILL):
+        tokens = sum(status.stats.prompt_backlog)
+        yield GaugeMetricFamily("triptych_queued_prefill_tokens", "Prompt tokens that await only this node.", tokens)
     if load.kv_blocks_total:
         share = load.kv_blocks_used / load.kv_blocks_total
         yield GaugeMetricFamily("triptych_kv_usage_ratio", "The share of the KV pool that requests hold.", share)

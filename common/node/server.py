@@ -1,4 +1,4 @@
-"""What the three node roles share: attempts, transfers, and the loop of plan, run and apply.
+"""What every node with a model shares: attempts, transfers, and the loop of plan, run and apply.
 
 All state belongs to the event loop. Only loading and the runner's step go to the compute thread,
 so heartbeats, cancels and transfers carry on during a long step.
@@ -16,7 +16,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from functools import partial
-from typing import ClassVar, TypeVar
+from typing import TypeVar
 
 import msgspec
 
@@ -32,20 +32,19 @@ from common.node.timing import RequestTimer
 from common.rpc import protocol
 from common.rpc.address import Address
 from common.rpc.protocol import AttemptMessage, Emitted, FailureKind, HostedModel, Load, Message, Role, SchedulerStats
-from common.rpc.rooms import Fail, RoomMessage, Ticket
-from common.scheduling.blocks import BlockPool
+from common.rpc.rooms import Fail, RoomMessage
+from common.scheduling.duty import Duty
 from common.scheduling.step_profile import StepProfiler
 from common.scheduling.tenant import Priority
 from common.supervisor.fit import aborting_on_low_memory, check_fit
 from common.supervisor.lifecycle import CHILD_MODEL_VARIABLE
-from common.transfer.inbox import Destination, Inbox
+from common.transfer.inbox import Inbox
 from common.transfer.outbox import Delivery, Outbox
 from common.transfer.pages import Pages
 from common.transfer.transports import Transports
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
-OnClosed = Callable[[str | None], None]
 
 _RESET_AFTER_IDLE_S = 1
 _HANDOFF_SMOOTHING, _LONGEST_HANDOFF_S = 0.2, 1  # a longer one has waited for a frozen peer
@@ -58,23 +57,21 @@ class OverloadedError(Exception):
 
 
 class NodeServer(BaseNode, ABC):
-    role: ClassVar[Role]
     transports: Transports
     inbox: Inbox
     salt: bytes
     """What KV depends on besides its prompt."""
     kv_format: str | None = None
-    max_batch = kv_tokens = 0
+    max_tokens: int | None = None
+    """The longest sequence that this node can hold, if it holds any."""
 
-    def __init__(self, settings: NodeSettings) -> None:
-        super().__init__(self.role, settings)
+    def __init__(self, role: Role, settings: NodeSettings, duty: Duty | None = None) -> None:
+        super().__init__(role, settings, duty)
         self.counters: Counter[str] = Counter()
         self.profiler = StepProfiler()
-        self.prompt_profiler = StepProfiler()
-        """Of a decode node's steps that have prompt tokens in them."""
-        self._handoff_s = 0.0
+        self.handoff_s = 0.0
         self.throttle = Throttle()
-        self.timer = RequestTimer(self.role, self.metrics, self.reply)
+        self.timer = RequestTimer(self.metrics, self.reply)
         self._outbox: Outbox | None = None
         self._model: HostedModel | None = None
         self._compute: Compute | None = None
@@ -84,8 +81,8 @@ class NodeServer(BaseNode, ABC):
         self._thread = ThreadPoolExecutor(1, "compute", prepare_compute_thread, (settings.threads, settings.nice))
 
     @abstractmethod
-    async def start(self, checkpoint: Checkpoint, weights: Weights, compute: Compute) -> int | None:
-        """Load the model. Returns the longest sequence that this node can hold, if it holds any."""
+    async def start(self, checkpoint: Checkpoint, weights: Weights, compute: Compute) -> None:
+        """Load the model."""
 
     @abstractmethod
     def handle(self, message: AttemptMessage, frames: list[memoryview]) -> None:
@@ -103,11 +100,7 @@ class NodeServer(BaseNode, ABC):
     def load(self) -> Load: ...
 
     @abstractmethod
-    def backlog(self) -> list[int]:
-        """See `SchedulerStats`."""
-
-    def stats(self) -> SchedulerStats:
-        return SchedulerStats(self.profiler.profile, self.backlog(), self.max_batch, self.kv_tokens, self._handoff_s)
+    def stats(self) -> SchedulerStats: ...
 
     def calibrate(self) -> None:
         """Time some steps for `profiler`, on the compute thread. Requests may be admitted meanwhile."""
@@ -132,9 +125,9 @@ class NodeServer(BaseNode, ABC):
             if not has_worked:
                 await self._idle(was_paused)
 
-    def note_step(self, size: int, started_s: float, priority: Priority, has_prompts: bool = False) -> None:
+    def note_step(self, profiler: StepProfiler, size: int, started_s: float, priority: Priority) -> None:
         elapsed_s = time.monotonic() - started_s
-        (self.prompt_profiler if has_prompts else self.profiler).record(size, elapsed_s)
+        profiler.record(size, elapsed_s)
         self.metrics.step.observe(elapsed_s)
         self.throttle.note_step(priority, elapsed_s)
 
@@ -151,9 +144,11 @@ class NodeServer(BaseNode, ABC):
         self.transports = self.open_transports(compute)
         self.inbox = Inbox(self.transports, settings.peer_policy)
         self.salt = msgspec.msgpack.encode((checkpoint.id, compute.dtype_name, weights.digest))
-        max_tokens = await self.start(checkpoint, weights, compute)
+        await self.start(checkpoint, weights, compute)
         await self._calibrate()
-        self._model = HostedModel(checkpoint.id, f"{compute.dtype_name} {weights.digest}", max_tokens, self.kv_format)
+        self._model = HostedModel(
+            checkpoint.id, f"{compute.dtype_name} {weights.digest}", self.max_tokens, self.kv_format
+        )
 
     def _ask_for_calibration(self) -> None:
         """The first ran while the host's other nodes were loading, and could have every deadline refused."""
@@ -169,16 +164,15 @@ class NodeServer(BaseNode, ABC):
         started_s = time.monotonic()
         await self.on_compute_thread(self.calibrate)
         self._calibration_s = time.monotonic() - started_s
-        self._reset_profiles()
+        self.reset_profiles()
 
-    def _reset_profiles(self) -> None:
+    def reset_profiles(self) -> None:
         self.profiler.reset_to_best()
-        self.prompt_profiler.reset_to_best()
         self._publisher.publish_soon()
 
     async def _idle(self, was_paused: bool) -> None:
         loop = asyncio.get_running_loop()
-        timers = [loop.call_later(_RESET_AFTER_IDLE_S, self._reset_profiles)]
+        timers = [loop.call_later(_RESET_AFTER_IDLE_S, self.reset_profiles)]
         if was_paused:
             timers.append(loop.call_later(self.throttle.background_due_s - time.monotonic(), self._changed.set))
         await self._changed.wait()
@@ -195,18 +189,18 @@ class NodeServer(BaseNode, ABC):
         return await asyncio.get_running_loop().run_in_executor(self._thread, work)
 
     def open_outbox(
-        self, pool: Pages | None, on_closed: Callable[[int, str | None], None], attempt_by_room: dict[int, int]
+        self,
+        pool: Pages | None,
+        on_closed: Callable[[int, str | None], None],
+        on_delivered: Callable[[int, Delivery], None],
     ) -> Outbox:
-        def on_delivered(room: int, delivery: Delivery) -> None:
-            self.delivered(attempt_by_room.get(room), delivery)
-
         self._outbox = Outbox(pool, self.transports, self._listener.send, on_closed, on_delivered)
         return self._outbox
 
     def delivered(self, attempt: int | None, delivery: Delivery) -> None:
         self.counters["handoffs"] += 1
         took_s = time.monotonic() - delivery.last_part_s
-        self._handoff_s += _HANDOFF_SMOOTHING * (min(took_s, _LONGEST_HANDOFF_S) - self._handoff_s)
+        self.handoff_s += _HANDOFF_SMOOTHING * (min(took_s, _LONGEST_HANDOFF_S) - self.handoff_s)
         self.timer.delivered(attempt, delivery)
 
     def changed(self) -> None:
@@ -234,19 +228,7 @@ class NodeServer(BaseNode, ABC):
     def fail(self, attempt: int, kind: FailureKind, reason: str, room: int | None = None) -> None:
         self.reply(protocol.Failed(attempt, kind, reason, room))
         self.timer.fail(attempt, kind)
-        self._end(attempt, reason)
-
-    def pull(
-        self, ticket: Ticket, into: Pages, pages: list[int], owner: BlockPool, on_closed: OnClosed, skipped: int = 0
-    ) -> None:
-        """Fill pages that were taken from `owner`. It gets them back only once no late write can land in them."""
-
-        def on_settled() -> None:
-            owner.release(pages)
-            self.changed()
-
-        self.inbox.pull(ticket, Destination(into, pages, on_closed, on_settled), skipped)
-        owner.hold(pages)
+        self.end(attempt, reason)
 
     def _receive(self, peer: bytes, message: Message, frames: list[memoryview]) -> None:
         if isinstance(message, protocol.PauseBackground | protocol.YieldCores):
@@ -272,7 +254,7 @@ class NodeServer(BaseNode, ABC):
             self.timer.requeue(message.attempt)
         try:
             if isinstance(message, protocol.Cancel):
-                self._end(message.attempt, "the request ended")
+                self.end(message.attempt, "the request ended")
             elif isinstance(message, protocol.Work) and (not self._model or message.model != self._model.id):
                 raise ValueError(f"this node does not serve {message.model}")
             else:
@@ -291,12 +273,13 @@ class NodeServer(BaseNode, ABC):
         super()._peer_lost(peer)
         self.throttle.peer_lost(peer)
         for attempt in [attempt for attempt, owner in self._owners.items() if owner == peer]:
-            self._end(attempt, "its router was lost")
+            self.end(attempt, "its router was lost")
         if self._outbox:
             self._outbox.peer_lost(peer)
         self.changed()
 
-    def _end(self, attempt: int, reason: str) -> None:
+    def end(self, attempt: int, reason: str) -> None:
+        """Drop the attempt, and say no more about it."""
         self.timer.leave(attempt)
         if self._owners.pop(attempt, None) and self._model:
             self.drop(attempt, reason)

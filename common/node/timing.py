@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from common.node.metrics import NodeMetrics
-from common.rpc.protocol import FailureKind, Role, Timed, Work
+from common.rpc.protocol import FailureKind, Stage, Timed, Work
 from common.telemetry.logs import about
 from common.transfer.outbox import Delivery
 
@@ -26,8 +26,7 @@ class _Timing:
 class RequestTimer:
     """A call about an attempt that has left does nothing."""
 
-    def __init__(self, role: Role, metrics: NodeMetrics, tell: Callable[[Timed], None]) -> None:
-        self._role = role
+    def __init__(self, metrics: NodeMetrics, tell: Callable[[Timed], None]) -> None:
         self._metrics = metrics
         self._tell = tell
         self._timings: dict[int, _Timing] = {}
@@ -41,8 +40,8 @@ class RequestTimer:
         if timing := self._timings.get(attempt):
             timing.queued_s = time.monotonic()
 
-    def step(self, attempt: int, started_s: float, kind: Role | None = None, /, **facts: int) -> None:
-        """`kind` is the node's role unless given. Of decoding steps only the first is told."""
+    def step(self, attempt: int, started_s: float, stage: Stage, /, **facts: int) -> None:
+        """Of decoding steps only the first is told."""
         timing = self._timings.get(attempt)
         if timing is None:
             return
@@ -52,10 +51,9 @@ class RequestTimer:
             self._metrics.queue.observe(started_s - timing.queued_s)
             if timing.is_traced:
                 self._tell(Timed(attempt, "queue", timing.queued_s, started_s, now_s, {}))
-        kind = kind or self._role
         if timing.is_traced and not timing.is_decoding:
-            self._tell(Timed(attempt, kind, started_s, now_s, now_s, {**facts}))
-        timing.is_decoding = kind is Role.DECODE
+            self._tell(Timed(attempt, stage, started_s, now_s, now_s, {**facts}))
+        timing.is_decoding = stage is Stage.DECODE
         timing.steps += 1
         timing.work_s += now_s - started_s
 

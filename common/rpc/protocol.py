@@ -9,9 +9,9 @@ from typing import Annotated
 import msgspec
 
 from common.identity import ModelId
-from common.rpc.address import Address
 from common.rpc.desired_models import ModelEntry
 from common.rpc.rooms import Ack, Ask, Confirm, Fail, Part, Ticket, Transport
+from common.scheduling.duty import Duty
 from common.scheduling.prefix import MediaSpan, check_layout
 from common.scheduling.sampling_params import Logprobs, SamplingParams
 from common.scheduling.step_profile import StepProfile
@@ -25,10 +25,24 @@ DRAINING = "draining"
 REQUEST_ID = r"[A-Za-z0-9_.:-]{1,160}"
 
 
-class Role(StrEnum):
+class Stage(StrEnum):
+    """What has to be done for a request."""
+
     ENCODE = "encode"
     PREFILL = "prefill"
     DECODE = "decode"
+
+
+class Role(StrEnum):
+    """The command that a node was started with."""
+
+    ENCODE = "encode"
+    PREFILL = "prefill"
+    DECODE = "decode"
+    WORKER = "worker"
+
+    def can_do(self, stage: Stage) -> bool:
+        return stage is not Stage.ENCODE if self is Role.WORKER else self.value == stage.value
 
 
 class _Message(msgspec.Struct, array_like=True, tag=True):
@@ -83,17 +97,18 @@ class SchedulerStats(msgspec.Struct):
     """What a router predicts a finish from."""
 
     profile: StepProfile = []
+    """Of an encoder's steps by their rows, or of steps that only stream by their sequences."""
     backlog: list[int] = []
-    """By priority: rows to encode, tokens to prefill, or sequences to decode."""
+    """By priority: rows to encode, or sequences to decode."""
     max_batch: int = 0
     kv_tokens: int = 0
-    """What the KV pool holds. Routers read it from decode nodes."""
+    """What the KV pool holds."""
     handoff_s: float = 0
     """What a consumer has lately needed after a room's last part."""
     prompt_profile: StepProfile = []
-    """Of a decode node's steps with prompt tokens, by all their tokens."""
+    """Of steps with prompt tokens, by all their tokens."""
     prompt_backlog: list[int] = []
-    """By priority, the prompt tokens that a decode node has yet to compute."""
+    """By priority, the prompt tokens that wait only for this node: not cached, and not behind a missing embedding."""
 
 
 class ModelProcessStatus(msgspec.Struct, frozen=True):
@@ -127,10 +142,12 @@ class Status(_Message):
     counters: dict[str, int] = {}
     stats: SchedulerStats = msgspec.field(default_factory=SchedulerStats)
     has_metrics_port: bool = False
+    duty: Duty | None = None
+    """Of a worker. It is advice for placement: a worker does whatever it is sent."""
 
     @property
     def offering(self) -> object:
-        return self.state, self.models, self.desired, self.children
+        return self.state, self.models, self.desired, self.children, self.duty
 
 
 class Inspect(_Message):
@@ -158,7 +175,7 @@ class PauseBackground(_Message):
 
 
 class YieldCores(_Message):
-    """To decode: whether media awaits an encoder on the same cores."""
+    """To a node that decodes: whether media awaits an encoder on the same cores."""
 
     is_on: bool
 
@@ -188,6 +205,11 @@ class Generation(Work):
     arrival_ns: int
     """When the request, not this attempt, reached its router. Older requests go first."""
 
+    @property
+    def may_be_refused(self) -> bool:
+        """For a full queue."""
+        return not self.is_resumed
+
     def check(self, vocabulary: int, max_tokens: int) -> None:
         """Refuse on arrival what would otherwise fail a whole batch."""
         if max([*self.token_ids, *self.sampling.named_tokens]) >= vocabulary:
@@ -204,7 +226,7 @@ class Prefill(Generation):
 
     piece_keys: list[bytes]
     kv: Ticket | None
-    """Where to offer the KV. None when the first token is also the last."""
+    """Where to offer the KV. None if no other node decodes: a worker then gives the whole answer."""
 
 
 class Need(AttemptMessage):
@@ -216,11 +238,16 @@ class Need(AttemptMessage):
 
 
 class Admitted(AttemptMessage):
-    """From the node that prefills, before the first token. If that is a prefill node, decode can now ask for the KV."""
+    """From the node that computes the prompt, before the first token: the prompt now holds KV blocks."""
 
     cached_tokens: int
-    ticket: bytes
-    """For the decode node's engine. The router does not read it."""
+
+
+class Handoff(AttemptMessage):
+    """From prefill, after `Admitted` and before the first token: another node can now ask for the KV."""
+
+    kv_location: bytes
+    """For that node's engine. The router does not read it."""
 
 
 class Offer(Work):
@@ -255,14 +282,9 @@ class Decoding(Generation):
 class Decode(Decoding):
     """To decode: reserve blocks, and pull the KV that the cache lacks."""
 
-    ticket: bytes
-    source: Address
-    """The prefill node, as the router knows it."""
-
-    def check_room(self, room: Ticket) -> None:
-        """The ticket comes from a node, which must not send another to any address that it likes."""
-        if (room.bootstrap_host, room.bootstrap_port) != self.source:
-            raise ValueError("the KV ticket names an address that is not its prefill node's")
+    kv: Ticket
+    """The router's own, as in `Prefill`, so that no node can send another to an address of its choice."""
+    kv_location: bytes
 
 
 class LocalPrefill(Decoding):
@@ -271,8 +293,9 @@ class LocalPrefill(Decoding):
     least_cached_tokens: int
     """The cache must have this many too, or the work is not worth doing here."""
 
-    def suits(self, cached_tokens: int) -> bool:
-        return cached_tokens >= max([self.least_cached_tokens, *(each.stop for each in self.media_spans)])
+    @property
+    def may_be_refused(self) -> bool:
+        return False  # it never waits
 
 
 class Declined(AttemptMessage):
@@ -312,6 +335,8 @@ class FailureKind(StrEnum):
     TOO_LARGE = "too_large"
     OVERLOADED = "overloaded"
     TRANSFER = "transfer"
+    STEP = "step"
+    """The whole batch failed, so this request may well not be the cause."""
     INTERNAL = "internal"
 
 
@@ -329,7 +354,7 @@ class Cancel(AttemptMessage):
 Message = (
     (Hello | Subscribe | Ping | Reset | Status | Models | PauseBackground | YieldCores | Inspect | Inspection | Timed)
     | (Prefill | Need | Admitted | Offer | Miss | Features | Decode | Start | Tokens | Preempted | Failed | Cancel)
-    | (LocalPrefill | Declined)
+    | (Handoff | LocalPrefill | Declined)
     | (Ask | Part | Ack | Confirm | Fail)
 )
 

@@ -1,4 +1,4 @@
-"""How long a node's steps take, by their size: rows on an encoder, tokens on prefill, sequences on decode."""
+"""How long a node's steps take, by their size: rows on an encoder, and tokens on a language node."""
 
 from bisect import bisect_left
 from dataclasses import dataclass
@@ -6,8 +6,8 @@ from dataclasses import dataclass
 StepProfile = list[tuple[float, float]]
 """Size and seconds, by size."""
 
-CALIBRATED_PROMPT_TOKENS, MOST_PROMPT_TOKENS = 64, 256
-"""In a step of a decode node."""
+CALIBRATED_PROMPT_TOKENS = 64
+"""A short prompt beside streams."""
 
 _STALL_S, _LEAST_PROMPT_TOKENS = 0.05, 32
 _SMOOTHING = 0.1
@@ -59,6 +59,6 @@ def seconds(profile: StepProfile, size: float) -> float:
 
 
 def prefill_budget_tokens(prompt_profile: StepProfile) -> int:
-    """How many prompt tokens a decode node adds to a step that streams are waiting for."""
+    """How many prompt tokens a node may add to a step that streams are waiting for."""
     size, step_s = prompt_profile[-1] if prompt_profile else (0, 0)
-    return min(MOST_PROMPT_TOKENS, max(_LEAST_PROMPT_TOKENS, int(_STALL_S * size / step_s) if step_s else 0))
+    return max(_LEAST_PROMPT_TOKENS, int(_STALL_S * size / step_s) if step_s else 0)

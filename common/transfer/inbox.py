@@ -21,16 +21,20 @@ _SPIN_S = 0.05  # after that, a copy is waiting for a slow or frozen peer
 _POLL_S = 0.001
 _KEPT_SOURCES, _IDLE_S = 32, 10  # or in a large fleet every node would exchange heartbeats with hundreds
 
+OnClosed = Callable[[str | None], None]
+
 
 @dataclass(frozen=True)
 class Destination:
     pool: Pages | None
     """None if the data moves some other way. Then call `Inbox.landed` when it is there."""
     pages: list[int]
-    on_closed: Callable[[str | None], None]
+    on_closed: OnClosed
     """Gets the reason for failure, or None when the pages are good. It is not called after `leave`."""
     on_settled: Callable[[], None] = lambda: None
     """Is called once, however the pull ends, when no write can land any more. Until then keep the pages."""
+    skipped: int = 0
+    """So many of the room's first pages are not wanted."""
 
 
 @dataclass
@@ -64,10 +68,11 @@ class Inbox:
     def __len__(self) -> int:
         return len(self._pulls)
 
-    def pull(self, ticket: Ticket, destination: Destination, skipped: int = 0) -> None:
-        """Take all but the room's `skipped` first pages. If this raises ValueError, neither callback is called."""
+    def pull(self, ticket: Ticket, destination: Destination) -> None:
+        """If this raises ValueError, the destination has settled, and `on_closed` is not called."""
         address, room = Address(ticket.bootstrap_host, ticket.bootstrap_port), ticket.bootstrap_room
         if room in self._pulls:
+            destination.on_settled()
             raise ValueError(f"room {room} is in use")
         if address not in self._sources:
             self._hang_up_on_idle()
@@ -78,7 +83,9 @@ class Inbox:
         source.pulls += 1
         self._pulls[room] = _Pull(room, source, destination)
         copies = 0 if destination.pool else 1
-        source.consumer.ask(Ask(room, self._transports.capabilities, skipped), len(destination.pages), copies)
+        source.consumer.ask(
+            Ask(room, self._transports.capabilities, destination.skipped), len(destination.pages), copies
+        )
 
     def landed(self, room: int) -> None:
         if pull := self._pulls.get(room):

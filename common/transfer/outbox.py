@@ -102,7 +102,9 @@ class Outbox:
             delivery.size_bytes += len(message.pages) * self._pool.page_bytes if self._pool else 0
             delivery.last_part_s = time.monotonic()
         elif isinstance(message, Confirm):
-            self._on_delivered(message.room, self._deliveries[message.room][peer])
+            delivery = self._deliveries[message.room][peer]
+            self._transports.note_used(delivery.transport)
+            self._on_delivered(message.room, delivery)
 
     def _deliver(self, peer: bytes, message: RoomMessage) -> None:
         pool = self._pool

@@ -36,6 +36,7 @@ class Transports:
         self.nixl: NixlAgent | None = None
         self.used: set[Transport] = set()
         self.fallbacks: list[str] = []
+        self._handles: dict[Pages, NixlHandle] = {}
         self._gpus = visible_gpus() if device.type == "cuda" else []
         if device.type == "cuda":
             torch.cuda.set_device(device)  # or this thread's copies would also make a context on GPU 0
@@ -51,9 +52,11 @@ class Transports:
         return Capabilities(self.setting, memory_domain(), self._gpus, self.nixl is not None)
 
     def register(self, pool: Pages) -> NixlHandle | None:
-        """Call this for every pool before the first transfer."""
+        """Call this for every pool before the first transfer. A second call gives the same handle."""
         try:
-            return self.nixl.register(pool) if self.nixl else None
+            if self.nixl and pool not in self._handles:
+                self._handles[pool] = self.nixl.register(pool)
+            return self._handles[pool] if self.nixl else None
         except OSError as error:
             self._give_up_nixl(error)
             return None

@@ -10,7 +10,7 @@ from common.identity import ModelId
 from common.rpc.address import Address
 from common.rpc.link import REFUSED
 from common.rpc.peer_policy import DEFAULT_POLICY, PeerPolicy
-from common.rpc.protocol import STATUS_DELAY_S, PauseBackground, Role, YieldCores
+from common.rpc.protocol import STATUS_DELAY_S, PauseBackground, Role, Stage, YieldCores
 from common.scheduling.tenant import Priority
 from router.cluster.groups import NodeGroup, Serving, describe_kinds, form_groups
 from router.cluster.node import Node
@@ -23,7 +23,10 @@ _RECONNECT_DELAY_S = 0.1
 _MAX_NAMED = 5
 _EAGER_NODES = 16  # a larger fleet shares the rate of statuses that these would send
 _REFRESH_S = 0.1
-_ROLES = {False: [Role.PREFILL, Role.DECODE], True: list(Role)}  # by whether an encoder is needed
+
+
+def needed_stages(needs_encoder: bool) -> list[Stage]:
+    return list(Stage) if needs_encoder else [Stage.PREFILL, Stage.DECODE]
 
 
 class Fleet:
@@ -58,7 +61,9 @@ class Fleet:
         if priority is Priority.INTERACTIVE:
             signals += [(node, PauseBackground) for node in self._neighbours(busy)]
         if priority is not Priority.BACKGROUND and encoders:
-            signals += [(node, YieldCores) for node in self._neighbours(encoders) if node.status.role is Role.DECODE]
+            signals += [
+                (node, YieldCores) for node in self._neighbours(encoders) if node.status.role.can_do(Stage.DECODE)
+            ]
         for node, kind in signals:
             node.signal(kind, +1)
         try:
@@ -87,7 +92,7 @@ class Fleet:
         """Raises a 503 that says what is missing."""
         if group := self._group(model, needs_encoder):
             return group
-        raise RequestError(self._explain(model, _ROLES[needs_encoder]), status=503, code="no_nodes")
+        raise RequestError(self._explain(model, needed_stages(needs_encoder)), status=503, code="no_nodes")
 
     async def wait_for_group(self, model: ModelId, needs_encoder: bool) -> NodeGroup:
         if not self._closed and (group := self._group(model, needs_encoder)):
@@ -112,7 +117,7 @@ class Fleet:
         if model not in self._groups:
             self._groups[model] = form_groups(self._serving(model))
         for group in self._groups[model]:
-            if all(map(group.nodes.get, _ROLES[needs_encoder])):
+            if all(map(group.nodes, needed_stages(needs_encoder))):
                 return group
         return None
 
@@ -120,12 +125,12 @@ class Fleet:
         open_nodes = (node for node in self.nodes if node.is_wanted and not node.is_draining)
         return [(node, hosted) for node in open_nodes if (hosted := node.hosted(model))]
 
-    def _explain(self, model: ModelId, roles: list[Role]) -> str:
+    def _explain(self, model: ModelId, stages: list[Stage]) -> str:
         serving = self._serving(model)
-        missing = [role for role in roles if not any(node.status.role is role for node, _ in serving)]
+        missing = [stage for stage in stages if not any(node.status.role.can_do(stage) for node, _ in serving)]
         if not missing:
             return f"the nodes differ in dtype, weights, engine or KV format: {describe_kinds(serving)}"
-        parents = [parent for parent in self.parents if parent.status.role in missing]
+        parents = [parent for parent in self.parents if any(map(parent.status.role.can_do, missing))]
         others = [f"; {parent} {_unavailable_reason(parent, model)}" for parent in parents]
         others += [f"; {address} {REFUSED}" for address in sorted(self._refusing)]
         silent = [address for address, node in self._nodes.items() if not node.has_answered and not node.parent]

@@ -5,7 +5,8 @@ from collections import Counter
 from dataclasses import dataclass
 from functools import cached_property
 
-from common.rpc.protocol import HostedModel, Role
+from common.rpc.protocol import HostedModel, Role, Stage
+from common.scheduling.duty import Duty
 from router.cluster.node import Node
 from router.placement.policy import Ring
 
@@ -13,34 +14,80 @@ log = logging.getLogger(__name__)
 
 Serving = list[tuple[Node, HostedModel]]
 
+# KV moves only down this list. Two workers that handed off to each other could each fill their pool with KV that
+# the other has no room for.
+_HANDOFF_ORDER: list[tuple[Role, Duty | None]] = [
+    (Role.PREFILL, None),
+    (Role.WORKER, Duty.PREFILL),
+    (Role.WORKER, Duty.BOTH),
+    (Role.WORKER, Duty.DECODE),
+    (Role.DECODE, None),
+]
+
+
+@dataclass(frozen=True)
+class Pool:
+    """Nodes to choose from, by id."""
+
+    nodes: dict[str, Node]
+
+    @cached_property
+    def ring(self) -> Ring:
+        return Ring(self.nodes)
+
+    def within_reach_of(self, node: Node) -> "Pool":
+        """Without those with which a transfer has lately failed. It may be empty."""
+        reachable = node.reachable(self.nodes)
+        return self if len(reachable) == len(self.nodes) else Pool(reachable)
+
 
 @dataclass(frozen=True)
 class NodeGroup:
-    """Ready nodes, by role and id, that have the same weights in the same dtype, and the same engine and KV format."""
+    """Ready nodes that have the same weights in the same dtype, and the same engine and KV format."""
 
-    nodes: dict[Role, dict[str, Node]]
+    pools: dict[Stage, Pool]
+    """A worker may be in two."""
     max_tokens: int
 
-    @cached_property
-    def rings(self) -> dict[Role, Ring]:
-        return {role: Ring(nodes) for role, nodes in self.nodes.items()}
+    @classmethod
+    def of(cls, nodes: list[Node], max_tokens: int) -> "NodeGroup":
+        """A stage goes to the nodes whose duty it is. While there are none, it goes to any worker."""
+
+        def pool(stage: Stage) -> Pool:
+            able = [node for node in nodes if node.status.role.can_do(stage)]
+            on_duty = [node for node in able if node.status.duty in (None, Duty.BOTH, stage.value)]
+            return Pool({node.status.id: node for node in on_duty or able})
+
+        return cls({stage: pool(stage) for stage in Stage}, max_tokens)
+
+    def nodes(self, stage: Stage) -> dict[str, Node]:
+        return self.pools[stage].nodes
+
+    def ids_of(self, role: Role) -> set[str]:
+        return {id_ for pool in self.pools.values() for id_, node in pool.nodes.items() if node.status.role is role}
+
+    def downstream_of(self, node: Node) -> Pool:
+        """The nodes that it may hand KV to."""
+        return self._downstream[_HANDOFF_ORDER.index((node.status.role, node.status.duty))]
 
     @cached_property
     def decode_kv_tokens(self) -> int:
-        return min(node.status.stats.kv_tokens for node in self.nodes[Role.DECODE].values())
+        return min(node.status.stats.kv_tokens for node in self.nodes(Stage.DECODE).values())
 
     def least_suspect(self, suspicions: Counter[str]) -> "NodeGroup":
-        """Of each role, the nodes that took part in the fewest of a request's failed transfers."""
+        """For each stage, the nodes that took part in the fewest of a request's faults."""
 
-        def best(nodes: dict[str, Node]) -> dict[str, Node]:
+        def best(nodes: dict[str, Node]) -> Pool:
             fewest = min((suspicions[id_] for id_ in nodes), default=0)
-            return {id_: node for id_, node in nodes.items() if suspicions[id_] == fewest}
+            return Pool({id_: node for id_, node in nodes.items() if suspicions[id_] == fewest})
 
-        return (
-            NodeGroup({role: best(nodes) for role, nodes in self.nodes.items()}, self.max_tokens)
-            if suspicions
-            else self
-        )
+        return NodeGroup({stage: best(self.nodes(stage)) for stage in Stage}, self.max_tokens) if suspicions else self
+
+    @cached_property
+    def _downstream(self) -> list[Pool]:
+        nodes = self.nodes(Stage.DECODE).items()
+        later_kinds = (_HANDOFF_ORDER[place + 1 :] for place in range(len(_HANDOFF_ORDER)))
+        return [Pool({id_: n for id_, n in nodes if (n.status.role, n.status.duty) in kinds}) for kinds in later_kinds]
 
 
 def form_groups(serving: Serving) -> list[NodeGroup]:
@@ -56,10 +103,7 @@ def form_groups(serving: Serving) -> list[NodeGroup]:
     if len(groups) > 1 or len({hosted.variant for _, hosted in serving}) > 1:
         log.warning("only the largest set of alike nodes gets work: %s", describe_kinds(serving))
     return [
-        NodeGroup(
-            {role: {n.status.id: n for n, _ in members if n.status.role is role} for role in Role},
-            min(hosted.max_tokens for _, hosted in members if hosted.max_tokens),
-        )
+        NodeGroup.of([node for node, _ in members], min(each.max_tokens for _, each in members if each.max_tokens))
         for members in sorted(groups.values(), key=len, reverse=True)
     ]
 

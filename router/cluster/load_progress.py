@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 from common.identity import ModelId
 from common.rpc.desired_models import ModelEntry
-from common.rpc.protocol import Role
-from router.cluster.fleet import Fleet
+from common.rpc.protocol import Role, Stage
+from router.cluster.fleet import Fleet, needed_stages
 from router.errors import RequestError
 
 
@@ -18,9 +18,9 @@ class LoadProgress:
     error: str | None
 
 
-def missing_roles(fleet: Fleet, has_tower: bool) -> list[Role]:
+def missing_stages(fleet: Fleet, has_tower: bool) -> list[Stage]:
     present = {parent.status.role for parent in fleet.parents}
-    return [role for role in Role if role not in present and (has_tower or role is not Role.ENCODE)]
+    return [stage for stage in needed_stages(has_tower) if not any(role.can_do(stage) for role in present)]
 
 
 def load_progress(fleet: Fleet, entry: ModelEntry, is_open: bool, router_error: str | None) -> LoadProgress:
@@ -29,7 +29,7 @@ def load_progress(fleet: Fleet, entry: ModelEntry, is_open: bool, router_error: 
     awaited = [] if is_open else ["the router"]
     awaited += [str(parent) for parent in parents if parent.address not in ready]
     done = 1 + len(parents) - len(awaited)
-    awaited += [f"a node for {role}" for role in missing_roles(fleet, entry.has_tower)]
+    awaited += [f"a node for {stage}" for stage in missing_stages(fleet, entry.has_tower)]
     errors = [f"the router: {router_error}"] if router_error else []
     for parent in parents:
         children = (

@@ -18,7 +18,7 @@ from common.identity import ModelId
 from common.rpc.desired_models import OWN_VERSION, PRELOAD_VERSION, ModelEntry, ModelState
 from router.cluster.catalog import Catalog
 from router.cluster.fleet import Fleet
-from router.cluster.load_progress import is_anywhere, missing_roles
+from router.cluster.load_progress import is_anywhere, missing_stages
 from router.errors import RequestError
 from router.settings import ServingSettings
 
@@ -145,9 +145,9 @@ class Loader:
         assert entry
         with suppress(TimeoutError):
             async with asyncio.timeout(self._settings.node_wait_s):
-                while missing_roles(self._fleet, entry.has_tower):
+                while missing_stages(self._fleet, entry.has_tower):
                     await self._fleet.changed.wait()
-        if missing := missing_roles(self._fleet, entry.has_tower):
+        if missing := missing_stages(self._fleet, entry.has_tower):
             raise _failure(f"could not load {entry.model}: the fleet has no {' or '.join(missing)} node")
         meanwhile = self._catalog.desired.get(entry.model)
         if meanwhile is None or meanwhile.state is ModelState.GONE:

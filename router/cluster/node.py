@@ -20,7 +20,7 @@ from common.rpc.protocol import (
     Message,
     Models,
     PauseBackground,
-    Role,
+    Stage,
     Status,
     Subscribe,
     Tokens,
@@ -133,16 +133,18 @@ class Node:
 
     def describe(self) -> dict[str, Any]:
         status = self.status
+        profile = status.stats.prompt_profile if status.role.can_do(Stage.PREFILL) else status.stats.profile
         fields = ("id", "role", "pid", "state", "engine", "device", "kernels", "fallbacks", "transports", "counters")
         return {
             **{name: getattr(status, name) for name in fields},
+            "duty": status.duty,
             "address": str(self.address),
             "host": self.parent and str(self.parent),
             "models": [
                 {"name": m.id.name, "revision": m.id.public_revision, "variant": m.variant, "kv_format": m.kv_format}
                 for m in status.models
             ],
-            "longest_step_s": max((step_s for _, step_s in status.stats.profile), default=None),
+            "longest_step_s": max((step_s for _, step_s in profile), default=None),
             **msgspec.structs.asdict(status.load),
         }
 
@@ -158,8 +160,7 @@ class Node:
             is_news = not self.has_answered or message.offering != self.status.offering
             self.status, self.has_answered = message, True
             self._others = max(0, message.load.running + message.load.waiting - self.assigned)
-            tokens = message.stats.backlog if message.role is Role.PREFILL else message.stats.prompt_backlog
-            self._others_tokens = max(0, sum(tokens) - self.assigned_tokens)
+            self._others_tokens = max(0, sum(message.stats.prompt_backlog) - self.assigned_tokens)
             if self._next_status:
                 self._next_status.set_result(None)
                 self._next_status = None

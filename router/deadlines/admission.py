@@ -6,10 +6,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from statistics import fmean
 
-from common.rpc.protocol import Role
+from common.rpc.protocol import SchedulerStats, Stage
+from common.scheduling.step_profile import StepProfile, prefill_budget_tokens, seconds
 from common.scheduling.tenant import Priority
 from router.cluster.groups import NodeGroup
-from router.deadlines.forecast import LatencyModel, Stage
+from router.cluster.node import Node
+from router.deadlines.forecast import LatencyModel, StageLoad
 from router.deadlines.policy import Reservation, rejection_reason
 from router.errors import RequestError
 
@@ -58,29 +60,38 @@ class AdmissionController:
     def _latency_model(
         self, group: NodeGroup, priority: Priority, ahead: list[Reservation], new: list[Reservation], now_s: float
     ) -> LatencyModel:
-        def stage(role: Role, backlog: int) -> Stage:
-            return Stage([node.status.stats.profile for node in group.nodes[role].values()], backlog)
+        encoders, prefill_nodes, decode_nodes = (list(group.nodes(stage).values()) for stage in Stage)
+        reported_after_s = _REPORTED_AFTER_S + decode_nodes[0].status_period_s
+        unreported = [each for each in ahead if now_s - each.reserved_s < reported_after_s]
+        ttft_devices = {node.device_id for node in (*encoders, *prefill_nodes)}
+        sharing = [node for node in decode_nodes if node.device_id in ttft_devices]
 
-        tokens = fmean(reservation.prompt_tokens + reservation.output_tokens for reservation in (*ahead, *new))
-        decode_nodes = group.nodes[Role.DECODE].values()
-        reported_after_s = _REPORTED_AFTER_S + next(iter(decode_nodes)).status_period_s
-        unreported = [reservation for reservation in ahead if now_s - reservation.reserved_s < reported_after_s]
-        capacity = min(int(group.decode_kv_tokens / tokens), *(node.status.stats.max_batch for node in decode_nodes))
-        ttft_nodes = {node.device_id for role in (Role.ENCODE, Role.PREFILL) for node in group.nodes[role].values()}
-        lower = _backlog(group, Role.DECODE, Priority.BACKGROUND) - _backlog(group, Role.DECODE, priority)
-        local = sum(
-            sum(node.status.stats.prompt_backlog[priority:]) for node in decode_nodes if node.device_id in ttft_nodes
-        )
-        prompts = _backlog(group, Role.PREFILL, priority) + local + sum(b.prompt_tokens for b in unreported)
+        rows = _backlog(encoders, priority) + sum(each.rows for each in unreported)
+        prompt_tokens = sum(sum(node.status.stats.prompt_backlog[priority:]) for node in {*prefill_nodes, *sharing})
+        prompt_tokens += sum(each.prompt_tokens for each in unreported)
+        sequences = _backlog(decode_nodes, priority)
+        less_urgent = _backlog(decode_nodes, Priority.BACKGROUND) - sequences
+
+        length = fmean(each.prompt_tokens + each.output_tokens for each in (*ahead, *new))
+        capacity = min(int(group.decode_kv_tokens / length), *(node.status.stats.max_batch for node in decode_nodes))
         return LatencyModel(
-            stage(Role.ENCODE, _backlog(group, Role.ENCODE, priority) + sum(b.rows for b in unreported)),
-            stage(Role.PREFILL, prompts),
-            stage(Role.DECODE, lower),
+            StageLoad([node.status.stats.profile for node in encoders], rows),
+            StageLoad([_prompt_profile(node.status.stats) for node in prefill_nodes], prompt_tokens),
+            StageLoad([node.status.stats.profile for node in decode_nodes], less_urgent),
             max(1, capacity),
-            foreign_sequences=max(0, _backlog(group, Role.DECODE, priority) - len(ahead)),
-            is_shared=any(node.device_id in ttft_nodes for node in decode_nodes),
+            foreign_sequences=max(0, sequences - len(ahead)),
+            is_shared=bool(sharing),
         )
 
 
-def _backlog(group: NodeGroup, role: Role, least: Priority) -> int:
-    return sum(sum(node.status.stats.backlog[least:]) for node in group.nodes[role].values())
+def _backlog(nodes: list[Node], least: Priority) -> int:
+    return sum(sum(node.status.stats.backlog[least:]) for node in nodes)
+
+
+def _prompt_profile(stats: SchedulerStats) -> StepProfile:
+    """A worker with streams computes a prompt in small chunks, and each step gives every stream a token too."""
+    streams = sum(stats.backlog[Priority.NORMAL :])
+    if not streams or not stats.prompt_profile:
+        return stats.prompt_profile
+    budget = min(prefill_budget_tokens(stats.prompt_profile), stats.prompt_profile[-1][0])
+    return [(budget, seconds(stats.prompt_profile, budget + streams))]

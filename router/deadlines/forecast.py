@@ -8,8 +8,8 @@ from common.scheduling.step_profile import StepProfile, seconds
 
 
 @dataclass(frozen=True)
-class Stage:
-    """A role's nodes."""
+class StageLoad:
+    """The nodes of one stage."""
 
     profiles: list[StepProfile]
     backlog: int
@@ -25,9 +25,9 @@ class Stage:
 
 @dataclass(frozen=True)
 class LatencyModel:
-    encode: Stage
-    prefill: Stage
-    decode: Stage
+    encode: StageLoad
+    prefill: StageLoad
+    decode: StageLoad
     decode_capacity: int
     """How many sequences a decode node runs at once."""
     foreign_sequences: int = 0

@@ -1,6 +1,5 @@
-"""One try at a request, on one route and with its own rooms."""
+"""One try at a request, on one route and with its own rooms. `states.py` names the steps that it goes through."""
 
-from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,7 +13,9 @@ from common.scheduling.sampling_params import Logprobs
 from common.transfer import segments
 from router.cluster.node import Node
 from router.errors import RequestError
+from router.generation.assignments import Assignments
 from router.generation.pieces import Placed, prefill_inputs
+from router.generation.states import TRANSITIONS, AttemptState, Event
 from router.generation.token_queue import TokenQueue
 from router.placement.routing import Route, Routing
 from router.request import Prompt
@@ -27,15 +28,17 @@ class PreemptedError(Exception):
 
 
 class InterruptedAttemptError(Exception):
-    """A node or a transfer failed. Another attempt may well succeed."""
+    """A node, a step or a transfer failed. Another attempt may well succeed."""
 
-    def __init__(self, reason: str, suspects: Sequence[Node]) -> None:
+    def __init__(self, reason: str, suspects: Sequence[Node], kind: FailureKind = FailureKind.TRANSFER) -> None:
         super().__init__(reason)
         self.suspects = suspects
+        self.kind = kind
+        """What failed, if none of the suspects is lost."""
 
 
 class Attempt:
-    """Sends `work`, which holds the prompt and the output so far, at once. Call `close` however it ends."""
+    """`work` holds the prompt and the output so far. Call `start`, and `close` however it ends."""
 
     def __init__(
         self,
@@ -46,30 +49,31 @@ class Attempt:
         settings: ServingSettings,
         recorder: LatencyRecorder,
     ) -> None:
+        self.state = AttemptState.NEW
         self.tokens = TokenQueue(settings.stall_timeout_s)
         self.cached_tokens = 0
-        self._id, self._work, self._prompt = work.attempt, work, prompt
-        self._route, self._prefill, self._decode = route, route.prefill, route.decode
+        self._id, self._work, self._prompt, self._route = work.attempt, work, prompt, route
         self._routing = routing
         self._transport = settings.transport
         self._recorder = recorder
+        self._prefill = route.prefill  # the node that computes the prompt
+        self._kv_room: Ticket | None = None
         self._output = work.token_ids[work.prompt_tokens :]
         self._first_index = len(self._output)
-        self._assigned: Counter[Node] = Counter()
-        self._queued: tuple[Node, int] | None = None
+        self._assignments = Assignments()
         self._used: set[Node] = set()
         self._by_room: dict[int, Placed] = {}
         self._offered: list[Placed] = []
         self._segments: list[wire.ShmTensorHandle] = []
-        self._is_local = False
-        self.ttft_nodes = {self._prefill, *route.encoders}
-        """The nodes on which the first token depends."""
-        if self._decode:
-            self._assign(self._decode)
-        if self._decode and route.local_tokens:
-            self._prefill_locally(self._decode, route.local_tokens)
+
+    def start(self) -> None:
+        route = self._route
+        if route.decode and route.decode is not route.prefill:
+            self._assignments.add(route.decode)
+        if route.decode and route.local_tokens:
+            self._propose_to(route.decode, route.local_tokens)
         else:
-            self._prefill_remotely()
+            self._submit_prompt()
 
     def end(self, cause: Exception) -> None:
         """The nodes hear of it at once: a client that has stopped reading must not keep memory that others await."""
@@ -77,12 +81,11 @@ class Attempt:
         self.close()
 
     def close(self) -> None:
-        if self._decode in self._used and self._decode and len(self._output) > self._first_index + 1:
-            self._routing.note_kv(self._prompt, self._output[:-1], self._decode)
+        if self.state is AttemptState.STREAMING and self._route.decode:
+            self._routing.note_kv(self._prompt, self._output[:-1], self._route.decode)
+        self.state = AttemptState.ENDED
         self.tokens.close()
-        self._queue(None)
-        for node in list(self._assigned):
-            self._unassign(node)
+        self._assignments.clear()
         for node in self._used:
             del node.attempts[self._id]
             node.send(protocol.Cancel(self._id))
@@ -93,92 +96,120 @@ class Attempt:
 
     def on_message(self, node: Node, message: AttemptMessage) -> None:
         match message:
-            case protocol.Admitted():
-                self._on_admitted(message)
-            case protocol.Need():
+            case protocol.Declined() if self._advance(Event.DECLINED):
+                self._submit_prompt()
+            case protocol.Admitted() if self._advance(Event.ADMITTED):
+                self.cached_tokens = message.cached_tokens
+            case protocol.Need() if self._advance(Event.NEED):
                 self._offer(message)
+            case protocol.Handoff() if self._advance(Event.HANDOFF):
+                self._hand_off(message)
             case protocol.Miss(room=room) if room in self._by_room:
                 self._send_features(self._by_room[room])
-            case protocol.Declined() if self._is_local:
-                self._prefill_remotely()
             case protocol.Timed():
                 self._recorder.on_timed(node, message)
             case protocol.Preempted():
                 self.end(PreemptedError())
-            case protocol.Failed(kind=FailureKind.TRANSFER):
-                placed = self._by_room.get(message.room or -1)
-                peer = node if node is not self._prefill else placed.encoder if placed else self._decode or node
-                self._prefill.note_failed_transfer(peer)
-                self.end(InterruptedAttemptError(f"on {node}, {message.reason}", [self._prefill, peer]))
-            case protocol.Failed(kind=kind):
-                status = {FailureKind.OVERLOADED: 503, FailureKind.TOO_LARGE: 400}.get(kind, 500)
-                error = RequestError(f"{node} failed the request: {message.reason}", status=status, code=kind)
-                self.end(error)
+            case protocol.Failed():
+                self.end(self._error(node, message))
 
     def on_token(self, index: int, token: int, logprobs: Logprobs | None) -> None:
         if index != len(self._output):
             self.end(InterruptedAttemptError(f"token {index} came in place of {len(self._output)}", []))
             return
-        if index == self._first_index:
-            self._on_first_token(token)
-        elif index == self._first_index + 1:
-            self._unassign(self._prefill)
+        before = self.state
+        if before is not AttemptState.STREAMING:
+            if not self._advance(Event.TOKEN):
+                return
+            if before is AttemptState.HANDING_OFF:
+                self._assignments.remove(self._prefill)
+            else:
+                self._on_first_token(token)
         self._output.append(token)
         self.tokens.put((token, logprobs))
         self._recorder.on_token()
 
     def on_lost(self, node: Node, reason: str) -> None:
-        if node in self._assigned:  # else it has done its part
+        if node in self._assignments:  # else it has done its part
             self.end(InterruptedAttemptError(f"{node} {reason}", [node]))
 
-    def _prefill_locally(self, decode: Node, tokens: int) -> None:
-        self._is_local = True
-        self.ttft_nodes.add(decode)  # beside the others, which get the prompt if it is declined
-        self._queue((decode, tokens))
-        least = max(0, len(self._work.token_ids) - self._routing.max_local_tokens)
-        self._submit(decode, protocol.LocalPrefill(**self._for_decode(), least_cached_tokens=least))
+    def _advance(self, event: Event) -> bool:
+        """False for an event that is out of turn, which ends the attempt."""
+        following = TRANSITIONS.get((self.state, event))
+        if following is None:
+            self.end(InterruptedAttemptError(f"{event.name} came in the state {self.state.name}", [self._prefill]))
+            return False
+        self.state = following
+        return True
 
-    def _prefill_remotely(self) -> None:
+    def _propose_to(self, decode: Node, tokens: int) -> None:
+        self._advance(Event.PROPOSE)
+        self._prefill = decode
+        self._assignments.queue_prompt(decode, tokens)
+        least = max(0, len(self._work.token_ids) - self._routing.max_local_tokens)
+        self._send_work(decode, protocol.LocalPrefill(**self._for_decode(), least_cached_tokens=least))
+
+    def _submit_prompt(self) -> None:
         prompt, route = self._prompt, self._route
-        self._is_local = False
-        self._queue((route.prefill, route.prefill_tokens))
+        self._advance(Event.SUBMIT)
+        self._prefill = route.prefill
+        self._assignments.queue_prompt(route.prefill, route.prefill_tokens)
         for node in (route.prefill, *route.encoders):
-            self._assign(node)
+            self._assignments.add(node)
         pieces = [
             Placed(piece, position, encoder, Ticket(*encoder.address, new_room()))
             for (position, piece), encoder in zip(prompt.pieces, route.encoders, strict=True)
         ]
         self._by_room = {placed.ticket.bootstrap_room: placed for placed in pieces}
-        kv = Ticket(*route.prefill.address, new_room()) if self._decode else None
-        work = protocol.Prefill(**asdict(self._work), piece_keys=[placed.piece.key for placed in pieces], kv=kv)
-        self._submit(route.prefill, work, wire.encode(prefill_inputs(pieces, prompt, self._first_index)))
+        if route.decode and route.decode is not route.prefill:
+            self._kv_room = Ticket(*route.prefill.address, new_room())
+        keys = [placed.piece.key for placed in pieces]
+        work = protocol.Prefill(**asdict(self._work), piece_keys=keys, kv=self._kv_room)
+        self._send_work(route.prefill, work, wire.encode(prefill_inputs(pieces, prompt, self._first_index)))
 
     def _offer(self, need: protocol.Need) -> None:
         needed, work = set(need.pieces), self._work
         qos = {name: getattr(work, name) for name in ("tenant", "is_resumed", "request_id", "is_traced")}
         for index, (room, placed) in enumerate(self._by_room.items()):
-            if index in needed:
+            if index in needed and self.state is not AttemptState.ENDED:  # as it does if an encoder is lost
                 piece = placed.piece
                 self._offered.append(placed)
                 offer = protocol.Offer(self._id, work.model, piece.key, piece.rows, room, need.consumers, **qos)
-                self._submit(placed.encoder, offer)
+                self._send_work(placed.encoder, offer)
 
-    def _on_admitted(self, admitted: protocol.Admitted) -> None:
+    def _hand_off(self, handoff: protocol.Handoff) -> None:
         """Decode hears of an attempt only now. Otherwise each pool could fill with what the other has queued."""
-        self.cached_tokens = admitted.cached_tokens
-        if self._decode and not self._is_local:
-            work = protocol.Decode(**self._for_decode(), ticket=admitted.ticket, source=self._prefill.address)
-            self._submit(self._decode, work)
+        if self._route.decode and self._kv_room:
+            work = protocol.Decode(**self._for_decode(), kv=self._kv_room, kv_location=handoff.kv_location)
+            self._send_work(self._route.decode, work)
 
     def _on_first_token(self, token: int) -> None:
-        self._queue(None)
-        if self._decode and not self._is_local:
-            self._decode.send(protocol.Start(self._id, token))
+        if self.state is AttemptState.HANDING_OFF and self._route.decode:
+            self._route.decode.send(protocol.Start(self._id, token))
+        self._assignments.clear_prompt()
         for encoder in self._route.encoders:
-            self._unassign(encoder)
+            self._assignments.remove(encoder)
         for placed in self._offered:
             self._routing.note_piece(placed.piece.key, placed.encoder)
-        self._routing.note_kv(self._prompt, self._output, (self._is_local and self._decode) or self._prefill)
+        self._routing.note_kv(self._prompt, self._output, self._prefill)
+
+    def _error(self, node: Node, failed: protocol.Failed) -> Exception:
+        if failed.kind is FailureKind.STEP:
+            return InterruptedAttemptError(f"on {node}, {failed.reason}", [node], failed.kind)
+        if failed.kind is FailureKind.TRANSFER:
+            peer = self._transfer_peer(node, failed.room)
+            self._prefill.note_failed_transfer(peer)
+            return InterruptedAttemptError(f"on {node}, {failed.reason}", [self._prefill, peer])
+        status = {FailureKind.OVERLOADED: 503, FailureKind.TOO_LARGE: 400}.get(failed.kind, 500)
+        return RequestError(f"{node} failed the request: {failed.reason}", status=status, code=failed.kind)
+
+    def _transfer_peer(self, reporter: Node, room: int | None) -> Node:
+        """Every transfer has the node that prefills at one end. This is the other."""
+        if reporter is not self._prefill:
+            return reporter
+        if room in self._by_room:
+            return self._by_room[room].encoder
+        return self._route.decode or reporter
 
     def _send_features(self, placed: Placed) -> None:
         try:
@@ -195,23 +226,9 @@ class Attempt:
             "position_delta": self._prompt.position_delta,
         }
 
-    def _queue(self, queued: tuple[Node, int] | None) -> None:
-        """Say which node has how many of the prompt's tokens still to compute."""
-        for entry, sign in ((self._queued, -1), (queued, +1)):
-            if entry:
-                entry[0].assigned_tokens += sign * entry[1]
-        self._queued = queued
-
-    def _assign(self, node: Node) -> None:
-        node.assigned += 1
-        self._assigned[node] += 1
-
-    def _unassign(self, node: Node) -> None:
-        node.assigned -= self._assigned.pop(node, 0)
-
-    def _submit(self, node: Node, work: protocol.Work, frames: Sequence[wire.Frame] = ()) -> None:
+    def _send_work(self, node: Node, work: protocol.Work, frames: Sequence[wire.Frame] = ()) -> None:
         self._used.add(node)
         node.attempts[self._id] = self
         node.send(work, frames)
-        if node.lost and node in self._assigned:  # since it was chosen, so this request is not the cause
+        if node.lost and node in self._assignments:  # since it was chosen, so this request is not the cause
             self.end(InterruptedAttemptError(f"{node} {node.lost}", []))

@@ -42,9 +42,10 @@ class Retries:
 
     def check(self, group: NodeGroup) -> None:
         """Raises a 503 unless the request may try this group. After two deaths, it does not get a role's last node."""
-        deaths = Counter(role for id_, role in self._dead.items() if id_ not in group.nodes[role])  # else it is back
-        for role, count in deaths.items():
-            if count >= _MAX_DEATHS - (len(group.nodes[role]) == 1):
+        for role in dict.fromkeys(self._dead.values()):
+            alive = group.ids_of(role)
+            count = sum(each is role and id_ not in alive for id_, each in self._dead.items())  # else it is back
+            if count >= _MAX_DEATHS - (len(alive) == 1):
                 message = (
                     f"{count} {role} nodes in a row died or froze while they ran this request, so it is not tried again"
                 )

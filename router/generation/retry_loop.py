@@ -68,7 +68,8 @@ class Generator:
             recorder.begin_attempt(answer.choice, number)
             attempt = Attempt(work, prompt, route, self.routing, settings, recorder)
             try:
-                with self._fleet.throttling_neighbours(attempt.ttft_nodes, tenant.priority):
+                attempt.start()
+                with self._fleet.throttling_neighbours(route.ttft_nodes, tenant.priority):
                     sampled = await attempt.tokens.take()
                 if not output:
                     answer.cached_tokens = attempt.cached_tokens
@@ -84,7 +85,7 @@ class Generator:
                 recorder.end_attempt(interrupted=str(error))
                 await asyncio.sleep(retries.delay_s)
                 retries.count(str(error), error.suspects, len(output) - before)
-                recorder.on_failover(error.suspects)
+                recorder.on_failover(error.suspects, error.kind)
                 log.warning("resuming a request: %s", error, extra=recorder.record.about())
             finally:
                 recorder.end_attempt()

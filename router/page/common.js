@@ -1,6 +1,6 @@
 // What the other scripts share. All text enters the page as text nodes, never as markup.
 
-const ROLES = ["encode", "prefill", "decode"];
+const ROLES = ["encode", "prefill", "worker", "decode"];
 const byId = (id) => document.getElementById(id);
 
 function element(tag, className, ...children) {

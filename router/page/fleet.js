@@ -12,7 +12,7 @@ function pool(node) {
 }
 
 function nodeCard(node) {
-  const facts = [node.engine, node.device, ...node.transports, ...node.models.map((model) => model.name)];
+  const facts = [node.duty && `duty: ${node.duty}`, node.engine, node.device, ...node.transports, ...node.models.map((model) => model.name)];
   const { pieces_encoded: encoded = 0, cache_hits: hits = 0 } = node.counters;
   return element(
     "div",
@@ -40,8 +40,11 @@ function showFleet(fleet) {
     ),
     element("li", "bad", fleet.registry_error ?? ""),
   );
+  const hasWorkers = fleet.nodes.some((node) => node.role === "worker");
   for (const role of ROLES) {
     const cards = fleet.nodes.filter((node) => node.role === role).map(nodeCard);
+    const isExpected = role === "encode" || (role !== "worker" && !hasWorkers);
+    roleCards[role].hidden = !cards.length && !isExpected;
     roleCards[role].replaceChildren(element("h3", "", role), ...(cards.length ? cards : [element("p", "quiet", "No node")]));
   }
   const [select, names] = [byId("model"), models.map((model) => model.name)];

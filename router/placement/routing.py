@@ -7,17 +7,19 @@ from dataclasses import dataclass
 import msgspec
 from blake3 import blake3
 
-from common.rpc.protocol import Role
+from common.rpc.protocol import Role, Stage
 from common.scheduling.prefix import reusable_blocks
 from common.scheduling.step_profile import seconds
 from router.cluster.groups import NodeGroup
 from router.cluster.node import Node
 from router.placement.cache_index import CacheIndex, prefix_keys
-from router.placement.policy import Ring, place_pieces, place_prompt, place_sequence
+from router.placement.policy import place_pieces, place_prompt, place_sequence
 from router.request import Prompt
 
 _AFFINITY_TOKENS = 64
 _BURST_TOKENS, _MUCH_SLOWER = 512, 2
+_STREAM_TOKENS = 128
+"""On a worker, each stream counts as so many queued tokens. Or one with a cached system prompt would get them all."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,77 +28,118 @@ class Route:
     prefill_tokens: int
     """What it probably lacks."""
     decode: Node | None
+    """The same node if a worker does both. None if the first token is also the last."""
     encoders: list[Node]
     """One for each piece."""
     local_tokens: int | None
     """What the decode node probably lacks, if it should prefill that itself."""
 
+    @property
+    def ttft_nodes(self) -> set[Node]:
+        """Those on which the first token may depend."""
+        local = [self.decode] if self.decode and self.local_tokens else []
+        return {self.prefill, *self.encoders, *local}
+
+
+@dataclass(frozen=True, slots=True)
+class _Query:
+    """What placement looks at in a prompt."""
+
+    tokens: int
+    prefix_keys: list[int]
+    affinity: bytes
+    draw: int
+
 
 class Routing:
     def __init__(self, max_local_tokens: int) -> None:
         self.max_local_tokens = max_local_tokens
-        self._known = {role: CacheIndex() for role in Role}
+        self._known = {stage: CacheIndex() for stage in Stage}
 
     def route(self, group: NodeGroup, prompt: Prompt, output: list[int], has_decode: bool, may_be_local: bool) -> Route:
         """Pairs whose transfer has lately failed are the last resort."""
-        encoders, prefills, decode_nodes = group.nodes[Role.ENCODE], group.nodes[Role.PREFILL], group.nodes[Role.DECODE]
-        tokens, affinity, draw = len(prompt.token_ids) + len(output), _affinity(prompt), secrets.randbits(64)
+        tokens = len(prompt.token_ids) + len(output)
         keys = _keys(prompt, output)[: reusable_blocks(tokens)]
-        peers = [nodes for nodes, is_needed in ((encoders, prompt.pieces), (decode_nodes, has_decode)) if is_needed]
-        cached = self._known[Role.PREFILL].cached_tokens(keys, prefills)
-        candidates = group.rings[Role.PREFILL].candidates(affinity, cached, draw)
-        connected = [id_ for id_ in candidates if all(map(prefills[id_].reachable, peers))]
-        id_ = place_prompt(tokens, cached, connected or candidates, lambda id_: prefills[id_].queued_tokens)
-        prefill, lacking, decode, local = prefills[id_], tokens - cached.get(id_, 0), None, None
+        query = _Query(tokens, keys, _affinity(prompt), secrets.randbits(64))
+        prefill, lacking = self._prefill(group, query, bool(prompt.pieces), has_decode)
+        decode, local = None, None
         if has_decode:
-            nodes, ring = _within_reach(group, Role.DECODE, prefill)
-            cached = self._known[Role.DECODE].cached_tokens(keys, nodes)
-            id_ = place_sequence(tokens, cached, ring.candidates(affinity, cached, draw), lambda id_: nodes[id_].load)
-            decode, own = nodes[id_], tokens - cached.get(id_, 0)
-            is_short_text = own <= min(self.max_local_tokens, tokens - prompt.media_end)
+            decode, own = self._decode(group, query, prefill)
+            is_short_text = decode is not prefill and own <= min(self.max_local_tokens, tokens - prompt.media_end)
             local = own if may_be_local and is_short_text and _is_cheaper(decode, own, prefill, lacking) else None
         return Route(prefill, lacking, decode, self._encoders(group, prompt, prefill), local)
 
     def uncached(self, group: NodeGroup, prompt: Prompt) -> tuple[int, int]:
         """The rows and tokens that are new, as far as this router can tell."""
-        holders = self._known[Role.ENCODE].holders((piece.key for _, piece in prompt.pieces), group.nodes[Role.ENCODE])
-        cached = self._known[Role.PREFILL].cached_tokens(prompt.prefix_keys, group.nodes[Role.PREFILL])
+        holders = self._known[Stage.ENCODE].holders(
+            (piece.key for _, piece in prompt.pieces), group.nodes(Stage.ENCODE)
+        )
+        cached = self._known[Stage.PREFILL].cached_tokens(prompt.prefix_keys, group.nodes(Stage.PREFILL))
         rows = sum(piece.rows for _, piece in prompt.pieces if piece.key not in holders)
         return rows, max(1, len(prompt.token_ids) - max(cached.values(), default=0))
 
     def note_piece(self, key: Hashable, node: Node) -> None:
-        self._known[Role.ENCODE].note(key, node.status.id)
+        self._known[Stage.ENCODE].note(key, node.status.id)
 
     def note_kv(self, prompt: Prompt, output: list[int], node: Node) -> None:
-        self._known[node.status.role].note_prefixes(_keys(prompt, output), node.status.id)
+        keys = _keys(prompt, output)
+        for stage in filter(node.status.role.can_do, Stage):
+            self._known[stage].note_prefixes(keys, node.status.id)
+
+    def _prefill(self, group: NodeGroup, query: _Query, has_media: bool, has_decode: bool) -> tuple[Node, int]:
+        """The node, and the tokens that it probably lacks."""
+        pool, decode_nodes = group.pools[Stage.PREFILL], group.nodes(Stage.DECODE)
+
+        def is_connected(id_: str) -> bool:
+            node = pool.nodes[id_]
+            needs_decode_node = has_decode and node.status.role is not Role.WORKER
+            lacks_encoder = has_media and not node.reachable(group.nodes(Stage.ENCODE))
+            return not lacks_encoder and not (needs_decode_node and not node.reachable(decode_nodes))
+
+        def queued_tokens(id_: str) -> int:
+            node = pool.nodes[id_]
+            return node.queued_tokens + (_STREAM_TOKENS * node.load if id_ in decode_nodes else 0)
+
+        cached = self._known[Stage.PREFILL].cached_tokens(query.prefix_keys, pool.nodes)
+        candidates = pool.ring.candidates(query.affinity, cached, query.draw)
+        id_ = place_prompt(query.tokens, cached, list(filter(is_connected, candidates)) or candidates, queued_tokens)
+        return pool.nodes[id_], query.tokens - cached.get(id_, 0)
+
+    def _decode(self, group: NodeGroup, query: _Query, prefill: Node) -> tuple[Node, int]:
+        """As `_prefill`. A worker keeps the sequence, unless a node that it may hand KV to has clearly fewer."""
+        everyone = group.downstream_of(prefill)
+        pool = everyone.within_reach_of(prefill)
+        if not pool.nodes and prefill.status.role is Role.WORKER:
+            return prefill, 0
+        pool = pool if pool.nodes else everyone
+        cached = self._known[Stage.DECODE].cached_tokens(query.prefix_keys, pool.nodes)
+        nodes = {id_: pool.nodes[id_] for id_ in pool.ring.candidates(query.affinity, cached, query.draw)}
+        if prefill.status.id in group.nodes(Stage.DECODE):
+            nodes[prefill.status.id], cached[prefill.status.id] = prefill, query.tokens
+        id_ = place_sequence(query.tokens, cached, list(nodes), lambda id_: nodes[id_].load)
+        return nodes[id_], query.tokens - cached.get(id_, 0)
 
     def _encoders(self, group: NodeGroup, prompt: Prompt, prefill: Node) -> list[Node]:
         if not prompt.pieces:
             return []
-        keys, (nodes, ring) = [piece.key for _, piece in prompt.pieces], _within_reach(group, Role.ENCODE, prefill)
-        holders = self._known[Role.ENCODE].holders(keys, nodes)
-        return [nodes[id_] for id_ in place_pieces(keys, holders, ring, lambda id_: nodes[id_].load)]
+        keys, pool = [piece.key for _, piece in prompt.pieces], group.pools[Stage.ENCODE].within_reach_of(prefill)
+        pool = pool if pool.nodes else group.pools[Stage.ENCODE]
+        holders = self._known[Stage.ENCODE].holders(keys, pool.nodes)
+        return [pool.nodes[id_] for id_ in place_pieces(keys, holders, pool.ring, lambda id_: pool.nodes[id_].load)]
 
 
 def _is_cheaper(decode: Node, own_tokens: int, prefill: Node, remote_tokens: int) -> bool:
     """Whether all requests together wait less if the decode node computes the prompt, by the nodes' measured times."""
-    profile, stats, streams = decode.status.stats.prompt_profile, prefill.status.stats, decode.load
-    if (
-        decode.device_id == prefill.device_id
-    ):  # its streams and queued prompts share the device with this one either way
-        queued = decode.queued_tokens
-        if queued > _BURST_TOKENS and seconds(profile, queued) > _MUCH_SLOWER * seconds(stats.profile, queued) > 0:
+    here, there = decode.status.stats.prompt_profile, prefill.status.stats.prompt_profile
+    handoff_s, streams, queued = prefill.status.stats.handoff_s, decode.load, decode.queued_tokens
+    if decode.device_id == prefill.device_id:  # then its streams share the device with this prompt either way
+        if queued > _BURST_TOKENS and seconds(here, queued) > _MUCH_SLOWER * seconds(there, queued) > 0:
             return False  # on a GPU, prefill's large steps get through a burst sooner
-        extra_s = seconds(profile, own_tokens) - seconds(profile, remote_tokens)
-        return own_tokens <= remote_tokens or extra_s < stats.handoff_s
-    stall_s = seconds(profile, streams + own_tokens) - seconds(profile, streams)
-    here_s = seconds(profile, streams + decode.queued_tokens + own_tokens) + streams * stall_s
-    return here_s < seconds(stats.profile, prefill.queued_tokens + remote_tokens) + stats.handoff_s
-
-
-def _within_reach(group: NodeGroup, role: Role, prefill: Node) -> tuple[dict[str, Node], Ring]:
-    nodes = prefill.reachable(group.nodes[role]) or group.nodes[role]
-    return nodes, group.rings[role] if len(nodes) == len(group.nodes[role]) else Ring(nodes)
+        extra_s = seconds(here, own_tokens) - seconds(here, remote_tokens)
+        return own_tokens <= remote_tokens or extra_s < handoff_s
+    stall_s = seconds(here, streams + own_tokens) - seconds(here, streams)
+    here_s = seconds(here, streams + queued + own_tokens) + streams * stall_s
+    return here_s < seconds(there, prefill.queued_tokens + remote_tokens) + handoff_s
 
 
 def _keys(prompt: Prompt, output: list[int]) -> list[int]:

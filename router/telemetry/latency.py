@@ -4,7 +4,7 @@ import time
 from bisect import bisect_left
 from collections.abc import Sequence
 
-from common.rpc.protocol import Role, Timed
+from common.rpc.protocol import FailureKind, Stage, Timed
 from common.scheduling.tenant import Priority
 from common.telemetry.families import SECONDS
 from router.cluster.node import Node
@@ -31,7 +31,7 @@ class LatencyRecorder:
     def on_timed(self, node: Node, timed: Timed) -> None:
         if self.record.timeline and self._attempt:
             span = self.record.timeline.add(node, timed, self._attempt)
-            if span.name == Role.DECODE:
+            if span.name == Stage.DECODE:
                 self._decoding = span
 
     def on_token(self) -> None:
@@ -48,9 +48,9 @@ class LatencyRecorder:
         counter.tokens += 1
         record.output_tokens += 1
 
-    def on_failover(self, suspects: Sequence[Node]) -> None:
+    def on_failover(self, suspects: Sequence[Node], kind: FailureKind) -> None:
         lost = ("drain" if node.is_draining else node.status.role for node in suspects if node.lost)
-        metrics.failovers.labels(next(lost, "transfer")).inc()
+        metrics.failovers.labels(next(lost, kind)).inc()
 
     def end_attempt(self, **facts: str) -> None:
         """The first call counts."""

@@ -27,7 +27,7 @@ in_progress = Gauge("triptych_requests_in_progress", "Requests to models.", regi
 requests = _counter("requests", "Requests that ended. 499 is a client that left.", "model", "status")
 refusals = _counter("refusals", "Requests that were turned away.", "reason")
 failovers = _counter(
-    "failovers", "Resumptions: by the lost node's role, or after a drain or a failed transfer.", "cause"
+    "failovers", "Resumptions: by the lost node's role, or after a drain, a failed transfer or a failed step.", "cause"
 )
 input_tokens = _counter("input_tokens", "Tokens of the prompts that were answered.", "model")
 media_items = _counter("media_items", "Media files, by whether the router had them cut already.", "cache")
@@ -41,7 +41,7 @@ registry.register(token_counters := TokenCounters())
 # Prometheus sees no increase in a series that begins at 1.
 for _counted, _values in (
     (refusals, REFUSAL_CODES),
-    (failovers, (*Role, "transfer", "drain")),
+    (failovers, (*Role, "transfer", "step", "drain")),
     (media_items, ("hit", "miss")),
 ):
     for _value in _values:

@@ -15,7 +15,7 @@ from common.identity import piece_key
 from common.rpc import protocol
 from common.rpc.address import Address
 from common.rpc.rooms import Ack, Ask, Fail, Part, Ticket, new_room
-from common.scheduling.prefix import mark
+from common.scheduling.prefix import media_span
 from common.scheduling.sampling_params import SamplingParams
 from support import tiny
 from support.media import picture, user
@@ -24,7 +24,7 @@ from support.session import session
 
 ROLES = ("encode", "prefill", "decode")
 SAMPLING = SamplingParams(4, 0.5, 0.9, 5, 1, True, 0.1, 0.1, 1.1, {7: 1.0}, frozenset([3]), (7, 8, 9), (8,), None, 2)
-TARGETS = ["offer", "features", "prefill", "inputs", "decode", "ticket", "start", "room", "local"]
+TARGETS = ["offer", "features", "prefill", "inputs", "decode", "location", "start", "room", "local"]
 
 
 class Rogue:
@@ -55,19 +55,18 @@ class Rogue:
         self._send("encode", offer=protocol.Offer(attempt, model, key, tiny.ROWS, piece.bootstrap_room))
         self._send("encode", head=protocol.Features(attempt), features=features)
         self._send("prefill", prefill=protocol.Prefill(*common, [key], kv), inputs=inputs)
-        room, marks = kv.bootstrap_room, [mark(key, 1, 1 + tiny.ROWS, None)]
+        room, spans = kv.bootstrap_room, [media_span(key, 1, 1 + tiny.ROWS, None)]
         if target == "local":
             self._send("decode", local=protocol.LocalPrefill(attempt + 2**40, *common[1:], [], 0, 0))
             self._gather("decode", self._patience_s)
         if target == "room":
             self._send("prefill", room=rng.choice([Ask(room), Ack(room), Fail(room, ""), Part(room, [0], True)]))
         replies = {type(reply): reply for reply in self._gather("prefill", self._patience_s)}
-        if protocol.Admitted in replies and protocol.Failed not in replies:
-            ticket = replies[protocol.Admitted].ticket
-            self._ports.add(msgpack.unpackb(ticket).get("connector", {}).get("remote_port") if ticket != b"\xc0" else 0)
-            ticket = self._change(ticket) if target == "ticket" else ticket
-            source = Address(kv.bootstrap_host, kv.bootstrap_port)
-            self._send("decode", decode=protocol.Decode(*common, marks, 0, ticket, source))
+        if protocol.Handoff in replies and protocol.Failed not in replies:
+            if location := replies[protocol.Handoff].kv_location:  # only vLLM has one
+                self._ports.add(msgpack.unpackb(location)["remote_port"])
+                location = self._change(location) if target == "location" else location
+            self._send("decode", decode=protocol.Decode(*common, spans, 0, kv, location))
             self._send("decode", start=protocol.Start(attempt, 7))
             self._gather("decode", self._patience_s)
         for role, link in self.links.items():
@@ -148,21 +147,19 @@ def test_media_outside_the_prompt_is_refused(cluster, reference):
     check_refusal(cluster, reference, "decode", setting(7, 0, 2, 99), "inside the prompt")
 
 
-def test_a_message_cannot_send_a_node_to_a_name_or_to_another_node(cluster, reference):
+def test_a_message_cannot_send_a_node_to_a_name(cluster, reference):
     check_refusal(cluster, reference, "inputs", setting(0, 0, 9, "bootstrap_host", "localhost"), "IPv6 address")
-    path = ["room"] * (cluster.engine == "vllm")
-    change = setting(*path, "bootstrap_port", Address.parse(cluster.node("encode")["address"]).port)
-    check_refusal(cluster, reference, "ticket", change, "not its prefill node's")
+    check_refusal(cluster, reference, "decode", setting(9, "bootstrap_host", "localhost"), "IPv6 address")
 
 
 @pytest.mark.parametrize("engine", [pytest.param("vllm", marks=pytest.mark.vllm)], indirect=True)
 @pytest.mark.parametrize(
     ("path", "cause"),
     [
-        (("connector", "remote_block_ids", []), "not for a prompt"),
-        (("connector", "remote_block_ids", [[1] * 9]), "not for a prompt"),
-        (("connector", "tp_size", 0), "tp_size"),
+        (("remote_block_ids", []), "not for a prompt"),
+        (("remote_block_ids", [[1] * 9]), "not for a prompt"),
+        (("tp_size", 0), "tp_size"),
     ],
 )
-def test_a_ticket_that_would_crash_vllm_is_refused(cluster, reference, path, cause):
-    check_refusal(cluster, reference, "ticket", setting(*path), cause)
+def test_a_kv_location_that_would_crash_vllm_is_refused(cluster, reference, path, cause):
+    check_refusal(cluster, reference, "location", setting(*path), cause)

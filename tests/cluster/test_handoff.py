@@ -7,7 +7,6 @@ import msgspec
 import pytest
 
 from common import wire
-from common.engine.vllm.job import Handoff
 from common.identity import piece_key
 from common.rpc import protocol
 from common.rpc.address import Address
@@ -27,15 +26,14 @@ def room_on(node):
 
 
 def prefilled(node, link, attempt, tokens):
-    """The ticket for decode, and the first token."""
+    """The room, the KV's location and the first token."""
     work = protocol.Prefill(attempt, link.model, tokens, len(tokens), GREEDY, 0, [], room_on(node))
-    return link.exchange(work, *NO_MEDIA).ticket, link.receive().tokens[0][2]
+    assert isinstance(link.exchange(work, *NO_MEDIA), protocol.Admitted)
+    return work.kv, link.receive().kv_location, link.receive().tokens[0][2]
 
 
-def start_decoding(link, prefill, tokens, ticket, first):
-    link.send(
-        protocol.Decode(1, link.model, tokens, len(tokens), GREEDY, 0, [], 0, ticket, Address.parse(prefill["address"]))
-    )
+def start_decoding(link, tokens, room, location, first):
+    link.send(protocol.Decode(1, link.model, tokens, len(tokens), GREEDY, 0, [], 0, room, location))
     link.send(protocol.Start(1, first))
 
 
@@ -43,10 +41,10 @@ def test_a_pull_after_prefill_gave_the_blocks_up_fails(cluster, reference):
     messages, prefill = user("Late. " * 40), cluster.node("prefill")
     tokens = reference.generate(messages, 16)[0]
     with session(prefill) as producer, session(cluster.node("decode")) as consumer:
-        ticket, first = prefilled(prefill, producer, 1, tokens)
+        handoff = prefilled(prefill, producer, 1, tokens)
         producer.send(protocol.Cancel(1))
         cluster.settle()
-        start_decoding(consumer, prefill, tokens, ticket, first)
+        start_decoding(consumer, tokens, *handoff)
         assert consumer.receive().kind is protocol.FailureKind.TRANSFER
     reference.check(cluster.chat(messages), messages, 16)
 
@@ -56,9 +54,8 @@ def test_kv_that_vllm_has_read_is_neither_used_nor_cached_without_a_confirmation
     messages, prefill = user("Reused. " * 40), cluster.node("prefill")
     tokens, unconfirmed = reference.generate(messages, 16)[0], room_on(prefill)
     with session(prefill) as producer, session(cluster.node("decode")) as consumer:
-        ticket, first = prefilled(prefill, producer, 1, tokens[::-1])  # as if the blocks had a new owner
-        handoff = msgspec.structs.replace(msgspec.msgpack.decode(ticket, type=Handoff), room=unconfirmed)
-        start_decoding(consumer, prefill, tokens, msgspec.msgpack.encode(handoff), first)
+        _, location, first = prefilled(prefill, producer, 1, tokens[::-1])  # as if the blocks had a new owner
+        start_decoding(consumer, tokens, unconfirmed, location, first)
         eventually(lambda: cluster.node("decode")["running"])
         reference.check(cluster.chat(messages), messages, 16)
         producer.send(Fail(unconfirmed.bootstrap_room, "the blocks were reused"))

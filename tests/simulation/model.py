@@ -16,7 +16,7 @@ from router.request import Piece
 MODEL, VOCABULARY, CONTEXT = ModelId("checksum", "1"), 1000, 192
 COMPUTE = Compute(torch.device("cpu"), torch.float32, None, [])
 POISON = VOCABULARY - 1
-"""A decode node dies of a prompt that begins with it."""
+"""A node that decodes dies of a prompt that begins with it."""
 
 
 def piece(content, rows):
@@ -61,7 +61,7 @@ class ModelRunner:
     shape = SimpleNamespace(vocabulary=VOCABULARY, hidden=64)
     grammars = SimpleNamespace(constraint=lambda *_: None)
 
-    def __init__(self, on_poison, _checkpoint, _weights, compute, settings, chunk_tokens=0, max_batch=0):
+    def __init__(self, on_poison, _checkpoint, _weights, compute, settings, max_batch=0, **_):
         self.compute, self.blocks, self.max_tokens = compute, settings.kv_cache_size, CONTEXT
         self.kv = Pages(self.blocks, 8 * BLOCK_TOKENS, compute.device)
         self._slots, self._on_poison = self.kv.data.numpy().view(np.int64), max_batch and on_poison

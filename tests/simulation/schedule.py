@@ -20,9 +20,14 @@ class Schedule:
         self._rng = rng = random.Random(seed)
         lag_s, busy_s = rng.choice([0.001, 0.02, 0.2]), rng.choice([0.05, 0.5, 7])
         self.tally, self._busy_s = Counter(schedules=1), busy_s
+        counts, workers = [rng.randint(1, 2) for _ in range(3)], []
+        if rng.random() < 0.6:  # workers alone, or with nodes of either or both roles
+            counts[1:] = rng.choice([(0, 0), (0, 0), (1, 0), (0, 1), (1, 1)])
+            workers = rng.choices(["both", "both", "prefill", "decode"], k=rng.randint(1, 3))
         self.world = World(
             seed,
-            counts=[rng.randint(1, 2) for _ in range(3)],
+            counts,
+            workers,
             routers=rng.randint(1, 2),
             delay_s=lambda rng: lag_s * rng.random() ** 4,
             step_s=lambda rng: rng.random() * (busy_s if rng.random() < 0.02 else 0.03),

@@ -9,36 +9,34 @@ from types import SimpleNamespace
 from unittest.mock import patch
 
 from common.rpc.address import Address
+from common.rpc.protocol import Role
 from common.rpc.rooms import Transport
 from common.scheduling.sampling_params import SamplingParams
 from common.scheduling.tenant import DEFAULT_TENANT
-from decode_node.server import DecodeServer
-from encode_node.server import EncodeServer
-from prefill_node.server import PrefillServer
 from router.cluster.fleet import Fleet
 from router.deadlines.policy import Reservation
 from router.generation.retry_loop import Answer, Generator
 from simulation import model
 from simulation.loop import Loop, Process, current_process
 from simulation.network import Network, Socket
-from triptych.settings import UpSettings
+from triptych.nodes import SERVERS
+from triptych.settings import DutyChoice, UpSettings
 
-SERVERS = {"encode": EncodeServer, "prefill": PrefillServer, "decode": DecodeServer}
 _SETTINGS = UpSettings.model_construct(transport=Transport.TCP, kv_cache_size=20, embedding_cache_size=12 * 64)
 
 
 class World(logging.Handler):
-    """In `settings`, `kv_cache_size` counts blocks."""
+    """`counts` are of encode, prefill and decode nodes, and `workers` are duties. `kv_cache_size` counts blocks."""
 
-    def __init__(self, seed, counts, routers=1, delay_s=lambda _: 0.001, step_s=lambda _: 0.01, **settings):
+    def __init__(self, seed, counts, workers=(), routers=1, delay_s=lambda _: 0.001, step_s=lambda _: 0.01, **settings):
         super().__init__()
         self.loop, self.network = Loop(step_s), Network(seed, delay_s)
         self.log, self.errors = [], []
         self.processes = {}
         self.settings = _SETTINGS.model_copy(update=settings)
-        self.nodes = [
-            f"{role}-{number}" for role, count in zip(SERVERS, counts, strict=True) for number in range(count)
-        ]
+        self._duties = {f"worker-{number}": DutyChoice(duty) for number, duty in enumerate(workers)}
+        roles = zip(("encode", "prefill", "decode"), counts, strict=True)
+        self.nodes = [*(f"{role}-{number}" for role, count in roles for number in range(count)), *self._duties]
         self.routers = [f"router-{number}" for number in range(routers)]
         self._seed, self._all, self._chores = seed, [], []
 
@@ -128,8 +126,9 @@ class World(logging.Handler):
             process.fleet = Fleet(addresses, self.settings.node_wait_s)
             process.generator, work = Generator(process.fleet, self.settings), process.fleet.discover()
         else:
-            settings = self.settings.model_copy(update={"port": 1 + self.nodes.index(process.name)})
-            process.server = SERVERS[process.name.partition("-")[0]](settings)
+            own = {"port": 1 + self.nodes.index(process.name), "duty": self._duties.get(process.name)}
+            settings = self.settings.model_copy(update=own)
+            process.server = SERVERS[Role(process.name.partition("-")[0])](settings)
             work = process.server.serve()
         self._chores.append(self.spawn(process.name, work))
 
@@ -148,10 +147,9 @@ class World(logging.Handler):
         sockets = {"new_socket": lambda *_: Socket(self.network), "Channel": Socket.opened}
         replacements = {
             **{f"common.rpc.{side}.{name}": new for side in ("link", "listener") for name, new in sockets.items()},
-            **{
-                f"{role}_node.server.ModelRunner": partial(model.ModelRunner, lambda: self.kill(current_process().name))
-                for role in ("prefill", "decode")
-            },
+            "common.engine.torch.engine.ModelRunner": partial(
+                model.ModelRunner, lambda: self.kill(current_process().name)
+            ),
             "common.node.server.fetch_checkpoint": lambda *_, **__: model.CHECKPOINT,
             "encode_node.runner.family_of": lambda _: model.FAMILY,
             "common.node.server.Weights": lambda *_: SimpleNamespace(digest=""),

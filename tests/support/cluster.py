@@ -104,7 +104,7 @@ class Cluster:
 
     def start(self, command, *flags, forked=True, host=None):
         """`forked=False` starts a new interpreter, which takes seconds longer."""
-        engine = self.engine if command in ("prefill", "decode") else "torch"
+        engine = self.engine if command in ("prefill", "decode", "worker") else "torch"
         arguments = [command, *self._model_flags, *map(str, flags), *(self.engine_flags if engine == "vllm" else [])]
         host = host or (self._hosts and self._hosts[command])
         if forked:

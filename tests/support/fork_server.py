@@ -11,13 +11,13 @@ from pathlib import Path
 _INHERITED = set(os.environ)  # from whichever test started this server
 _FOR_TORCH = [
     "router.server",
-    *(f"{role}_node.server" for role in ("encode", "prefill", "decode")),
+    "triptych.nodes",
     *(f"common.models.{name}" for name in ("idefics3", "llava", "qwen2_5_vl", "qwen3_vl", "qwen2_audio")),
     "transformers.modeling_utils",
     "transformers.processing_utils",
 ]
 _FOR_VLLM = [
-    *(f"{role}_node.{module}" for role in ("prefill", "decode") for module in ("server", "vllm_server")),
+    "triptych.nodes",
     "vllm.v1.engine.core",
     "vllm.engine.arg_utils",
     "vllm.v1.worker.cpu_worker",

@@ -8,7 +8,7 @@ import pytest
 from common.scheduling.step_profile import StepProfiler, seconds
 from common.scheduling.tenant import DEFAULT_TENANT
 from router.auth.limits import RateLimits, TokenCharge
-from router.deadlines.forecast import LatencyModel, Stage
+from router.deadlines.forecast import LatencyModel, StageLoad
 from router.deadlines.policy import Reservation, rejection_reason
 from router.errors import RequestError
 
@@ -58,7 +58,7 @@ def test_a_pace_is_interpolated_and_recovers_from_a_busy_spell():
 def test_the_forecast_of_a_batch_equals_running_it_step_by_step(seed):
     rng, profile = random.Random(seed), [(1, 0.01), (16, 0.04)]
     remaining = [rng.randint(1, 100) for _ in range(rng.randint(1, 30))]
-    ends_s = LatencyModel(Stage([], 0), Stage([], 0), Stage([profile], 0), 256).decode_s(remaining)
+    ends_s = LatencyModel(StageLoad([], 0), StageLoad([], 0), StageLoad([profile], 0), 256).decode_s(remaining)
     for tokens in remaining:
         steps_s = [seconds(profile, sum(other > step for other in remaining)) for step in range(tokens)]
         assert ends_s[tokens] == pytest.approx(sum(steps_s))
@@ -78,8 +78,8 @@ def test_the_forecast_of_a_batch_equals_running_it_step_by_step(seed):
 def test_an_admitted_deadline_is_guarded_from_those_that_would_spoil_it(
     left_s, prompt_tokens, output_tokens, is_refused
 ):
-    prefill, decode = Stage([[(1, 0.001), (1000, 1)]], 0), Stage([[(1, 0.01), (2, 0.012)]], 0)
-    latency = LatencyModel(Stage([], 0), prefill, decode, 256, is_shared=True)
+    prefill, decode = StageLoad([[(1, 0.001), (1000, 1)]], 0), StageLoad([[(1, 0.01), (2, 0.012)]], 0)
+    latency = LatencyModel(StageLoad([], 0), prefill, decode, 256, is_shared=True)
     ten_seconds = Reservation(DEFAULT_TENANT, left_s, 0, 10, 1001, produced=1)
     reason = rejection_reason(
         latency, [ten_seconds], [Reservation(DEFAULT_TENANT, 1000, 0, prompt_tokens, output_tokens)], 0

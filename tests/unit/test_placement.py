@@ -132,7 +132,7 @@ def test_on_separate_devices_the_measured_costs_decide(streams, handoff_s, is_lo
             world.processes[f"{node.status.role}-0"].server._publisher.publish = lambda: None
         await asyncio.sleep(0.1)
         decode.status.device, decode.assigned = "another", streams
-        decode.status.stats.prompt_profile = prefill.status.stats.profile = [(1, 0.01), (64, 0.05)]
+        decode.status.stats.prompt_profile = prefill.status.stats.prompt_profile = [(1, 0.01), (64, 0.05)]
         prefill.status.stats.handoff_s = handoff_s
         await turn(world, Prompt(model.MODEL, [1] * 30, []))
         assert total(world, "decode", "local_prefills") == is_local
@@ -162,10 +162,10 @@ def test_a_large_fleet_reports_seldom_but_when_asked_and_keeps_few_idle_links():
 
 
 @pytest.mark.parametrize(
-    ("stream", "media", "step_s", "lends"),
+    ("stream", "media", "step_s", "yields"),
     [(1, 1, 0.01, True), (2, 1, 0.01, False), (1, 0, 0.01, False), (1, 1, 0.5, False)],
 )
-def test_brisk_streams_lend_cores_while_media_waits(stream, media, step_s, yields):
+def test_brisk_streams_yield_cores_while_media_waits(stream, media, step_s, yields):
     async def scenario():
         chat = world.ask(Prompt(model.MODEL, [1] * 9, []), 150, output := [], Tenant(priority=Priority(stream)))
         chat = world.spawn("router-0", chat)

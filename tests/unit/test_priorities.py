@@ -1,20 +1,19 @@
-"""Seeded traffic of several clients and priorities through the queue and the three schedulers."""
+"""Seeded traffic of several clients and priorities through the queue and the schedulers."""
 
 import random
 from collections import Counter
 
 import pytest
 
+from common.engine.torch.scheduler import Scheduler
 from common.scheduling.aging import STARVATION_LIMITS
 from common.scheduling.blocks import BlockPool
+from common.scheduling.duty import Duty
 from common.scheduling.fair_queue import FairQueue
-from common.scheduling.prefix import BlockKeys
 from common.scheduling.quota import Quota
+from common.scheduling.sequence import Sequence
 from common.scheduling.tenant import Priority, Tenant
-from decode_node.scheduler import DecodeScheduler, Sequence
 from encode_node.scheduler import EncodeScheduler
-from prefill_node.prompt import Prompt
-from prefill_node.scheduler import PrefillScheduler
 
 seeds = pytest.mark.parametrize("seed", range(25))
 BACKGROUND, NORMAL, INTERACTIVE = (Tenant("a", 1, priority) for priority in Priority)
@@ -26,10 +25,24 @@ def serve(queue):
     return item
 
 
-def prompt(number, length, tenant):
-    made = Prompt(number, number, [number] * length, [], BlockKeys().extend([number] * length))
-    made.tenant = tenant
-    return made
+def prompt(number, length, tenant, duty=Duty.PREFILL):
+    return Sequence(number, duty, [number] * length, length + 1 + duty.decodes, tenant, number)
+
+
+def handed_off(number, final_length, tenant, length=8, is_resumed=False):
+    """With the token that prefill sampled. Some share blocks."""
+    sequence = Sequence(number, Duty.DECODE, [number % 3] * length, final_length, tenant, number, is_resumed)
+    sequence.tokens.append(number % 3)
+    return sequence
+
+
+def language_scheduler(blocks, chunk_tokens=256, max_batch=0):
+    return Scheduler(BlockPool(blocks), BlockPool(0), chunk_tokens, max_batch)
+
+
+def run_step(scheduler, **limits):
+    scheduler.plan(**limits)
+    return [chunk.sequence for chunk in scheduler.apply()]
 
 
 @seeds
@@ -119,72 +132,82 @@ def test_an_interactive_piece_goes_between_background_pieces():
 
 def test_an_interactive_prompt_takes_the_next_step_alone_and_memory_only_from_background():
     for holder, is_evicted in ((BACKGROUND, True), (NORMAL, False), (INTERACTIVE, False)):
-        scheduler = PrefillScheduler(BlockPool(10), BlockPool(0), 32)
+        scheduler = language_scheduler(10, 32)
         scheduler.add(long := prompt(1, 128, holder))
         scheduler.admit()
-        scheduler.apply(scheduler.plan())
+        run_step(scheduler)
         scheduler.add(short := prompt(2, 20, INTERACTIVE))
         scheduler.admit()
-        assert ({chunk.prompt for chunk in scheduler.apply(scheduler.plan())} == {short}) == (holder != INTERACTIVE)
+        assert (run_step(scheduler) == [short]) == (holder != INTERACTIVE)
         scheduler.add(prompt(3, 100, INTERACTIVE))
         assert scheduler.admit() == [] and scheduler.evict() == [long] * is_evicted
 
 
 def test_on_decode_nobody_waits_for_work_that_is_itself_held_back():
-    def sequence(number, final_length, tenant):
-        return Sequence(number, number, [0] * 9, 8, final_length, has_kv=True, tenant=tenant)
-
-    scheduler = DecodeScheduler(BlockPool(12), max_batch=5)
-    first, second, normal = sequence(1, 190, INTERACTIVE), sequence(2, 190, INTERACTIVE), sequence(3, 20, NORMAL)
+    scheduler = language_scheduler(12, max_batch=5)
+    first, second, normal = handed_off(1, 190, INTERACTIVE), handed_off(2, 190, INTERACTIVE), handed_off(3, 20, NORMAL)
     for each in (first, second, normal):
         scheduler.add(each)
     assert scheduler.admit() == [first, normal]
 
-    scheduler = DecodeScheduler(BlockPool(12), max_batch=1)
-    scheduler.add(background := sequence(1, 20, BACKGROUND))
-    scheduler.admit()
-    assert scheduler.plan(least=Priority.NORMAL) == ([], [])
-    scheduler.add(sequence(2, 20, NORMAL))
-    assert scheduler.plan(least=Priority.NORMAL) == ([background], [])
+    scheduler = language_scheduler(12, max_batch=1)
+    scheduler.add(background := handed_off(1, 20, BACKGROUND))
+    scheduler.confirm(*scheduler.admit())
+    assert run_step(scheduler, least=Priority.NORMAL) == []
+    scheduler.add(handed_off(2, 20, NORMAL))
+    assert run_step(scheduler, least=Priority.NORMAL) == [background]
 
 
-def test_prompts_on_decode_take_turns_and_yield_only_to_streams_that_matter():
-    for stream, budget in ((NORMAL, 10), (BACKGROUND, 256)):
-        scheduler = DecodeScheduler(BlockPool(1000), max_batch=9)
-        scheduler.add(Sequence(0, 0, [0] * 9, 8, 99, tenant=stream))
-        scheduler.receive(*scheduler.admit())
-        urgent, normal = (Sequence(n, n, [n] * 5000, 5000, 5001, has_kv=True) for n in (1, 2))
-        urgent.tenant, normal.tenant = INTERACTIVE, NORMAL
-        for each in (urgent, normal):
-            scheduler.add(each)
+def test_prompts_take_turns_and_yield_only_to_streams_that_matter():
+    for tenant, budget in ((NORMAL, 10), (BACKGROUND, 256)):
+        scheduler = language_scheduler(1000, max_batch=9)
+        scheduler.add(stream := handed_off(0, 99, tenant))
+        scheduler.confirm(*scheduler.admit())
+        scheduler.add(urgent := prompt(1, 5000, INTERACTIVE, Duty.BOTH))
+        scheduler.add(normal := prompt(2, 5000, NORMAL, Duty.BOTH))
         scheduler.admit()
         for _ in range(5):
-            scheduler.plan(prefill_budget=10)
-            scheduler.apply()[0].tokens.append(0)
+            assert run_step(scheduler, prefill_budget=10)[0] is stream
+            stream.tokens.append(0)
         assert (urgent.computed, normal.computed) == (4 * budget, budget)
 
 
+def test_a_background_prompt_takes_a_quarter_of_the_budget_beside_a_stream_and_none_while_paused():
+    scheduler = language_scheduler(100, max_batch=9)
+    scheduler.add(stream := handed_off(0, 99, NORMAL))
+    scheduler.confirm(*scheduler.admit())
+    scheduler.add(background := prompt(1, 500, BACKGROUND, Duty.BOTH))
+    scheduler.admit()
+    assert run_step(scheduler, least=Priority.NORMAL, prefill_budget=40) == [stream]
+    stream.tokens.append(0)
+    assert run_step(scheduler, prefill_budget=40) == [stream, background] and background.computed == 10
+
+
 @seeds
-def test_decode_finishes_every_priority_and_never_preempts_interactive_work(seed):
-    rng, scheduler, live, preempted = random.Random(seed), DecodeScheduler(BlockPool(12), max_batch=5), {}, Counter()
+@pytest.mark.parametrize("duty", [Duty.DECODE, Duty.BOTH])
+def test_every_priority_finishes_and_interactive_work_is_never_preempted(seed, duty):
+    rng, scheduler, live, preempted = random.Random(seed), language_scheduler(12, max_batch=5), {}, Counter()
     arrivals = [(number, rng.choice([BACKGROUND, NORMAL, INTERACTIVE])) for number in range(30)]
 
     def submit(number, length, final_length, tenant, is_resumed):
-        tokens = [number % 3] * (length + 1)  # so that they share blocks
-        live[number] = Sequence(number, number, tokens, length, final_length, tenant=tenant, is_resumed=is_resumed)
+        if duty is Duty.DECODE:
+            live[number] = handed_off(number, final_length, tenant, length - 1, is_resumed)
+        else:
+            live[number] = Sequence(number, duty, [number % 3] * length, final_length, tenant, number, is_resumed)
         scheduler.add(live[number])
 
     for _ in range(10_000):
         if arrivals and rng.random() < 0.05:
             number, tenant = arrivals.pop(0)
-            submit(number, rng.randint(1, 60), rng.randint(70, 190), tenant, False)
+            submit(number, rng.randint(2, 61), rng.randint(70, 190), tenant, False)
         for sequence in scheduler.admit():
-            scheduler.receive(sequence)
+            if duty is Duty.DECODE:
+                scheduler.confirm(sequence)
         evicted = scheduler.evict()
-        batch, released = scheduler.plan()
+        chunks, released = scheduler.plan()
         held = Counter(block for sequence in scheduler.running for block in sequence.blocks)
-        assert all(not sequence.needs_block and held[sequence.blocks[-1]] == 1 for sequence in batch)
-        for sequence in scheduler.apply():
+        assert all(not sequence.needs_block and held[sequence.blocks[-1]] == 1 for sequence, _, _ in chunks)
+        for sequence in [chunk.sequence for chunk in scheduler.apply() if chunk.samples]:
             sequence.tokens.append(0)
             if len(sequence.tokens) == sequence.final_length:
                 scheduler.release(live.pop(sequence.attempt))
@@ -192,7 +215,7 @@ def test_decode_finishes_every_priority_and_never_preempts_interactive_work(seed
             scheduler.release(sequence)
         for each in evicted + released:
             preempted[each.tenant] += 1
-            submit(each.attempt, len(each.tokens) - 1, each.final_length, each.tenant, True)
+            submit(each.attempt, len(each.tokens), each.final_length, each.tenant, True)
         if not arrivals and not live:
             break
     assert not arrivals and not live and scheduler.pool.used == 0

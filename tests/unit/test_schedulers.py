@@ -4,12 +4,12 @@ import random
 
 import pytest
 
+from common.engine.torch.scheduler import Scheduler
 from common.scheduling.blocks import BLOCK_TOKENS, BlockPool
+from common.scheduling.duty import Duty
 from common.scheduling.prefix import BlockKeys, check_layout, media_span
-from decode_node.scheduler import DecodeScheduler, Sequence
+from common.scheduling.sequence import Piece, Sequence
 from encode_node.scheduler import BATCH_ROWS, EncodeScheduler
-from prefill_node.prompt import Piece, Prompt
-from prefill_node.scheduler import PrefillScheduler
 
 seeds = pytest.mark.parametrize("seed", range(25))
 
@@ -18,75 +18,122 @@ def slot(blocks, position):
     return blocks[position // BLOCK_TOKENS], position % BLOCK_TOKENS
 
 
-def make_prompt(number, tokens, pieces=()):
-    media_spans = [media_span(piece.key, each.start, each.stop, None) for piece in pieces for each in piece.ranges]
-    return Prompt(number, number, tokens, list(pieces), BlockKeys(b"", media_spans).extend(tokens))
+def make_sequence(number, tokens, pieces=(), duty=Duty.PREFILL, output=1):
+    spans = [media_span(piece.key, each.start, each.stop, None) for piece in pieces for each in piece.ranges]
+    sequence = Sequence(number, duty, list(tokens), len(tokens) + output, arrival_ns=number, keys=BlockKeys(b"", spans))
+    sequence.pieces = list(pieces) if duty.prefills else []
+    return sequence
 
 
-def random_prompt(rng, number):
-    tokens = [0] * rng.randint(40, 90) + [rng.randint(1, 2)] * rng.randint(1, 20)
-    return make_prompt(number, tokens, [Piece(rng.choice([b"cat", b"dog"]), [range(10, 37)])])
+class Traffic:
+    """Sequences with these duties, from few enough prompts that they share blocks, in a pool that is too small."""
 
+    def __init__(self, seed, duties):
+        self.rng = rng = random.Random(seed)
+        self.chunk_tokens = rng.randint(8, 64)
+        self.scheduler = Scheduler(BlockPool(16), BlockPool(3), self.chunk_tokens, max_batch=4)
+        self.arrivals = [(number, rng.choice(duties), rng.choice([b"cat", b"dog"])) for number in range(30)]
+        self.live, self.images, self.memory = set(), {}, {}
+        self.hits = self.preemptions = 0
 
-def history(prompt, position):
-    """All that a token's KV depends on."""
-    return tuple(prompt.tokens[: position + 1]), prompt.pieces[0].key if position >= 10 else None
+    def submit(self, number, duty, image, tokens, output):
+        sequence = make_sequence(number, tokens, [Piece(image, [range(10, 37)])], duty, output if duty.decodes else 1)
+        self.live.add(sequence)
+        self.images[number] = image
+        self.scheduler.add(sequence)
+
+    def end(self, sequence):
+        self.live.remove(sequence)
+        self.scheduler.release(sequence)
+
+    def history(self, sequence, position):
+        """All that a token's KV depends on."""
+        return sequence.tokens[: position + 1], self.images[sequence.attempt] if position >= 10 else None
+
+    def write(self, sequence, start, end):
+        blocks = {sequence.blocks[p // BLOCK_TOKENS] for p in range(start, end)}
+        assert not any(blocks & set(other.blocks) for other in self.scheduler.running if other is not sequence)
+        self.memory |= {slot(sequence.blocks, p): self.history(sequence, p) for p in range(start, end)}
+        assert all(self.memory[slot(sequence.blocks, p)] == self.history(sequence, p) for p in range(end))
+
+    def append(self, sequence):
+        sequence.tokens.append(sequence.attempt % 2)
+        if len(sequence.tokens) == sequence.final_length:
+            self.end(sequence)
+
+    def transfer(self):
+        rng = self.rng
+        self.hits += sum(sequence.computed for sequence in self.scheduler.admit())
+        for sequence in list(self.scheduler.running):
+            for piece in sequence.missing(sequence.computed):
+                piece.arrived = rng.random() < 0.3
+            if sequence.duty is Duty.PREFILL and sequence.computed == sequence.prefilled and rng.random() < 0.5:
+                self.end(sequence)
+            if sequence.duty is Duty.DECODE and sequence.computed < sequence.prefilled and rng.random() < 0.5:
+                self.write(sequence, sequence.computed, sequence.prefilled)
+                self.scheduler.confirm(sequence)
+            if sequence.duty is Duty.DECODE and not sequence.is_streaming and rng.random() < 0.5:
+                self.append(sequence)
+
+    def step(self):
+        rng, scheduler = self.rng, self.scheduler
+        if self.arrivals and rng.random() < 0.3:
+            tokens = [0] * rng.randint(40, 60) + [rng.randint(1, 2)] * rng.randint(1, 20)
+            self.submit(*self.arrivals.pop(0), tokens, rng.randint(60, 120))
+        self.transfer()
+        chunks, preempted = scheduler.plan(prefill_budget=7)
+        streams = [chunk.sequence for chunk in chunks if not chunk.is_prompt]
+        assert sum(c.end - c.start for c in chunks if c.is_prompt) <= (7 if streams else self.chunk_tokens)
+        assert sum(sequence.duty.decodes for sequence in scheduler.running) <= 4
+        for each in preempted:
+            assert each.is_streaming and all(other.arrival_ns < each.arrival_ns for other in streams)
+            self.live.remove(each)
+            left = each.final_length - len(each.tokens)
+            self.submit(
+                each.attempt, each.duty if left > 1 else Duty.PREFILL, self.images[each.attempt], each.tokens, left
+            )
+            self.preemptions += 1
+        if chunks and rng.random() < 0.01:  # a cancel, and whatever it admits, in the middle of the step
+            self.end(rng.choice(chunks).sequence)
+            self.transfer()
+        for sequence, start, end in chunks:
+            assert all(piece.arrived and piece.pages for piece in sequence.pieces if list(piece.within(start, end)))
+            self.write(sequence, start, end)
+        for chunk in scheduler.apply():
+            if chunk.samples and chunk.sequence.duty.decodes:
+                self.append(chunk.sequence)
 
 
 @seeds
-def test_prefill_computes_every_prompt_on_its_own_history(seed):
-    rng = random.Random(seed)
-    budget = rng.randint(1, 64)
-    scheduler, memory = PrefillScheduler(BlockPool(16), BlockPool(3), budget), {}
-    arrivals, live, hits = [random_prompt(rng, number) for number in range(30)], [], 0
+@pytest.mark.parametrize("duties", [[Duty.PREFILL], [Duty.DECODE], [Duty.BOTH], list(Duty)], ids="+".join)
+def test_every_sequence_is_computed_on_its_own_history_in_a_small_pool(seed, duties):
+    traffic = Traffic(seed, duties)
     for _ in range(20_000):
-        if arrivals and rng.random() < 0.3:
-            live.append(arrivals.pop(0))
-            scheduler.add(live[-1])
-        hits += sum(prompt.computed for prompt in scheduler.admit())
-        for prompt in scheduler.running:
-            for piece in prompt.missing():
-                piece.arrived = rng.random() < 0.3
-        chunks = scheduler.plan()
-        assert sum(chunk.end - chunk.start for chunk in chunks) <= budget
-        if live and rng.random() < 0.03:  # a cancel, and whatever it admits, in the middle of the step
-            scheduler.release(live.pop(rng.randrange(len(live))))
-            scheduler.admit()
-        for chunk in chunks:
-            prompt = chunk.prompt
-            assert prompt.pieces[0].arrived or not list(prompt.pieces[0].within(chunk.start, chunk.end))
-            assert prompt.pieces[0].pages or not list(prompt.pieces[0].within(chunk.start, chunk.end))
-            assert all(memory[slot(prompt.blocks, p)] == history(prompt, p) for p in range(chunk.start))
-            written = {slot(prompt.blocks, p): history(prompt, p) for p in range(chunk.start, chunk.end)}
-            others = {block for other in scheduler.running if other is not prompt for block in other.blocks}
-            assert not others & {block for block, _ in written}
-            memory |= written
-        for chunk in scheduler.apply(chunks):
-            if chunk.is_last:
-                scheduler.release(chunk.prompt)
-                live.remove(chunk.prompt)
-        if not arrivals and not live:
+        traffic.step()
+        if not traffic.arrivals and not traffic.live:
             break
-    assert not arrivals and not live and hits > 0
-    assert scheduler.pool.used == scheduler.embeddings.used == 0
+    assert not traffic.arrivals and not traffic.live and traffic.hits > 0
+    assert traffic.preemptions > 0 or duties == [Duty.PREFILL]
+    assert traffic.scheduler.pool.used == traffic.scheduler.embeddings.used == 0
 
 
-def test_prefill_runs_as_far_as_embeddings_have_arrived():
+def test_a_prompt_runs_as_far_as_embeddings_have_arrived():
     pieces = [Piece(b"a", [range(4, 20)]), Piece(b"b", [range(22, 38)])]
-    scheduler = PrefillScheduler(BlockPool(8), BlockPool(2), 100)
-    scheduler.add(make_prompt(1, [0] * 40, pieces))
+    scheduler = Scheduler(BlockPool(8), BlockPool(2), 100, 0)
+    scheduler.add(make_sequence(1, [0] * 40, pieces))
     scheduler.admit()
     pieces[0].arrived = True
-    assert [(chunk.start, chunk.end) for chunk in scheduler.apply(scheduler.plan())] == [(0, 22)]
-    assert scheduler.plan() == []
+    scheduler.plan()
+    assert [(chunk.start, chunk.end) for chunk in scheduler.apply()] == [(0, 22)]
+    assert scheduler.plan() == ([], [])
 
 
 def test_a_short_prompt_does_not_wait_for_a_long_one():
-    scheduler = PrefillScheduler(BlockPool(100), BlockPool(0), 64)
-    scheduler.add(make_prompt(1, [1] * 1000))
-    scheduler.add(make_prompt(2, [2] * 20))
+    scheduler = Scheduler(BlockPool(100), BlockPool(0), 64, 0)
+    scheduler.add(make_sequence(1, [1] * 1000))
+    scheduler.add(make_sequence(2, [2] * 20))
     scheduler.admit()
-    assert {chunk.prompt.attempt: chunk.end for chunk in scheduler.plan()} == {1: 44, 2: 20}
+    assert {chunk.sequence.attempt: chunk.end for chunk in scheduler.plan()[0]} == {1: 44, 2: 20}
 
 
 @pytest.mark.parametrize("ranges", [[range(3, 3)], [range(-1, 2)], [range(5, 11)], [range(0, 4), range(3, 6)]])
@@ -95,76 +142,21 @@ def test_bad_offsets_are_refused(ranges):
         check_layout(ranges, 10)
 
 
-@seeds
-def test_decode_finishes_everything_in_a_small_pool_on_its_own_history(seed):
-    rng = random.Random(seed)
-    scheduler, memory = DecodeScheduler(BlockPool(10), max_batch=4), {}
-    live, local, preemptions, hits = {}, set(), 0, 0
-
-    def submit(number, tokens, final_length):
-        live[number] = Sequence(number, number, list(tokens), len(tokens), final_length, has_kv=rng.random() < 0.3)
-        (local.add if live[number].has_kv else local.discard)(number)
-        scheduler.add(live[number])
-
-    def write(sequence, end):
-        blocks = {sequence.blocks[p // BLOCK_TOKENS] for p in range(sequence.computed, end)}
-        assert not any(blocks & set(other.blocks) for other in scheduler.running if other is not sequence)
-        memory.update({slot(sequence.blocks, p): sequence.tokens[: p + 1] for p in range(sequence.computed, end)})
-
-    def append(sequence):
-        sequence.tokens.append(sequence.attempt % 2)
-        if len(sequence.tokens) == sequence.final_length:
-            scheduler.release(live.pop(sequence.attempt))
-
-    def transfer():
-        cached = sum(sequence.computed for sequence in scheduler.admit())
-        for sequence in list(scheduler.running):
-            if not sequence.has_kv and rng.random() < 0.5:
-                write(sequence, sequence.prefilled)
-                scheduler.receive(sequence)
-            if sequence.attempt not in local and not sequence.is_streaming and rng.random() < 0.5:
-                append(sequence)
-        return cached
-
-    for number in range(20):
-        submit(number, [rng.randrange(2)] * rng.randint(1, 40), rng.randint(60, 160))
-    for _ in range(5000):
-        hits += transfer()
-        batch, preempted = scheduler.plan(prefill_budget=7)
-        prompt_tokens = sum(sequence.step_tokens for sequence in batch if not sequence.is_streaming)
-        assert len(scheduler.running) <= 4 and (prompt_tokens <= 7 or not any(each.is_streaming for each in batch))
-        for sequence in preempted:
-            assert all(other.arrival_ns < sequence.arrival_ns for other in batch if other.is_streaming)
-            submit(sequence.attempt, sequence.tokens, sequence.final_length)
-            preemptions += 1
-        if batch and rng.random() < 0.005:
-            scheduler.release(live.pop(rng.choice(batch).attempt))
-            transfer()
-        for sequence in batch:
-            write(sequence, end := sequence.computed + sequence.step_tokens)
-            assert all(memory[slot(sequence.blocks, p)] == sequence.tokens[: p + 1] for p in range(end))
-        for sequence in scheduler.apply():
-            if sequence.computed == len(sequence.tokens):
-                append(sequence)
-        if not live:
-            break
-    assert not live and preemptions > 0 and hits > 0
-    assert scheduler.pool.used == 0
-
-
 def test_beside_a_stream_a_prompt_gets_fewer_tokens_the_longer_its_context():
-    scheduler, chunks = DecodeScheduler(BlockPool(100), max_batch=4, doubling_tokens=100), []
-    scheduler.add(Sequence(0, 0, [1, 1], 1, 50, has_kv=True))
-    scheduler.add(prompt := Sequence(1, 1, [2] * 400, 400, 401, has_kv=True))
-    stream, _ = scheduler.admit()
+    scheduler, sizes = Scheduler(BlockPool(100), BlockPool(0), 256, max_batch=4, doubling_tokens=100), []
+    scheduler.add(stream := make_sequence(0, [1], duty=Duty.DECODE, output=50))
+    scheduler.add(prompt := make_sequence(1, [2] * 400, duty=Duty.BOTH))
+    scheduler.admit()
+    scheduler.confirm(stream)
     while prompt.computed < 300:
-        scheduler.plan(prefill_budget=100)
-        chunks.append(prompt.step_tokens)
+        stream.tokens.append(1)
+        (token, chunk), _ = scheduler.plan(prefill_budget=100)
+        assert token.sequence is stream
+        sizes.append(chunk.end - chunk.start)
         scheduler.apply()
-        stream.tokens += [1] * (stream.computed == len(stream.tokens))
-    assert chunks == [100, 50, 40, 35, 31, 29, 26]
+    assert sizes == [100, 50, 40, 35, 31, 29, 26]
     scheduler.release(stream)
-    assert scheduler.plan(prefill_budget=100) == ([prompt], []) and prompt.step_tokens == 89
+    assert scheduler.plan(prefill_budget=100) == ([(prompt, 311, 400)], [])
 
 
 @seeds

@@ -93,7 +93,7 @@ def _row(node: NodeDescription, rates: dict[str, float] | None, with_model: bool
     row = {
         "NODE": node.id,
         "ADDRESS": node.address,
-        "STATE": node.state,
+        "STATE": f"{node.state}, {node.duty} duty" if node.duty not in (None, "both") else node.state,
         "DEVICE": node.device or "-",
         "VIA": ",".join(node.transports) or "-",
         "RUN": str(node.running),

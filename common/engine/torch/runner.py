@@ -1,4 +1,4 @@
-"""The runner of prefill and decode nodes: spans in, tokens out."""
+"""The part of the torch engine that touches the device: spans in, tokens out."""
 
 import math
 import time
@@ -25,13 +25,13 @@ from common.models.weights import Weights
 from common.models.whisper_shape import WhisperShape
 from common.scheduling.blocks import BLOCK_TOKENS, blocks_for
 from common.scheduling.sampling_params import Logprobs, SamplingParams
-from common.scheduling.step_profile import MOST_PROMPT_TOKENS, StepProfiler
+from common.scheduling.step_profile import StepProfiler
 
 _PROMPTS_IN_A_STEP = 64  # as assumed when memory is measured
 
 
 class ModelRunner:
-    """A prefill node gives its `chunk_tokens`, and a decode node its `max_batch`."""
+    """A step has up to `chunk_tokens` of prompts and `max_batch` streams."""
 
     def __init__(
         self,
@@ -42,6 +42,7 @@ class ModelRunner:
         *,
         chunk_tokens: int = 0,
         max_batch: int = 0,
+        shares_kv: bool = False,
     ) -> None:
         self.shape = shape = WhisperShape(checkpoint) if checkpoint.transcribes else TransformerShape(checkpoint)
         self.compute = compute
@@ -62,7 +63,7 @@ class ModelRunner:
             raise StartupError(f"{flag} leaves less than the {2 * block_bytes(shape, compute)} bytes that KV needs")
         self.max_tokens = min(shape.context, self.blocks * BLOCK_TOKENS)
         try:
-            self.kv = KvPool(self.blocks + 1, shape, compute, shared=bool(chunk_tokens))  # and one for padding
+            self.kv = KvPool(self.blocks + 1, shape, compute, shared=shares_kv)  # and one for padding
         except (OSError, torch.OutOfMemoryError) as error:
             raise StartupError(f"cannot allocate the KV pool; lower --kv-cache-size: {error}") from error
         if max_batch and compute.uses_triton and isinstance(self._model, DenseModel):
@@ -92,9 +93,8 @@ class ModelRunner:
 
     def _profile_run(self, chunk_tokens: int, max_batch: int) -> None:
         """A step as large as any, on a pool of one block."""
-        count = max_batch or _PROMPTS_IN_A_STEP
-        spans = self._dummies(count, max(1, math.ceil(chunk_tokens / count)), 0)
-        spans += self._dummies(bool(max_batch), MOST_PROMPT_TOKENS, 0)
+        prompts = _PROMPTS_IN_A_STEP
+        spans = self._dummies(prompts, max(1, math.ceil(chunk_tokens / prompts)), 0) + self._dummies(max_batch, 1, 0)
         choose_tokens(self._model(spans, KvPool(1, self.shape, self.compute, shared=False).tensor), spans)
 
     def _dummies(self, count: int, tokens: int, block: int) -> list[Span]:

@@ -1,183 +1,243 @@
-"""vLLM's engine core, stepped by a node. Every method but `kv_bytes` belongs to the compute thread."""
+"""The `vllm` engine, as its node sees it. vLLM's core runs on the compute thread, and takes commands between steps."""
 
-import json
-import secrets
-import time
+import asyncio
+import os
 from collections.abc import Callable
-from socket import socket
-from typing import Any
+from dataclasses import dataclass, field
+from functools import partial
+from tempfile import TemporaryDirectory
+from typing import TYPE_CHECKING, Any
 
 import msgspec
 import torch
-from blake3 import blake3
-from vllm.multimodal.inputs import (
-    MultiModalBatchedField,
-    MultiModalFeatureSpec,
-    MultiModalFieldElem,
-    MultiModalKwargsItem,
-    PlaceholderRange,
-)
-from vllm.v1.engine import EngineCoreRequest, FinishReason
-from vllm.v1.engine.core import EngineCore
-from vllm.v1.executor import Executor
-from vllm.v1.kv_cache_interface import FullAttentionSpec
 
-from common.engine.vllm.job import Job, Report
-from common.engine.vllm.rank import POSITIONS
+from common.config.checkpoint import Checkpoint
+from common.device.compute import Compute
+from common.engine.interface import Engine, EngineConfig, EngineHost, KvOffer, Report, Request, StepLimits
+from common.engine.vllm.job import CoreReport, Job, Remote
+from common.engine.vllm.options import engine_config, prepare_environment
+from common.engine.vllm.page_queue import PageQueue
 from common.engine.vllm.rank_messages import RankSetup
-from common.engine.vllm.sampling import vllm_params
-from common.identity import ModelId
-from common.rpc.protocol import Generation, LocalPrefill
-from common.scheduling.sampling_params import Logprobs, SamplingParams
-from common.scheduling.step_profile import CALIBRATED_PROMPT_TOKENS, StepProfiler
-from common.scheduling.tenant import Priority
+from common.engine.vllm.rank_watch import exit_with_rank, watch_ranks
+from common.engine.vllm.ranks import Ranks
+from common.errors import StartupError
+from common.models.weights import Weights
+from common.rpc.address import Address
+from common.rpc.protocol import FailureKind, Load
+from common.rpc.rooms import Ticket, Transport
+from common.scheduling.blocks import BlockPool
+from common.scheduling.duty import Duty
+from common.scheduling.sequence import Piece
+from common.scheduling.step_profile import StepProfiler
+from common.transfer.embeddings import pool_pages
+from common.transfer.inbox import Destination, OnClosed
+from common.transfer.nixl_agent import rdma_shortfall
+from common.transfer.transports import Transports
+
+if TYPE_CHECKING:
+    from common.engine.vllm.core import VllmCore
+
+_POLL_S = 0.001
+_KV_UNREAD = FailureKind.TRANSFER, "the KV did not arrive: vLLM could not read it; see that node's log"
 
 
-class VllmEngine:
-    def __init__(
-        self, config: Any, ranks: RankSetup | None, side_channel: socket, on_death: Callable[[], None]
-    ) -> None:
-        def executor(config: Any) -> Any:
-            workers = Executor.get_class(config)(config)
-            workers.collective_rpc("triptych_prepare", args=(ranks and msgspec.msgpack.encode(ranks),))
-            return workers
+@dataclass
+class _Entry:
+    request: Request
+    connector: dict[str, Any] | None
+    is_submitted: bool = False
+    asked: set[int] = field(default_factory=set)
+    has_read_kv: bool = False
 
-        meaning = _meaning_of_kv(config)  # loading the model may change its config
-        config.scheduler_config.get_scheduler_cls().side_channel = side_channel
-        self._core = EngineCore(config, executor, log_stats=False, executor_fail_callback=on_death)
-        self._scheduler = self._core.scheduler
-        self._pool = self._scheduler.kv_cache_manager.block_pool
-        self._is_decode: bool = config.kv_transfer_config.is_kv_consumer
-        self._report = Report()
-        self.blocks: int = self._pool.get_num_free_blocks()
-        self._groups = self._scheduler.kv_cache_config.kv_cache_groups
-        self._ranks: int = config.parallel_config.tensor_parallel_size
-        specs = [group.kv_cache_spec for group in self._groups]
-        self.block_sizes = [spec.block_size if type(spec) is FullAttentionSpec else None for spec in specs]
-        self.vocabulary: int = config.model_config.get_vocab_size()
-        self.kv_tokens: int = self.blocks * config.cache_config.block_size
-        self.max_tokens: int = min(config.model_config.max_model_len, self.kv_tokens)
-        (handshake,) = self._core.model_executor.get_kv_connector_handshake_metadata()[0].values()
-        digest = blake3(f"{meaning} {handshake.compatibility_hash}".encode()).hexdigest(4)
-        cache = config.cache_config
-        self.kv_format = f"block-size={cache.block_size} kv-cache-dtype={cache.cache_dtype} config={digest}"
 
-    def kv_bytes(self, tokens: int) -> int:
-        """Of a prompt's blocks on all ranks. A decode node that has cached some of them reads less."""
-        specs = ((group.kv_cache_spec, len(group.layer_names)) for group in self._groups)
-        return self._ranks * sum(
-            -(-tokens // spec.block_size) * spec.page_size_bytes * layers for spec, layers in specs
-        )
+class VllmEngine(Engine):
+    def __init__(self, config: EngineConfig, host: EngineHost) -> None:
+        super().__init__(config, host)
+        prepare_environment(config.settings)
+        self._side_channel = Address(config.settings.host, config.settings.kv_port or 0).listen()
+        self._entries: dict[int, _Entry] = {}
+        self._unstarted: list[_Entry] = []  # vLLM takes a hand-off only together with its first token
+        self._commands: list[Callable[[], None]] = []
+        self._removed: list[Request] = []
+        self._blocks_used = 0
 
-    def calibrate(self, model: ModelId, profiler: StepProfiler, prompt_profiler: StepProfiler) -> None:
-        """vLLM compiles some operations at their first use, and for a single token again. Later runs are timed."""
-        chunk_tokens = CALIBRATED_PROMPT_TOKENS if self._is_decode else self._scheduler.max_num_scheduled_tokens
-        for number, length in enumerate((2, 2, min(chunk_tokens, self.max_tokens - 2))):
-            work = Generation(
-                number, model, [secrets.randbelow(self.vocabulary)] * length, length, SamplingParams(2), 0
+    def choose_compute(self, checkpoint: Checkpoint) -> Compute:
+        return Compute.for_vllm(self.config.settings)
+
+    def open_transports(self, compute: Compute) -> Transports:
+        """The data goes to the ranks. This process only talks."""
+        return Transports(Transport.TCP, self.config.settings.host, torch.device("cpu"))
+
+    async def start(self, checkpoint: Checkpoint, weights: Weights, compute: Compute) -> None:
+        settings, width, setup = self.config.settings, checkpoint.embedding_width, None
+        self.embedding_pages = pages = pool_pages(self.config.embedding_cache_size, width, compute.dtype)
+        self._pages = PageQueue(BlockPool(pages))
+        self.ranks = settings.tensor_parallel_size
+        if checkpoint.has_tower and self.config.duty.prefills:
+            self._ranks = Ranks(self.ranks, self.host.transports)
+            setup = RankSetup(
+                self._ranks.endpoint, pages, width, settings.transport, settings.host, settings.peer_policy
             )
-            self.add(Job(work, work.token_ids, 2, [], None, None))
-            while self._scheduler.has_unfinished_requests():
-                started_s = time.monotonic()
-                if (size := self.step(Priority.BACKGROUND).tokens_computed) and number:
-                    (prompt_profiler if self._is_decode and size > 1 else profiler).record(
-                        size, time.monotonic() - started_s
-                    )
-            self.remove(work.attempt)
+        try:
+            self._core = core = await self.host.on_compute_thread(partial(self._load, checkpoint, compute, setup))
+        except (ValueError, RuntimeError) as error:  # as vLLM refuses a configuration, or lacks a kernel or memory
+            raise StartupError(f"vLLM cannot start: {error}") from error
+        except Exception as error:
+            if type(error) is Exception:  # as it reports a rank, which has logged its own cause
+                raise StartupError("a rank of vLLM could not start; its error is above") from error
+            raise
+        self._watch = asyncio.create_task(watch_ranks(settings.peer_policy.silent_beats))
+        if shortfall := rdma_shortfall():
+            self.host.transports.note_fallback(shortfall)
+        self.vocabulary, self.max_tokens = core.vocabulary, core.max_tokens
+        self.kv_format, self.kv_tokens = core.kv_format, core.kv_tokens
+        if setup:
+            await self._ranks.have_joined.wait()
 
-    def add(self, job: Job) -> None:
-        request_id = str(job.work.attempt)
-        if request_id in self._scheduler.requests:  # an ended attempt of this number still holds blocks
-            self._report.failed.append(job.work.attempt)
-            return
-        request = EngineCoreRequest(
-            request_id=request_id,
-            prompt_token_ids=job.token_ids,
-            mm_features=_features(job),
-            sampling_params=vllm_params(job),
-            pooling_params=None,
-            arrival_time=job.work.arrival_ns / 1e9,
-            lora_request=None,
-            cache_salt=None,
-            data_parallel_rank=None,
+    def calibrate(self, profiler: StepProfiler, prompt_profiler: StepProfiler) -> None:
+        self._core.calibrate(profiler, prompt_profiler)
+
+    def add(self, request: Request) -> None:
+        sequence = request.sequence
+        if any(len(piece.ranges) != 1 for piece in sequence.pieces):
+            raise ValueError("on vLLM, an item's rows must lie together in the prompt")
+        self._entries[sequence.attempt] = entry = _Entry(request, self._connector_parameters(request))
+        if sequence.duty is Duty.DECODE:
+            self._unstarted.append(entry)
+        elif sequence.pieces:
+            self._pages.add(sequence)
+        else:
+            self._submit(entry)
+
+    def pull_embedding(self, request: Request, piece: Piece, ticket: Ticket, on_closed: OnClosed) -> None:
+        sequence, pages = request.sequence, piece.pages
+
+        def closed(failure: str | None) -> None:
+            piece.arrived = failure is None
+            if piece.arrived:
+                self._command(partial(self._core.land, sequence.attempt, sequence.pieces.index(piece), pages))
+            on_closed(failure)
+
+        def settled() -> None:
+            self._pages.pool.release(pages)
+            self.host.changed()
+
+        self._ranks.pull(ticket, pages, closed, settled)
+        self._pages.pool.hold(pages)
+
+    def leave_embedding(self, ticket: Ticket, reason: str) -> None:
+        self._ranks.leave(ticket.bootstrap_room, reason)
+
+    def kv_destination(self, request: Request, on_closed: OnClosed) -> Destination:
+        return Destination(None, [], on_closed)
+
+    def confirm(self, request: Request) -> None:
+        self.host.transports.note_used(Transport.NIXL)
+        self._command(partial(self._core.confirm, request.work.attempt))
+
+    def remove(self, request: Request) -> None:
+        entry = self._entries.pop(request.work.attempt, None)
+        if entry and entry.is_submitted:
+            self._command(partial(self._core.remove, request.work.attempt))
+            self._removed.append(request)
+        else:
+            self._pages.release(request.sequence)
+
+    async def step(self, limits: StepLimits) -> bool:
+        self._submit_ready()
+        commands, self._commands = self._commands, []
+        removed, self._removed = self._removed, []
+
+        def run() -> CoreReport:
+            for command in commands:
+                command()
+            return self._core.step(limits)
+
+        news = await self.host.on_compute_thread(run)
+        has_freed, self._blocks_used = news.blocks_used < self._blocks_used, news.blocks_used
+        for request in removed:  # only now is it certain that no rank reads their embeddings
+            self._pages.release(request.sequence)
+        self.host.report(self._translate(news))
+        if news.must_poll and not news.report.step and not self._commands:
+            await asyncio.sleep(_POLL_S)
+        return bool(news.report.step or news.must_poll or news.report.preempted or has_freed or removed)
+
+    def load(self) -> Load:
+        return Load(
+            kv_blocks_used=self._blocks_used,
+            kv_blocks_total=self._core.blocks,
+            embedding_pages_used=self._pages.pool.used,
         )
-        prepared, wave = self._core.preprocess_add_request(request)
-        if isinstance(job.work, LocalPrefill):
-            cached_tokens = self._scheduler.kv_cache_manager.get_computed_blocks(prepared)[1]
-            if not (job.work.suits(cached_tokens) and self._scheduler.order.can_begin(prepared)):
-                self._report.declined.append(job.work.attempt)
-                return
-            self._report.accepted[job.work.attempt] = cached_tokens
-        elif self._is_decode:
-            self._scheduler.unconfirmed.add(request_id)
-        self._scheduler.pages[request_id] = {}
-        self._core.add_request(prepared, wave)
-        self._scheduler.order.add(self._scheduler.requests[request_id], job.work)
 
-    def land(self, attempt: int, piece: int, pages: list[int]) -> None:
-        self._scheduler.pages[str(attempt)][piece] = pages
+    def _load(self, checkpoint: Checkpoint, compute: Compute, setup: RankSetup | None) -> "VllmCore":
+        from common.engine.vllm.core import VllmCore
 
-    def confirm(self, attempt: int) -> None:
-        self._scheduler.unconfirmed.discard(str(attempt))
+        config, chunk_tokens = engine_config(self.config, checkpoint, compute), self.config.chunk_tokens_on(compute)
+        with TemporaryDirectory(prefix="triptych-") as sockets:  # the ranks need the names only to connect
+            os.environ["VLLM_RPC_BASE_PATH"] = sockets
+            core = VllmCore(config, self.config.duty, chunk_tokens, setup, self._side_channel, exit_with_rank)
+            core.calibrate(StepProfiler(), StepProfiler())  # it compiles meanwhile
+        return core
 
-    def remove(self, attempt: int) -> None:
-        """In any state: waiting, running, or finished and holding KV for a decode node."""
-        request_id = str(attempt)
-        request = self._scheduler.requests.get(request_id)
-        if request and request.is_finished() and not self._is_decode:
-            self._scheduler.end_lease(request_id)
-        self._core.abort_requests([request_id])
-        self._scheduler.unconfirmed.discard(request_id)
-        self._scheduler.pages.pop(request_id, None)
+    def _connector_parameters(self, request: Request) -> dict[str, Any] | None:
+        if request.kv_room is None:
+            return None
+        if request.sequence.duty is Duty.PREFILL:
+            return {"do_remote_decode": True}
+        remote = Remote.read(request.kv_location, request.sequence.prefilled, self._core.block_sizes)
+        return remote.as_parameters(request.kv_room.bootstrap_host)
 
-    def step(self, least: Priority, prefill_budget: int = CALIBRATED_PROMPT_TOKENS) -> Report:
-        report, self._report = self._report, Report()
-        self._scheduler.report, order = report, self._scheduler.order
-        order.least, order.prefill_budget = least, prefill_budget
-        outputs, has_run = self._core.step_fn()
-        self._core.post_step(has_run)
-        for output in outputs[0].outputs if outputs and 0 in outputs else ():
-            attempt = int(output.request_id)
-            report.tokens.setdefault(attempt, []).extend(_tokens(output))
-            if output.prefill_stats:
-                report.cached_tokens[attempt] = output.prefill_stats.num_local_cached_tokens
-            if output.finish_reason in (FinishReason.STOP, FinishReason.LENGTH):
-                report.finished[attempt] = output.kv_transfer_params
-            elif output.finished:
-                report.failed.append(attempt)
-        if self._is_decode:  # vLLM would compute these again, without their embeddings
-            self._core.abort_requests([str(attempt) for attempt in report.preempted])
-        has_stopped = not report.tokens_computed and self._core.batch_queue
-        report.must_poll = self._scheduler.must_poll or bool(has_stopped)
-        report.blocks_used = self.blocks - self._pool.get_num_free_blocks()
+    def _submit_ready(self) -> None:
+        unstarted = [entry for entry in self._unstarted if self._entries.get(entry.request.work.attempt) is entry]
+        self._unstarted = [entry for entry in unstarted if not entry.request.sequence.is_streaming]
+        for entry in unstarted:
+            if entry.request.sequence.is_streaming:
+                self._submit(entry)
+        for sequence in self._pages.admit():
+            self._submit(self._entries[sequence.attempt])
+        if evicted := self._pages.evict():
+            self.host.report(Report(preempted=[sequence.attempt for sequence in evicted]))
+
+    def _submit(self, entry: _Entry) -> None:
+        entry.is_submitted = True
+        self._command(partial(self._core.add, Job.of(entry.request, entry.connector)))
+
+    def _command(self, call: Callable[[], None]) -> None:
+        self._commands.append(call)
+        self.host.changed()
+
+    def _translate(self, news: CoreReport) -> Report:
+        """Add to vLLM's news what follows from it for requests as we know them."""
+        report, sampled = news.report, {attempt for attempt, _, _ in news.report.tokens}
+        for attempt in {*sampled, *news.computed, *news.stalled, *news.received, *news.failed}:
+            entry = self._entries.get(attempt)
+            if entry is None:
+                continue
+            sequence = entry.request.sequence
+            if sequence.duty is Duty.DECODE:
+                if attempt in news.failed or attempt in news.stalled:
+                    report.failed[attempt] = _KV_UNREAD
+                elif not entry.has_read_kv:  # a prompt that was cached here has a token without a read
+                    entry.has_read_kv = True
+                    report.kv_read.append(attempt)
+                continue
+            sequence.computed = news.computed.get(attempt, sequence.computed)
+            if attempt in news.failed:
+                report.failed[attempt] = FailureKind.INTERNAL, "vLLM failed it"
+            elif attempt in sampled:
+                self._pages.release(sequence)
+            elif attempt in news.stalled:
+                self._ask_for_pieces(entry, news.stalled[attempt], report)
+            if attempt in news.remotes:
+                location = msgspec.msgpack.encode(news.remotes[attempt])
+                report.kv_offers[attempt] = KvOffer([], True, location, self._core.kv_bytes(sequence.prefilled))
         return report
 
-
-def _tokens(output: Any) -> list[tuple[int, Logprobs | None]]:
-    if output.new_logprobs is None:
-        return [(token, None) for token in output.new_token_ids]
-    rows = zip(output.new_logprobs.logprob_token_ids.tolist(), output.new_logprobs.logprobs.tolist(), strict=True)
-    return [(ids[0], Logprobs(odds[0], list(zip(ids[1:], odds[1:], strict=True)))) for ids, odds in rows]
-
-
-def _meaning_of_kv(config: Any) -> str:
-    """vLLM's own check leaves these out, and would decode from KV that another model computed."""
-    model = config.model_config
-    text = model.hf_text_config.to_dict() | {"_name_or_path": ""}
-    rope = text.get("rope_parameters") or {}
-    is_long = rope.get("rope_type") == "longrope" and model.max_model_len  # which chooses between two tables
-    facts = text, is_long, model.quantization, model.quantization_config, model.disable_sliding_window
-    return json.dumps(facts, default=str)
-
-
-def _features(job: Job) -> list[Any]:
-    features = [
-        MultiModalFeatureSpec(
-            None, "image", media_span.key.hex(), PlaceholderRange(media_span.start, media_span.stop - media_span.start)
-        )
-        for media_span in job.media_spans
-    ]
-    if features and job.mrope_positions is not None:
-        positions = MultiModalFieldElem(torch.tensor(job.mrope_positions), MultiModalBatchedField(keep_on_cpu=True))
-        features[0].data = MultiModalKwargsItem({POSITIONS: positions})
-    return features
+    def _ask_for_pieces(self, entry: _Entry, computed: int, report: Report) -> None:
+        sequence = entry.request.sequence
+        if not sequence.pieces:  # a decode node took it for its cached media, which has left the cache since
+            report.preempted.append(sequence.attempt)
+        lacking = (index for index, piece in enumerate(sequence.pieces) if piece.ranges[-1].stop > computed)
+        if needed := [index for index in lacking if index not in entry.asked]:
+            entry.asked.update(needed)
+            report.needed[sequence.attempt] = needed

@@ -15,6 +15,7 @@ from common.config.resources import usable_cores
 from common.config.settings import KvSettings, LoadFormat
 from common.device.compute import Compute
 from common.device.memory import host_pool_bytes
+from common.engine.interface import EngineConfig
 from common.errors import StartupError
 from common.rpc.address import is_loopback
 from common.transfer.nixl_agent import prepare_ucx
@@ -67,12 +68,11 @@ def ranks_first(visible: str, first: int, ranks: int) -> str:
     return ",".join(gpus[first:] + gpus[:first])
 
 
-def engine_config(
-    settings: KvSettings, checkpoint: Checkpoint, compute: Compute, *, is_prefill: bool, defaults: dict[str, Any]
-) -> Any:
+def engine_config(node: EngineConfig, checkpoint: Checkpoint, compute: Compute) -> Any:
     from vllm.config import ECTransferConfig, KVTransferConfig
     from vllm.platforms import current_platform
 
+    settings, duty = node.settings, node.duty
     if current_platform.device_type != compute.device.type:
         raise StartupError(f"the device is {compute.device}, but this vLLM is for {current_platform.device_type!r}")
     ours: dict[str, Any] = {
@@ -86,7 +86,8 @@ def engine_config(
         "logprobs_mode": "raw_logprobs",
         "kv_transfer_config": KVTransferConfig(
             kv_connector="NixlConnector",
-            kv_role="kv_producer" if is_prefill else "kv_consumer",
+            # "kv_both" is deprecated. A consumer offers its KV all the same to a request that asks for that.
+            kv_role="kv_consumer" if duty.decodes else "kv_producer",
             kv_load_failure_policy="fail",  # decode has no embeddings to recompute with
             kv_connector_extra_config={"kv_lease_duration": _LEASE_S, "num_threads": 0},
             **({"kv_buffer_device": "cpu"} if compute.device.type == "cpu" else {}),
@@ -96,13 +97,16 @@ def engine_config(
         "enable_mm_embeds": checkpoint.has_tower,
         "mm_processor_cache_gb": 0,
     }
-    if is_prefill:
+    if duty.prefills:
         ours["async_scheduling"] = False  # an embedding's pages are reused as soon as its step has returned
-    if is_prefill and checkpoint.has_tower:
+    if duty.prefills and checkpoint.has_tower:
         ours["ec_transfer_config"] = ECTransferConfig(
             ec_connector="EmbeddingConnector", ec_connector_module_path=f"{_PACKAGE}.rank", ec_role="ec_consumer"
         )
-    defaults = defaults | {
+    defaults = {
+        "max_num_seqs": node.max_batch or None,
+        "max_num_batched_tokens": node.chunk_tokens_on(compute) + node.max_batch if duty.prefills else None,
+        "additional_config": {"triptych_duty": duty.value},  # part of the key of vLLM's cache of compiled graphs
         "load_format": "dummy" if settings.load_format is LoadFormat.DUMMY else None,
         "kv_cache_memory_bytes": settings.kv_cache_size
         or (host_pool_bytes() if compute.device.type == "cpu" else None),

@@ -1,37 +1,40 @@
-"""Triptych's priorities and fair shares, imposed on vLLM's scheduler by arranging its queues before each step."""
+"""Triptych's priorities and fair shares, imposed on vLLM's scheduler by arranging its queues before each step.
+
+The rules are those of `common/scheduling/`, which the torch engine's scheduler applies too.
+"""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from itertools import islice
 from typing import Any
 
-from common.rpc.protocol import Generation
+from common.engine.interface import Report, StepLimits
+from common.engine.vllm.job import Job
 from common.scheduling.aging import PriorityAging, step_tokens
+from common.scheduling.duty import Duty
 from common.scheduling.fair_queue import FairQueue
 from common.scheduling.memory import can_all_finish, preemption_order
-from common.scheduling.step_profile import MOST_PROMPT_TOKENS
-from common.scheduling.tenant import Priority, Tenant
+from common.scheduling.tenant import Priority
 
 
 class QueueOrder:
     def __init__(self, scheduler: Any) -> None:
-        self.least = Priority.BACKGROUND
-        self.prefill_budget = 0
-        """On decode, the prompt tokens that a step may have beside streams."""
+        self.limits = StepLimits(Priority.BACKGROUND, 0)
+        self.chunk_tokens: int = scheduler.max_num_scheduled_tokens
+        self.jobs: dict[Any, Job] = {}
+        """By vLLM's request."""
+        self.prompts: set[Any] = set()
+        """The requests that had prompt tokens to compute when the last step was arranged."""
         self.must_retry = False
         """Whether the last step was kept for a priority that turned out to have nothing to compute."""
         self._scheduler = scheduler
-        self._is_decode: bool = scheduler.vllm_config.kv_transfer_config.is_kv_consumer
         self._pool = scheduler.kv_cache_manager.block_pool
         self._total: int = self._pool.get_num_free_blocks()
         self._queue = FairQueue[Any]()
-        self._tenants: dict[Any, Tenant] = {}
         self._aging = PriorityAging()
 
-    def add(self, request: Any, work: Generation) -> None:
-        cost = 0 if work.is_resumed else request.num_tokens + request.max_tokens
-        self._queue.add(request, work.tenant, cost, work.arrival_ns)
-        self._tenants[request] = work.tenant
+    def add(self, request: Any, job: Job) -> None:
+        self._queue.add(request, job.tenant, job.cost, job.arrival_ns)
+        self.jobs[request] = job
 
     def can_begin(self, request: Any) -> bool:
         """Whether a further request would get a place and blocks, after all that wait for them."""
@@ -39,92 +42,104 @@ class QueueOrder:
         blocks = sum(self._blocks(each.num_tokens + 1) for each in waiting) + len(self._scheduler.running)
         return len(waiting) <= self._free_places and blocks <= self._pool.get_num_free_blocks()
 
-    def top(self, request_ids: list[str]) -> Priority:
-        requests = self._scheduler.requests
-        return max((self._tenants[requests[id_]].priority for id_ in request_ids), default=Priority.BACKGROUND)
+    def priority(self, request: Any) -> Priority:
+        return self.jobs[request].tenant.priority
 
     @contextmanager
-    def arranged(self) -> Iterator[list[int]]:
-        """Around vLLM's `schedule`. Gives the attempts that must make room for an Interactive one."""
-        scheduler, queue = self._scheduler, self._queue
-        for request in [request for request in self._tenants if request.is_finished()]:
-            if self._is_decode or request.request_id not in scheduler.requests:  # else it holds its KV for decode
-                queue.remove(request)
-                del self._tenants[request]
-        evicted = [int(request.request_id) for request in queue.evict(self._has_room)]
-        unfinished = {tenant.priority for request, tenant in self._tenants.items() if not request.is_finished()}
-        present = {priority for priority in unfinished if priority >= self.least}
-        served = set(Priority) if self._is_decode and present else present
-        if len(present) > 1 and not self._is_decode and not self.must_retry:
-            served = {self._aging.choose(present)}
-        self._arrange_running(served)
-        hidden = self._arrange_waiting(served)
-        before = {request: request.num_computed_tokens for request in self._tenants}
-        chunk_tokens = scheduler.max_num_scheduled_tokens
-        if served and not self._is_decode:
-            scheduler.max_num_scheduled_tokens = step_tokens(chunk_tokens, min(served))
-        elif self._is_decode:
-            scheduler.scheduler_config.long_prefill_token_threshold = self._prompt_share()
-        yield evicted
-        scheduler.max_num_scheduled_tokens = chunk_tokens
-        moved = {self._priority(request) for request, count in before.items() if request.num_computed_tokens > count}
-        self.must_retry = served < present and not moved
+    def arranged(self, report: Report) -> Iterator[None]:
+        """Around vLLM's `schedule`. Reports who was admitted, and who must make room for an Interactive request."""
+        scheduler = self._scheduler
+        self._forget_finished()
+        report.preempted += [int(request.request_id) for request in self._queue.evict(self._has_room)]
+        unfinished = [request for request in self.jobs if not request.is_finished()]
+        self.prompts = {request for request in unfinished if self._has_prompt_left(request)}
+        streams = [request for request in unfinished if request not in self.prompts]
+        present = {each for each in map(self.priority, self.prompts) if each >= self.limits.least_priority}
+        served = {self._aging.choose(present)} if len(present) > 1 and not self.must_retry else present
+        prompts = {request: request.num_computed_tokens for request in self.prompts if self.priority(request) in served}
+        is_paused = all(self.priority(request) < self.limits.least_priority for request in unfinished)
+        may_run = set() if is_paused else {*streams, *prompts} - self._queue.evicted
+        self._arrange_running(may_run)
+        hidden = self._arrange_waiting(may_run)
+        with self._budgeted(streams, list(prompts), min(served, default=Priority.NORMAL)):
+            yield
+        has_moved = any(request.num_computed_tokens > computed for request, computed in prompts.items())
+        self.must_retry = served < present and not has_moved
         if served < present:
             self._aging.note(min(served), present)
         holders = {*scheduler.running, *scheduler.kv_holding_waiting}
-        for request in [request for request in queue.waiting if request in holders]:
-            queue.admit(request)
+        for request in [request for request in self._queue.waiting if request in holders]:
+            self._queue.admit(request)
+            report.admitted[int(request.request_id)] = request.prefill_stats.num_local_cached_tokens
         scheduler.waiting.extend(hidden)
 
-    def _prompt_share(self) -> int:
-        """The most tokens that one prompt gets in a decode node's step. Every stream keeps its own."""
-        unfinished = [request for request in self._tenants if not request.is_finished()]
-        prompts = sum(not request.num_output_tokens and not request.kv_transfer_params for request in unfinished)
-        streams = (self._priority(request) for request in unfinished if request.num_output_tokens)
-        has_streams = any(priority is not Priority.BACKGROUND for priority in streams)
-        return max(1, (self.prefill_budget if has_streams else MOST_PROMPT_TOKENS) // max(1, prompts))
+    def _forget_finished(self) -> None:
+        for request, job in list(self.jobs.items()):
+            holds_kv = job.duty is Duty.PREFILL and request.request_id in self._scheduler.requests
+            if request.is_finished() and not holds_kv:
+                self._queue.remove(request)
+                del self.jobs[request]
 
-    def _arrange_running(self, served: set[Priority]) -> None:
-        """vLLM serves them from the front, and preempts from the back."""
+    def _has_prompt_left(self, request: Any) -> bool:
+        return self.jobs[request].duty.prefills and request.num_computed_tokens < request.num_prompt_tokens
+
+    @contextmanager
+    def _budgeted(self, streams: list[Any], prompts: list[Any], priority: Priority) -> Iterator[None]:
+        """Every stream gets a token, and the prompts share a budget."""
+        scheduler, budget = self._scheduler, self.chunk_tokens
+        most_tokens = scheduler.max_num_scheduled_tokens
+        if any(request.num_output_tokens and self.priority(request) is not Priority.BACKGROUND for request in streams):
+            budget = min(budget, self.limits.prefill_budget)
+        budget = step_tokens(budget, priority)
+        scheduler.max_num_scheduled_tokens = min(most_tokens, len(streams) + budget)
+        # vLLM comes to a fresh hand-off only after the running prompts, which must not have used up its token.
+        under_way = sum(scheduler.can_go_on(request) for request in prompts)
+        scheduler.scheduler_config.long_prefill_token_threshold = max(1, budget // max(1, under_way)) if streams else 0
+        yield
+        scheduler.max_num_scheduled_tokens = most_tokens
+
+    def _arrange_running(self, may_run: set[Any]) -> None:
+        """vLLM serves them from the front, and preempts from the back. A prompt loses least: its KV stays cached."""
         scheduler = self._scheduler
-        if self._is_decode:
-            oldest_first = sorted(scheduler.running, key=lambda request: request.arrival_time)
-            scheduler.running[:] = preemption_order(oldest_first, self._tenants.__getitem__)
-        else:
-            scheduler.running.sort(key=self._queue.rank)
-        victims = sum(self._priority(request) is not Priority.INTERACTIVE for request in scheduler.running)
+        streams = [request for request in scheduler.running if request not in self.prompts]
+        prompts = [request for request in scheduler.running if request in self.prompts]
+        streams.sort(key=lambda request: request.arrival_time)
+        streams = preemption_order(streams, lambda request: self.jobs[request].tenant)
+        scheduler.running[:] = streams + sorted(prompts, key=self._queue.rank)
+        victims = len(prompts) + sum(not self._is_protected(request) for request in streams)
         spare, grown = self._pool.get_num_free_blocks() + victims, dict[Any, int]()
         for request in scheduler.running:
-            may_run = self._priority(request) in served and request not in self._queue.evicted
-            is_growing = request.num_computed_tokens % scheduler.block_size == 0
-            if may_run and self._is_decode and is_growing and self._priority(request) is Priority.INTERACTIVE:
+            runs = request in may_run
+            is_growing = request not in self.prompts and request.num_computed_tokens % scheduler.block_size == 0
+            if runs and is_growing and self._is_protected(request):
                 blocks = self._blocks(request.num_computed_tokens + 1)
-                if may_run := spare > 0 and self._is_safe(grown | {request: blocks}):
+                if runs := spare > 0 and self._is_safe(grown | {request: blocks}):
                     spare, grown[request] = spare - 1, blocks
-            if not may_run:
+            if not runs:
                 request.next_decode_eligible_step = scheduler.current_step + 2  # that is: not in the coming step
 
-    def _arrange_waiting(self, served: set[Priority]) -> list[Any]:
+    def _arrange_waiting(self, may_run: set[Any]) -> list[Any]:
         """Returns those that vLLM is not to see in this step."""
         scheduler, first = self._scheduler, self._queue.next()
         waiting = sorted(scheduler.waiting, key=lambda request: (request is not first, self._queue.rank(request)))
-        shown = [request for request in waiting if self._priority(request) in served]
-        if self._is_decode:  # vLLM would fill its pool with the KV of more than can run
-            shown = list(islice(self._safe_to_admit(shown), max(0, self._free_places)))
+        shown = list(self._safe_to_admit([request for request in waiting if request in may_run]))
         scheduler.waiting.clear()
         scheduler.waiting.extend(shown)
         return list(set(waiting) - set(shown))
 
     def _safe_to_admit(self, waiting: list[Any]) -> Iterator[Any]:
         """Interactive requests that have to wait for other Interactive ones do not hold up the rest."""
-        grown, is_safe = dict[Any, int](), True
+        grown, is_safe, places = dict[Any, int](), True, self._free_places
         for request in waiting:
-            if self._priority(request) is not Priority.INTERACTIVE:
-                yield request
-            elif is_safe:
+            if self._is_protected(request):
                 grown[request] = self._blocks(request.num_tokens)
-                if is_safe := self._is_safe(grown):
-                    yield request
+                if not (is_safe := is_safe and self._is_safe(grown)):
+                    continue
+            if self.jobs[request].duty is Duty.DECODE:  # vLLM would fill its pool with the KV of more than can run
+                places -= 1
+                if places < 0:
+                    continue
+            yield request
 
     @property
     def _free_places(self) -> int:
@@ -141,12 +156,13 @@ class QueueOrder:
         demands = [
             (self._blocks(request.num_prompt_tokens + request.max_tokens - 1) - count, count)
             for request, count in held.items()
-            if self._priority(request) is Priority.INTERACTIVE
+            if self._is_protected(request)
         ]
         return can_all_finish(self._total, demands)
 
-    def _priority(self, request: Any) -> Priority:
-        return self._tenants[request].priority
+    def _is_protected(self, request: Any) -> bool:
+        """Whether it will grow in this pool, and may not be preempted once it streams."""
+        return self.priority(request) is Priority.INTERACTIVE and self.jobs[request].duty.decodes
 
     def _blocks(self, tokens: int) -> int:
         return -(-tokens // int(self._scheduler.block_size))

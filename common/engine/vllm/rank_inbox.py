@@ -49,7 +49,6 @@ class RankInbox:
                 self._inbox.pull(message.ticket, Destination(self.pool, message.pages, on_closed, on_settled))
             except ValueError as error:
                 on_closed(str(error))
-                on_settled()
 
     def _closed(self, room: int, failure: str | None) -> None:
         self._tell(Pulled(room, failure, self._transports.used))

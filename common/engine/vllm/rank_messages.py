@@ -1,4 +1,4 @@
-"""What a prefill node and its ranks say about embeddings, over a local socket."""
+"""What a node and its ranks say about embeddings, over a local socket."""
 
 import msgspec
 

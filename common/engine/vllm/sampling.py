@@ -19,14 +19,14 @@ _VLLM_TEMPERATURES = 0.01, 2.0
 
 
 def vllm_params(job: Job) -> Any:
-    ours, extra = job.work.sampling, {"kv_transfer_params": job.connector} if job.connector else {}
+    ours, extra = job.sampling, {"kv_transfer_params": job.connector} if job.connector else {}
     fields: dict[str, Any] = {"temperature": 0}
     low, high = _VLLM_TEMPERATURES
     is_plain_draw = not ours.is_repeatable and low <= ours.temperature <= high and ours.top_p > 0
     # vLLM takes the tokens of earlier attempts, and prefill's first, for prompt: it would not count them.
     has_state = ours.presence_penalty or ours.frequency_penalty or ours.repetition_penalty != 1
     if has_state or ours.grammar or ours.logit_bias or not (ours.is_greedy or is_plain_draw):
-        extra[_KEY] = {"sampler": msgspec.msgpack.encode((ours, job.work.prompt_tokens))}
+        extra[_KEY] = {"sampler": msgspec.msgpack.encode((ours, job.prompt_tokens))}
     elif not ours.is_greedy:
         fields = {"temperature": ours.temperature, "top_p": ours.top_p, "top_k": ours.top_k}
     fields |= {"stop_token_ids": list(ours.stop_token_ids), "logprobs": ours.logprobs}

@@ -11,9 +11,11 @@ from vllm.v1.core.sched.async_scheduler import AsyncScheduler
 from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.request import RequestStatus
 
-from common.engine.vllm.job import Report
+from common.engine.interface import Step
+from common.engine.vllm.job import CoreReport
 from common.engine.vllm.order import QueueOrder
 from common.engine.vllm.rank import Embeddings
+from common.scheduling.duty import Duty
 
 
 class HandoffScheduler(Scheduler):
@@ -22,12 +24,13 @@ class HandoffScheduler(Scheduler):
 
     def __init__(self, *arguments: Any, **options: Any) -> None:
         super().__init__(*arguments, **options)
-        self.report = Report()
+        self.news = CoreReport()
         self.order = QueueOrder(self)
         self.pages: dict[str, dict[int, list[int]]] = {}
-        """For each request, where the embeddings of its pieces have landed."""
+        """For each request that takes embeddings, where those of its pieces have landed."""
         self.unconfirmed: set[str] = set()
         self._ending_leases: set[str] = set()
+        self._abandoned: list[str] = []
         # The prompt on decode ends with the token that prefill sampled, which has no KV yet.
         self.connector.connector_scheduler._get_remote_prefill_token_count = lambda tokens: tokens - 1
         with self.side_channel:  # vLLM's variable for the port is part of the key of its compile cache
@@ -37,41 +40,59 @@ class HandoffScheduler(Scheduler):
         """Free the blocks that a finished prompt holds for decode. Aborting the request would not."""
         self._ending_leases.add(request_id)
 
+    def take_abandoned(self) -> list[str]:
+        """Preempted streams. They must be aborted, or vLLM would compute them again without their embeddings."""
+        abandoned, self._abandoned = self._abandoned, []
+        return abandoned
+
+    def can_go_on(self, request: Any) -> bool:
+        """Whether it is running, and no embedding holds it up."""
+        computed = request.num_computed_tokens
+        return bool(request.status == RequestStatus.RUNNING and self._computable(request, computed) > computed)
+
     @property
     def must_poll(self) -> bool:
-        is_reading = (
-            request.status != RequestStatus.RUNNING and request_id not in self.finished_recving_kv_req_ids
-            for request_id, request in self.requests.items()
+        is_reading = any(
+            job.duty is Duty.DECODE
+            and request.request_id in self.requests
+            and request.status != RequestStatus.RUNNING
+            and request.request_id not in self.finished_recving_kv_req_ids
+            for request, job in self.order.jobs.items()
         )
-        is_consumer = self.vllm_config.kv_transfer_config.is_kv_consumer
-        return bool(self.finished_req_ids or self.order.must_retry or self._ending_leases & self.requests.keys()) or (
-            is_consumer and any(is_reading)
-        )
+        is_ending = self.finished_req_ids or self._ending_leases & self.requests.keys()
+        return bool(is_reading or is_ending or self.order.must_retry)
 
     def schedule(self, *arguments: Any) -> Any:
         self._ending_leases &= self.requests.keys()
         for request_id in self._ending_leases:
             self.connector.connector_scheduler._reqs_need_send[request_id] = time.perf_counter()
         self._embeddings = Embeddings()
-        with self.order.arranged() as evicted:
+        with self.order.arranged(self.news.report):
             output = super().schedule(*arguments)
-        self.report.evicted += evicted
-        self.report.priority = self.order.top(list(output.num_scheduled_tokens))
         output.ec_connector_metadata = self._embeddings
-        self.report.tokens_computed += output.total_num_scheduled_tokens
-        self.report.scheduled |= {int(id_): tokens for id_, tokens in output.num_scheduled_tokens.items()}
+        for request_id, tokens in output.num_scheduled_tokens.items():
+            self._note_scheduled(self.requests[request_id], tokens)
         return output
+
+    def _note_scheduled(self, request: Any, tokens: int) -> None:
+        self.news.report.step = step = self.news.report.step or Step()
+        attempt, step.priority = int(request.request_id), max(step.priority, self.order.priority(request))
+        if request in self.order.prompts:
+            step.prompts[attempt] = tokens
+            self.news.computed[attempt] = request.num_computed_tokens
+        else:
+            step.streams.append(attempt)
 
     def _computable(self, request: Any, computed: int) -> int:
         """The position before which no embedding is missing."""
-        landed = self.pages.get(request.request_id, {})
+        landed = self.pages.get(request.request_id)
         for index, feature in enumerate(request.mm_features):
             place = feature.mm_position
-            if place.offset + place.length > computed and index not in landed:
+            if place.offset + place.length > computed and index not in (landed or ()):
                 attempt = int(request.request_id)
-                self.report.stalled[attempt] = min(computed, self.report.stalled.get(attempt, computed))
-                is_decode = self.vllm_config.kv_transfer_config.is_kv_consumer
-                return computed if is_decode else int(place.offset)  # decode lacks the positions before media
+                self.news.stalled[attempt] = min(computed, self.news.stalled.get(attempt, computed))
+                # One that takes no embeddings also lacks the positions before its media.
+                return computed if landed is None else int(place.offset)
         return int(self.max_model_len)
 
     def _ec_transfer_pending(self, request: Any, num_computed_tokens: int) -> bool:
@@ -102,11 +123,13 @@ class HandoffScheduler(Scheduler):
         }
         super()._update_from_kv_xfer_finished(output)
         arrived = self.finished_recving_kv_req_ids & set(output.finished_recving or ())
-        self.report.received += map(int, arrived - self.failed_recving_kv_req_ids)
+        self.news.received.update(map(int, arrived - self.failed_recving_kv_req_ids))
 
     def _preempt_request(self, request: Any, *arguments: Any, **options: Any) -> None:
         super()._preempt_request(request, *arguments, **options)
-        self.report.preempted.append(int(request.request_id))
+        if request not in self.order.prompts:  # which still has its embeddings, and goes on by itself
+            self._abandoned.append(request.request_id)
+            self.news.report.preempted.append(int(request.request_id))
 
 
 class AsyncHandoffScheduler(HandoffScheduler, AsyncScheduler):

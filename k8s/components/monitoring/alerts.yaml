@@ -24,7 +24,7 @@ spec:
           annotations:
             summary: "{{ $labels.instance }} does not answer."
         - alert: TriptychRestarting
-          expr: changes(process_start_time_seconds{role=~"router|encode|prefill|decode"}[30m]) > 2
+          expr: changes(process_start_time_seconds{role=~"router|encode|prefill|decode|worker"}[30m]) > 2
           labels: {severity: warning}
           annotations:
             summary: "A process of the {{ $labels.role }} role keeps restarting."
@@ -71,11 +71,11 @@ spec:
           annotations:
             summary: "One token in a hundred of {{ $labels.model }} takes over 0.25 s."
         - alert: TriptychKvFull
-          expr: avg by (job, model) (triptych_kv_usage_ratio{role="decode"}) > 0.9
+          expr: avg by (job, model) (triptych_kv_usage_ratio{role=~"decode|worker"}) > 0.9
           for: 10m
           labels: {severity: warning}
           annotations:
-            summary: "The KV pools of {{ $labels.model }} are nearly full. Add decode nodes."
+            summary: "The KV pools of {{ $labels.model }} are nearly full. Add decode nodes or workers."
         - alert: TriptychPreempting
           expr: sum by (job, role) (rate(triptych_preemptions_total[5m])) > 0.2
           for: 15m

@@ -1,4 +1,4 @@
-"""Has every rank of a vLLM prefill node pull each embedding, and tells when all have it."""
+"""Has every rank of a node on vLLM pull each embedding, and tells when all have it."""
 
 import asyncio
 import tempfile

@@ -1,0 +1,187 @@
+"""vLLM's engine core, stepped by `VllmEngine`. Every method but `kv_bytes` belongs to the compute thread."""
+
+import json
+import secrets
+import time
+from collections.abc import Callable
+from socket import socket
+from typing import Any
+
+import msgspec
+import torch
+from blake3 import blake3
+from vllm.multimodal.inputs import (
+    MultiModalBatchedField,
+    MultiModalFeatureSpec,
+    MultiModalFieldElem,
+    MultiModalKwargsItem,
+    PlaceholderRange,
+)
+from vllm.v1.engine import EngineCoreRequest, FinishReason
+from vllm.v1.engine.core import EngineCore
+from vllm.v1.executor import Executor
+from vllm.v1.kv_cache_interface import FullAttentionSpec
+
+from common.engine.interface import StepLimits
+from common.engine.vllm.job import CoreReport, Job, Remote
+from common.engine.vllm.rank import POSITIONS
+from common.engine.vllm.rank_messages import RankSetup
+from common.engine.vllm.sampling import vllm_params
+from common.scheduling.duty import Duty
+from common.scheduling.sampling_params import Logprobs, SamplingParams
+from common.scheduling.step_profile import CALIBRATED_PROMPT_TOKENS, StepProfiler
+from common.scheduling.tenant import Priority
+
+
+class VllmCore:
+    def __init__(
+        self,
+        config: Any,
+        duty: Duty,
+        chunk_tokens: int,
+        ranks: RankSetup | None,
+        side_channel: socket,
+        on_death: Callable[[], None],
+    ) -> None:
+        def executor(config: Any) -> Any:
+            workers = Executor.get_class(config)(config)
+            workers.collective_rpc("triptych_prepare", args=(ranks and msgspec.msgpack.encode(ranks),))
+            return workers
+
+        meaning = _meaning_of_kv(config)  # loading the model may change its config
+        config.scheduler_config.get_scheduler_cls().side_channel = side_channel
+        self._core = EngineCore(config, executor, log_stats=False, executor_fail_callback=on_death)
+        self._scheduler = self._core.scheduler
+        self._pool = self._scheduler.kv_cache_manager.block_pool
+        self._duty, self._order = duty, self._scheduler.order
+        if duty.decodes:  # else a whole step is a chunk, also if --max-num-batched-tokens has set its size
+            self._order.chunk_tokens = min(chunk_tokens, self._order.chunk_tokens)
+        self._news = CoreReport()
+        self.blocks: int = self._pool.get_num_free_blocks()
+        self._groups = self._scheduler.kv_cache_config.kv_cache_groups
+        self._ranks: int = config.parallel_config.tensor_parallel_size
+        specs = [group.kv_cache_spec for group in self._groups]
+        self.block_sizes = [spec.block_size if type(spec) is FullAttentionSpec else None for spec in specs]
+        self.vocabulary: int = config.model_config.get_vocab_size()
+        self.kv_tokens: int = self.blocks * config.cache_config.block_size
+        self.max_tokens: int = min(config.model_config.max_model_len, self.kv_tokens)
+        (handshake,) = self._core.model_executor.get_kv_connector_handshake_metadata()[0].values()
+        digest = blake3(f"{meaning} {handshake.compatibility_hash}".encode()).hexdigest(4)
+        cache = config.cache_config
+        self.kv_format = f"block-size={cache.block_size} kv-cache-dtype={cache.cache_dtype} config={digest}"
+
+    def kv_bytes(self, tokens: int) -> int:
+        """Of a prompt's blocks on all ranks. A decode node that has cached some of them reads less."""
+        specs = ((group.kv_cache_spec, len(group.layer_names)) for group in self._groups)
+        return self._ranks * sum(
+            -(-tokens // spec.block_size) * spec.page_size_bytes * layers for spec, layers in specs
+        )
+
+    def calibrate(self, profiler: StepProfiler, prompt_profiler: StepProfiler) -> None:
+        """vLLM compiles some operations at their first use, and for a single token again. Later runs are timed."""
+        lengths = [2, 2]
+        lengths += [CALIBRATED_PROMPT_TOKENS] if self._duty.decodes else []
+        lengths += [self._order.chunk_tokens] if self._duty.prefills else []
+        for number, length in enumerate(lengths):
+            tokens = [secrets.randbelow(self.vocabulary)] * min(length, self.max_tokens - 2)
+            self.add(Job(number, Duty.BOTH, tokens, len(tokens), 2, SamplingParams(2)))
+            while self._scheduler.has_unfinished_requests():
+                step = self.step(StepLimits(Priority.BACKGROUND, 0)).report.step
+                if step and number and (step.prompts or self._duty.decodes):
+                    (prompt_profiler if step.prompts else profiler).record(
+                        step.tokens, time.monotonic() - step.started_s
+                    )
+            self.remove(number)
+
+    def add(self, job: Job) -> None:
+        request_id = str(job.attempt)
+        if request_id in self._scheduler.requests:  # an ended attempt of this number still holds blocks
+            self._news.failed.add(job.attempt)
+            return
+        request = EngineCoreRequest(
+            request_id=request_id,
+            prompt_token_ids=job.token_ids,
+            mm_features=_features(job),
+            sampling_params=vllm_params(job),
+            pooling_params=None,
+            arrival_time=job.arrival_ns / 1e9,
+            lora_request=None,
+            cache_salt=None,
+            data_parallel_rank=None,
+        )
+        prepared, wave = self._core.preprocess_add_request(request)
+        if job.least_cached_tokens is not None:
+            cached_tokens = self._scheduler.kv_cache_manager.get_computed_blocks(prepared)[1]
+            if cached_tokens < job.least_cached_tokens or not self._order.can_begin(prepared):
+                self._news.report.declined.append(job.attempt)
+                return
+        if job.duty is Duty.DECODE:
+            self._scheduler.unconfirmed.add(request_id)
+        if job.takes_embeddings:
+            self._scheduler.pages[request_id] = {}
+        self._core.add_request(prepared, wave)
+        self._order.add(self._scheduler.requests[request_id], job)
+
+    def land(self, attempt: int, piece: int, pages: list[int]) -> None:
+        self._scheduler.pages[str(attempt)][piece] = pages
+
+    def confirm(self, attempt: int) -> None:
+        self._scheduler.unconfirmed.discard(str(attempt))
+
+    def remove(self, attempt: int) -> None:
+        """In any state: waiting, running, or finished and holding KV for a decode node."""
+        request_id = str(attempt)
+        request = self._scheduler.requests.get(request_id)
+        if request and request.is_finished() and (request.kv_transfer_params or {}).get("do_remote_decode"):
+            self._scheduler.end_lease(request_id)
+        self._core.abort_requests([request_id])
+        self._scheduler.unconfirmed.discard(request_id)
+        self._scheduler.pages.pop(request_id, None)
+
+    def step(self, limits: StepLimits) -> CoreReport:
+        news, self._news = self._news, CoreReport()
+        self._scheduler.news, self._order.limits, started_s = news, limits, time.monotonic()
+        outputs, has_run = self._core.step_fn()
+        self._core.post_step(has_run)
+        for output in outputs[0].outputs if outputs and 0 in outputs else ():
+            attempt = int(output.request_id)
+            news.report.tokens += [(attempt, token, logprobs) for token, logprobs in _tokens(output)]
+            if output.finished and output.finish_reason not in (FinishReason.STOP, FinishReason.LENGTH):
+                news.failed.add(attempt)
+            elif output.kv_transfer_params:
+                news.remotes[attempt] = msgspec.convert(output.kv_transfer_params, Remote)
+        self._core.abort_requests(self._scheduler.take_abandoned())
+        if news.report.step:
+            news.report.step.started_s = started_s
+        has_stopped = not news.report.step and self._core.batch_queue
+        news.must_poll = self._scheduler.must_poll or bool(has_stopped)
+        news.blocks_used = self.blocks - self._pool.get_num_free_blocks()
+        return news
+
+
+def _tokens(output: Any) -> list[tuple[int, Logprobs | None]]:
+    if output.new_logprobs is None:
+        return [(token, None) for token in output.new_token_ids]
+    rows = zip(output.new_logprobs.logprob_token_ids.tolist(), output.new_logprobs.logprobs.tolist(), strict=True)
+    return [(ids[0], Logprobs(odds[0], list(zip(ids[1:], odds[1:], strict=True)))) for ids, odds in rows]
+
+
+def _meaning_of_kv(config: Any) -> str:
+    """vLLM's own check leaves these out, and would decode from KV that another model computed."""
+    model = config.model_config
+    text = model.hf_text_config.to_dict() | {"_name_or_path": ""}
+    rope = text.get("rope_parameters") or {}
+    is_long = rope.get("rope_type") == "longrope" and model.max_model_len  # which chooses between two tables
+    facts = text, is_long, model.quantization, model.quantization_config, model.disable_sliding_window
+    return json.dumps(facts, default=str)
+
+
+def _features(job: Job) -> list[Any]:
+    features = [
+        MultiModalFeatureSpec(None, "image", span.key.hex(), PlaceholderRange(span.start, span.stop - span.start))
+        for span in job.media_spans
+    ]
+    if features and job.mrope_positions is not None:
+        positions = MultiModalFieldElem(torch.tensor(job.mrope_positions), MultiModalBatchedField(keep_on_cpu=True))
+        features[0].data = MultiModalKwargsItem({POSITIONS: positions})
+    return features

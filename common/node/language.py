@@ -1,0 +1,191 @@
+"""A language node: one engine, and a handler for each of its duties. A worker has both."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable
+from typing import ClassVar
+
+from msgspec.structs import replace
+
+from common.config.checkpoint import Checkpoint
+from common.device.compute import Compute
+from common.engine.interface import Engine, EngineConfig, Report, Request, Step, StepLimits
+from common.models.weights import Weights
+from common.node.server import NodeServer, OverloadedError
+from common.rpc.protocol import Admitted, AttemptMessage, Emitted, Generation, Load, Role, SchedulerStats, Stage
+from common.scheduling.duty import Duty
+from common.scheduling.quota import Quota
+from common.scheduling.sampling_params import Logprobs
+from common.scheduling.step_profile import StepProfiler, prefill_budget_tokens, seconds
+from common.scheduling.tenant import by_priority
+from common.transfer.transports import Transports
+
+_BRISK_STEP_S = 0.08  # with half the cores, streams are still faster than people read
+
+
+class DutyHandler(ABC):
+    """One duty's part of the protocol. It is made once the engine has started."""
+
+    messages: ClassVar[tuple[type[AttemptMessage], ...]]
+
+    def __init__(self, node: "LanguageServer") -> None:
+        self.node = node
+        self.engine = node.engine
+
+    @abstractmethod
+    def handle(self, message: AttemptMessage, frames: list[memoryview]) -> None:
+        """Take one of `messages`. An exception fails its attempt alone."""
+
+    @abstractmethod
+    def apply(self, report: Report) -> None:
+        """Act on the news of its own requests."""
+
+    @abstractmethod
+    def drop(self, attempt: int, reason: str) -> None:
+        """Leave the attempt's rooms, if it has any. The engine frees its memory only afterwards."""
+
+
+class LanguageServer(NodeServer):
+    def __init__(
+        self,
+        role: Role,
+        engine: type[Engine],
+        config: EngineConfig,
+        handlers: Iterable[type[DutyHandler]],
+        duty: Duty | None = None,
+    ) -> None:
+        super().__init__(role, config.settings, duty)
+        self.engine = engine(config, self)
+        self.prompt_profiler = StepProfiler()
+        """Of steps that have prompt tokens in them, by all their tokens."""
+        self._handler_types = handlers
+        self._requests: dict[int, Request] = {}
+        self._waiting: set[int] = set()
+        self._waiting_quota = Quota()
+
+    def choose_compute(self, checkpoint: Checkpoint) -> Compute:
+        return self.engine.choose_compute(checkpoint)
+
+    def open_transports(self, compute: Compute) -> Transports:
+        return self.engine.open_transports(compute)
+
+    async def start(self, checkpoint: Checkpoint, weights: Weights, compute: Compute) -> None:
+        await self.engine.start(checkpoint, weights, compute)
+        self.max_tokens, self.kv_format = self.engine.max_tokens, self.engine.kv_format
+        self._handlers = [handler(self) for handler in self._handler_types]
+
+    def calibrate(self) -> None:
+        self.engine.calibrate(self.profiler, self.prompt_profiler)
+
+    def reset_profiles(self) -> None:
+        self.prompt_profiler.reset_to_best()
+        super().reset_profiles()
+
+    def handle(self, message: AttemptMessage, frames: list[memoryview]) -> None:
+        handler = next((each for each in self._handlers if isinstance(message, each.messages)), None)
+        if handler is None or (isinstance(message, Generation) and message.attempt in self._requests):
+            raise ValueError(f"a {self.role} node did not expect {type(message).__name__}")
+        if isinstance(message, Generation):
+            if message.may_be_refused and not self._waiting_quota.has_room(message.tenant, self._settings.max_waiting):
+                raise OverloadedError
+            message.check(self.engine.vocabulary, self.engine.max_tokens)
+        handler.handle(message, frames)
+
+    def add(self, request: Request) -> None:
+        """It counts against `--max-waiting` until it holds blocks."""
+        self._requests[request.work.attempt] = request
+        self._waiting.add(request.work.attempt)
+        self._waiting_quota.take(request.work.tenant)
+        self.engine.add(request)
+
+    def append(self, request: Request, token: int) -> None:
+        """Go on from a token, or end with it."""
+        work, sequence = request.work, request.sequence
+        if sequence.duty.decodes:
+            sequence.tokens.append(token)
+            is_done = bool(work.sampling.finish_reason(token, len(sequence.tokens) - work.prompt_tokens))
+        else:
+            is_done = request.kv_room is None  # else it ends when its room closes
+        if is_done:
+            self.drop(work.attempt, "the request ended")
+
+    def drop(self, attempt: int, reason: str) -> None:
+        for handler in self._handlers:
+            handler.drop(attempt, reason)
+        if request := self._requests.pop(attempt, None):
+            self._stop_waiting(request)
+            self.engine.remove(request)
+
+    async def step(self) -> bool:
+        may_yield = (
+            self.throttle.should_yield_cores and seconds(self.profiler.profile, len(self._requests)) < _BRISK_STEP_S
+        )
+        budget = prefill_budget_tokens(self.prompt_profiler.profile)
+        return await self.engine.step(StepLimits(self.throttle.least_priority, budget, may_yield))
+
+    def report(self, report: Report) -> None:
+        for attempt, cached_tokens in report.admitted.items():
+            if request := self._requests.get(attempt):
+                self._admitted(request, cached_tokens)
+        if report.step:
+            self._record(report.step)
+        for attempt, (kind, reason) in report.failed.items():
+            if attempt in self._requests:
+                self.fail(attempt, kind, reason)
+        for handler in self._handlers:
+            handler.apply(report)
+        self._emit(report.tokens)
+        for attempt in report.preempted:
+            if attempt in self._requests:
+                self.preempt(attempt)
+
+    def load(self) -> Load:
+        return replace(self.engine.load(), running=len(self._requests) - len(self._waiting), waiting=len(self._waiting))
+
+    def stats(self) -> SchedulerStats:
+        sequences = [request.sequence for request in self._requests.values()]
+        prompts = (
+            (each.priority, each.prefilled if each.attempt in self._waiting else each.computable)
+            for each in sequences
+            if each.duty.prefills
+        )
+        return SchedulerStats(
+            profile=self.profiler.profile,
+            backlog=by_priority((each.priority, 1) for each in sequences if each.duty.decodes),
+            max_batch=self.engine.config.max_batch,
+            kv_tokens=self.engine.kv_tokens,
+            handoff_s=self.handoff_s,
+            prompt_profile=self.prompt_profiler.profile,
+            prompt_backlog=by_priority(prompts),
+        )
+
+    def _admitted(self, request: Request, cached_tokens: int) -> None:
+        self._stop_waiting(request)
+        if request.sequence.duty.prefills:
+            self.counters["tokens_cached"] += cached_tokens
+            if cached_tokens:
+                self.timer.found_cached(request.work.attempt, tokens=cached_tokens)
+            self.reply(Admitted(request.work.attempt, cached_tokens))
+
+    def _stop_waiting(self, request: Request) -> None:
+        if request.work.attempt in self._waiting:
+            self._waiting.remove(request.work.attempt)
+            self._waiting_quota.give_back(request.work.tenant)
+
+    def _record(self, step: Step) -> None:
+        self.counters.update(steps=1, tokens_computed=step.tokens)
+        if step.has_yielded_cores:
+            self.counters["lending_steps"] += 1
+        profiler = self.prompt_profiler if step.prompts else self.profiler
+        self.note_step(profiler, step.tokens, step.started_s, step.priority)
+        for attempt, tokens in step.prompts.items():
+            self.timer.step(attempt, step.started_s, Stage.PREFILL, tokens=tokens)
+        for attempt in step.streams:
+            self.timer.step(attempt, step.started_s, Stage.DECODE)
+
+    def _emit(self, tokens: list[tuple[int, int, Logprobs | None]]) -> None:
+        emitted: list[Emitted] = []
+        for attempt, token, logprobs in tokens:
+            if request := self._requests.get(attempt):
+                emitted.append((attempt, len(request.sequence.tokens) - request.work.prompt_tokens, token, logprobs))
+                self.append(request, token)
+        self.emit(emitted)

@@ -1,0 +1,104 @@
+"""One attempt's tokens on a language node, and how far the node has come with them."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from common.scheduling.blocks import blocks_for, embedding_pages
+from common.scheduling.duty import Duty
+from common.scheduling.prefix import BlockKeys
+from common.scheduling.tenant import DEFAULT_TENANT, Priority, Tenant
+
+
+@dataclass(eq=False)
+class Piece:
+    key: bytes
+    ranges: list[range]
+    """The positions that the embedding's rows fill, in order."""
+    arrived: bool = False
+    pages: list[int] = field(default_factory=list)
+    """Where the embedding lands."""
+
+    @property
+    def rows(self) -> int:
+        return sum(map(len, self.ranges))
+
+    @property
+    def page_count(self) -> int:
+        return embedding_pages(self.rows)
+
+    def within(self, start: int, end: int) -> Iterator[tuple[int, slice]]:
+        """Each run of rows that lies in these positions, with the position of its first."""
+        row = 0
+        for positions in self.ranges:
+            low, high = max(start, positions.start), min(end, positions.stop)
+            if low < high:
+                yield low, slice(row + low - positions.start, row + high - positions.start)
+            row += len(positions)
+
+
+@dataclass(eq=False)
+class Sequence:
+    attempt: int
+    duty: Duty
+    tokens: list[int]
+    """The node appends each new token, unless its duty is only to prefill."""
+    final_length: int
+    """The most tokens that it can come to on this node."""
+    tenant: Tenant = DEFAULT_TENANT
+    arrival_ns: int = 0
+    is_resumed: bool = False
+    pieces: list[Piece] = field(default_factory=list)
+    """Those whose embeddings this node may ask for."""
+    computed: int = 0
+    """Tokens whose KV exists: from the cache, from earlier steps or from a hand-off."""
+    prefilled: int = field(init=False)
+    """How many tokens it came with."""
+    blocks: list[int] = field(default_factory=list)
+    keys: BlockKeys = field(default_factory=BlockKeys)
+    """Like `blocks`, for an engine that uses our `BlockPool`."""
+
+    def __post_init__(self) -> None:
+        self.prefilled = len(self.tokens)
+
+    @property
+    def priority(self) -> Priority:
+        return self.tenant.priority
+
+    @property
+    def cost(self) -> int:
+        """Against its tenant's fair share. An earlier attempt has paid for one that is resumed."""
+        return 0 if self.is_resumed else self.final_length
+
+    @property
+    def is_streaming(self) -> bool:
+        return len(self.tokens) > self.prefilled
+
+    @property
+    def can_stream(self) -> bool:
+        """After a hand-off it needs both its KV and the token that prefill sampled. Either may come first."""
+        return self.prefilled <= self.computed < len(self.tokens)
+
+    @property
+    def computable(self) -> int:
+        """How many tokens of its prompt this node can compute now: those before the first missing piece."""
+        if not self.duty.prefills or self.computed >= self.prefilled:
+            return 0
+        limit = next((piece.ranges[0].start for piece in self.missing(self.computed)), self.prefilled)
+        return max(0, limit - self.computed)
+
+    @property
+    def first_blocks(self) -> int:
+        """For the prompt and the first token. The last token never needs KV."""
+        return blocks_for(min(self.prefilled + 1, self.final_length - 1))
+
+    @property
+    def blocks_to_come(self) -> int:
+        return max(0, blocks_for(self.final_length - 1) - len(self.blocks))
+
+    @property
+    def needs_block(self) -> bool:
+        return len(self.blocks) < blocks_for(len(self.tokens))
+
+    def missing(self, computed: int) -> Iterator[Piece]:
+        """Pieces with rows after so many tokens whose embedding has not arrived."""
+        return (piece for piece in self.pieces if not piece.arrived and piece.ranges[-1].stop > computed)
