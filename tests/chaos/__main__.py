@@ -10,7 +10,7 @@ from collections import Counter
 from pathlib import Path
 
 from chaos import faults
-from chaos.fleet import HOSTS, Fleet
+from chaos.fleet import HOSTS, LAYOUTS, Fleet
 from chaos.traffic import Traffic
 from support import tiny
 from support.cluster import Cluster
@@ -66,6 +66,7 @@ def main():
     parser.add_argument("--parts", type=int, default=4, choices=range(2, 21), metavar="N", help="pauses to measure in")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--engine", default="torch", choices=["torch", "vllm"])
+    parser.add_argument("--layout", default="mixed", choices=LAYOUTS)
     parser.add_argument("--transport", default="auto", choices=["auto", "tcp"])
     parser.add_argument("--verbose", action="store_true", help="name each fault, and print the cluster's log")
     options = parser.parse_args()
@@ -77,7 +78,7 @@ def main():
         Cluster(tiny.save_vlm(Path(folder)), prints_log=options.verbose, engine=options.engine, hosts=hosts) as cluster,
         hosts["front"].entered(),
     ):
-        problems = asyncio.run(play(Fleet(cluster, hosts, options.transport), options))
+        problems = asyncio.run(play(Fleet(cluster, hosts, options.transport, options.layout), options))
         problems += ["a process logged a traceback; see --verbose"] * ("Traceback" in cluster.log())
     print(*problems or ["No wrong answer, no hang, no failure and no leak."], sep="\n")
     return bool(problems)

@@ -7,11 +7,11 @@ _DURATIONS_S = [0.5, 2, 6]  # below and above what it takes to be given up
 
 
 async def kill(fleet, rng):
-    await _restart(fleet, signal.SIGKILL, rng.choice(fleet.nodes[3:]))
+    await _restart(fleet, signal.SIGKILL, rng.choice(fleet.shaky))
 
 
 async def kill_host(fleet, _):
-    await _restart(fleet, signal.SIGKILL, *fleet.nodes[3:])
+    await _restart(fleet, signal.SIGKILL, *fleet.shaky)
 
 
 async def kill_router(fleet, _):
@@ -19,7 +19,7 @@ async def kill_router(fleet, _):
 
 
 async def drain(fleet, rng):
-    await _restart(fleet, signal.SIGTERM, rng.choice([*fleet.nodes[3:], fleet.routers[1]]))
+    await _restart(fleet, signal.SIGTERM, rng.choice([*fleet.shaky, fleet.routers[1]]))
 
 
 async def freeze(fleet, rng):

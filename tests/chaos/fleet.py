@@ -6,6 +6,7 @@ import signal
 import time
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import cycle
 
 import httpx
 import psutil
@@ -14,8 +15,13 @@ from support import tiny
 from support.cluster import HELD
 
 HOSTS = ("front", "steady", "shaky")
-ROLES = ("encode", "prefill", "decode")
-_PORTS = {"router": 8000, "encode": 9101, "prefill": 9102, "decode": 9103}
+LAYOUTS = {
+    "mixed": ("encode", "prefill", "decode", "worker"),
+    "split": ("encode", "prefill", "decode"),
+    "workers": ("encode", "worker"),
+}
+"""The nodes of each of the two hosts."""
+_PORTS = {"router": 8000, "encode": 9101, "prefill": 9102, "decode": 9103, "worker": 9104}
 _PATIENCE_S = 300
 
 
@@ -46,9 +52,11 @@ async def until(condition, what):
 
 
 class Fleet:
-    def __init__(self, cluster, hosts, transport):
+    def __init__(self, cluster, hosts, transport, layout):
         self.cluster, self.hosts, self._transport = cluster, hosts, transport
-        self.nodes = [Member(role, name, hosts[name]) for name in ("steady", "shaky") for role in ROLES]
+        self.steady, self.shaky = ([Member(role, name, hosts[name]) for role in LAYOUTS[layout]] for name in HOSTS[1:])
+        self.nodes = self.steady + self.shaky
+        self._duties = cycle(["both", "prefill", "both", "decode"])  # of the worker that comes and goes
         self.routers = [Member("router", name, hosts[name]) for name in ("front", "shaky")]
         self._http = httpx.AsyncClient(timeout=2, trust_env=False)
 
@@ -62,6 +70,8 @@ class Fleet:
                 flags += ["--handover-after-s", 0.5]
                 flags += [] if member.role == "encode" else ["--kv-cache-size", 160 * tiny.KV_BLOCK_BYTES]
                 flags += [] if member.role == "decode" else ["--embedding-cache-size", "1MiB"]
+            if member.role == "worker" and member in self.shaky:
+                flags += ["--duty", next(self._duties)]
             self.cluster.start(member.role, *flags, host=member.host)
             member.process = self.cluster.processes[-1]
         await self.complete()
@@ -82,7 +92,9 @@ class Fleet:
             for member in (*self.nodes, *self.routers):
                 status = member.process.poll()
                 assert status is None, f"{member} ended by itself, with {status}:\n{self.cluster.log()[-10_000:]}"
-            return [[node["state"] for node in view] for view in await self._views()] == [["ready"] * 6] * 2
+            return [[node["state"] for node in view] for view in await self._views()] == [
+                ["ready"] * len(self.nodes)
+            ] * 2
 
         await until(sees_all, "both routers to see every node")
         for router in self.routers:
@@ -91,7 +103,7 @@ class Fleet:
     async def settle(self):
         async def is_whole():
             nodes = [node for view in await self._views() for node in view]
-            return len(nodes) == 12 and not any(node[name] for node in nodes for name in HELD)
+            return len(nodes) == 2 * len(self.nodes) and not any(node[name] for node in nodes for name in HELD)
 
         async def is_swept():
             return not any(host.segments() for host in self.hosts.values())
@@ -102,7 +114,7 @@ class Fleet:
     def footprint(self):
         """Of each process that lives through the run: MiB of memory but for files, descriptors, and mapped pools."""
         measured = {}
-        for member in (self.routers[0], *self.nodes[:3]):
+        for member in (self.routers[0], *self.steady):
             process = psutil.Process(member.process.pid)
             family = [process, *process.children(recursive=True)]
             regions = [region for each in family for region in each.memory_maps(grouped=False)]

@@ -40,6 +40,12 @@ class Family:
             reference.check(completion, messages, 16)
         cluster.settle()
 
+    def test_on_a_worker_beside_each_other(self, cluster, reference):
+        with cluster.with_worker("--chunk-tokens", 50, "--kv-cache-size", "16MiB") as worker:
+            batch = self.conversations * 2
+            for messages, completion in zip(batch, worker.chat_at_once(batch, 16), strict=True):
+                reference.check(completion, messages, 16)
+
     def test_a_decode_node_prefills_a_later_turn_itself(self, cluster, reference):
         first = [*self.conversations[1], REPLY, *user("More? " * 9)]
         cluster.chat(first)

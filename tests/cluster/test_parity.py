@@ -11,44 +11,73 @@ from support.media import picture, user
 KV_BLOCKS = 64
 
 
+SPLIT, WORKERS, MIXED = ("prefill", "decode"), ("worker",), ("prefill", "worker", "decode")
+HALVES = ("worker prefill", "worker decode")
+
+
 @dataclass(frozen=True)
 class Layout:
     engine: str
     transport: str
     nodes_per_role: int = 1
+    roles: tuple[str, ...] = SPLIT
+    """Of the language nodes. A worker's duty may follow."""
     ranks: tuple[int, int] = (1, 1)
-    """Of a prefill and of a decode node."""
+    """Of a node that prefills, and of one that only decodes."""
 
     def __str__(self):
-        return f"{self.engine}-{self.transport}-{self.nodes_per_role}-tp{self.ranks[0]}{self.ranks[1]}"
+        roles = {SPLIT: "split", WORKERS: "workers", MIXED: "mixed", HALVES: "halves"}[self.roles]
+        return f"{self.engine}-{roles}-{self.transport}-{self.nodes_per_role}-tp{self.ranks[0]}{self.ranks[1]}"
 
 
-ON_TORCH = [Layout("torch", transport, count) for count in (1, 2) for transport in ("shm", "tcp", "nixl")]
-ON_VLLM = [
-    pytest.param(Layout("vllm", "shm", ranks=(2, 2)), marks=[pytest.mark.vllm, pytest.mark.exhaustive]),
-    pytest.param(Layout("vllm", "tcp", 2), marks=[pytest.mark.vllm, pytest.mark.exhaustive]),
-    pytest.param(Layout("vllm", "nixl", ranks=(2, 1)), marks=pytest.mark.vllm),
+def on_vllm(*arguments, exhaustive=True, **fields):
+    marks = [pytest.mark.vllm, pytest.mark.exhaustive] if exhaustive else [pytest.mark.vllm]
+    return pytest.param(Layout("vllm", *arguments, **fields), marks=marks)
+
+
+LAYOUTS = [
+    *(Layout("torch", transport, count) for count in (1, 2) for transport in ("shm", "tcp", "nixl")),
+    Layout("torch", "shm", 2, WORKERS),
+    Layout("torch", "shm", 1, MIXED),
+    Layout("torch", "nixl", 1, HALVES),
+    on_vllm("shm", ranks=(2, 2)),
+    on_vllm("tcp", 2),
+    on_vllm("nixl", ranks=(2, 1), exhaustive=False),
+    on_vllm("shm", roles=WORKERS, exhaustive=False),
+    on_vllm("nixl", roles=WORKERS, ranks=(2, 2)),
+    on_vllm("shm", roles=MIXED),
+    on_vllm("tcp", roles=HALVES),
 ]
 
 
-@pytest.fixture(scope="module", params=ON_TORCH + ON_VLLM, ids=str)
+def node_flags(layout, name):
+    role, _, duty = name.partition(" ")
+    if role == "encode":
+        return role, "--encode-batch", 3
+    ranks = layout.ranks[name.endswith("decode")]
+    pool_bytes = "64MiB" if name.endswith("prefill") else KV_BLOCKS * tiny.KV_BLOCK_BYTES // ranks
+    flags = ["--kv-cache-size", pool_bytes, "--tensor-parallel-size", ranks]
+    flags += ["--duty", duty] if duty else []
+    flags += [] if role == "decode" else ["--chunk-tokens", 50]
+    flags += ["--async-scheduling"] if (layout.engine, role, ranks) == ("vllm", "decode", 1) else []  # as on a GPU
+    return role, *flags
+
+
+@pytest.fixture(scope="module", params=LAYOUTS, ids=str)
 def cluster(request, tiny_vlm):
     layout = request.param
     common = ["--dtype", "float32", "--device", "cpu", "--transport", layout.transport, "--threads", 1]
-    pool_bytes = KV_BLOCKS * tiny.KV_BLOCK_BYTES // layout.ranks[1]
-    own = {
-        "encode": ["--encode-batch", 3],
-        "prefill": ["--chunk-tokens", 50, "--kv-cache-size", "64MiB", "--tensor-parallel-size", layout.ranks[0]],
-        "decode": ["--kv-cache-size", pool_bytes, "--tensor-parallel-size", layout.ranks[1]],
-    }
-    if layout.engine == "vllm" and layout.ranks[1] == 1:
-        own["decode"].append("--async-scheduling")  # as on a GPU
     kernels = ["native", "torch"][: layout.nodes_per_role]  # so that KV also goes from one layout to the other
     with Cluster(tiny_vlm, engine=layout.engine) as cluster:
-        nodes = [(role, *common, *flags, "--kernels", kind) for role, flags in own.items() for kind in kernels]
+        names = "encode", *layout.roles
+        nodes = [(*node_flags(layout, name), *common, "--kernels", kind) for name in names for kind in kernels]
         cluster.start_roles(nodes, "--transport", layout.transport, *ALWAYS_HAND_OFF * (layout.transport == "tcp"))
         cluster.layout = layout
         yield cluster
+
+
+def count_decoding(cluster, counter):
+    return cluster.count("decode", counter) + cluster.count("worker", counter)
 
 
 def conversations(seed):
@@ -75,8 +104,14 @@ def test_alone_with_cold_and_warm_caches(cluster, reference):
     cluster.settle()
     transport = cluster.layout.transport
     for_kv = "nixl" if cluster.engine == "vllm" else transport
-    for role, expected in (("encode", {transport}), ("prefill", {transport, for_kv}), ("decode", {for_kv})):
-        assert {used for node in cluster.nodes(role) for used in node["transports"]} == expected
+    expected = {
+        SPLIT: {"prefill": {transport, for_kv}, "decode": {for_kv}},
+        WORKERS: {"worker": {transport}},
+        HALVES: {"worker": {transport, for_kv}},
+        MIXED: {},  # placement decides who transfers
+    }[cluster.layout.roles]
+    for role, transports in {"encode": {transport}, **expected}.items():
+        assert {used for node in cluster.nodes(role) for used in node["transports"]} == transports
     assert cluster.count("encode", "features_inline" if transport == "shm" else "features_shm") == 0
 
 
@@ -125,7 +160,7 @@ def test_only_the_changed_tiles_of_a_screenshot_are_encoded(cluster, reference):
 def test_later_turns_reuse_the_kv_on_the_decode_node(cluster, reference):
     def counts():
         cluster.settle()
-        return [cluster.count("decode", name) for name in ("local_prefills", "tokens_not_pulled")]
+        return [count_decoding(cluster, name) for name in ("local_prefills", "tokens_not_pulled")]
 
     messages, reply = (
         user(picture(35), "Look. " * 20),
@@ -137,8 +172,11 @@ def test_later_turns_reuse_the_kv_on_the_decode_node(cluster, reference):
         reference.check(answer := cluster.chat(messages), messages, 16)
         assert answer["usage"]["prompt_tokens_details"]["cached_tokens"] > len(first["prompt_token_ids"]) - 40
     local, not_pulled = (new - old for new, old in zip(counts(), before, strict=True))
-    assert local == (cluster.layout.transport != "tcp")
-    assert cluster.engine == "vllm" or not_pulled > len(first["prompt_token_ids"]) - 40
+    if cluster.layout.roles == WORKERS:
+        assert (local, not_pulled, cluster.count("worker", "handoffs")) == (0, 0, 0)
+    elif cluster.layout.roles != MIXED:
+        assert local == (cluster.layout.transport != "tcp")
+        assert not_pulled > len(first["prompt_token_ids"]) - 40
 
 
 def test_in_a_batch(cluster, reference):
@@ -146,15 +184,15 @@ def test_in_a_batch(cluster, reference):
     for messages, completion in zip(batch, cluster.chat_at_once(batch, 40), strict=True):
         reference.check(completion, messages, 40)
     cluster.settle()
-    for role, items in (("encode", "pieces_encoded"), ("decode", "tokens_computed")):
-        assert cluster.count(role, "steps") < cluster.count(role, items)
+    assert cluster.count("encode", "steps") < cluster.count("encode", "pieces_encoded")
+    assert count_decoding(cluster, "steps") < count_decoding(cluster, "tokens_computed")
 
 
 def test_after_preemption(cluster, reference):
     strips = [picture(60 + i, (300, 40)) for i in range(4)]
     batch = [user("One"), user("Two"), user(strips[0], "Three"), user(strips[1], "Four"), user(*strips[2:])] * 2
-    before = cluster.count("decode", "preemptions")
+    before = count_decoding(cluster, "preemptions")
     for messages, completion in zip(batch, cluster.chat_at_once(batch, 300), strict=True):
         reference.check(completion, messages, 300)
     cluster.settle()
-    assert cluster.count("decode", "preemptions") > before
+    assert count_decoding(cluster, "preemptions") > before

@@ -78,6 +78,13 @@ def test_clips_equal_the_reference_alone_and_at_once(cluster, expected):
         assert list(pool.map(lambda wav: transcribe(cluster, wav, language="en-US").text, wavs * 2)) == texts * 2
 
 
+def test_clips_equal_the_reference_on_a_worker(cluster, expected, long_wav):
+    wavs = [audio(speech(text)) for text in SENTENCES[1:]]
+    texts = [expected(samples(wav)).lstrip() for wav in wavs] + [transcribe(cluster, long_wav).text]
+    with cluster.with_worker() as worker, ThreadPoolExecutor(4) as pool:
+        assert list(pool.map(lambda wav: transcribe(worker, wav).text, [*wavs, long_wav])) == texts
+
+
 def test_language_detection_translation_and_hint_equal_the_reference(cluster, expected):
     wav = audio(speech(GERMAN, "de"))
     sound = samples(wav)

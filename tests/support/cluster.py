@@ -140,6 +140,16 @@ class Cluster:
         nodes += [("prefill", *kernels, "--chunk-tokens", 50) for kernels in kinds]
         self.start_roles(nodes + [("decode", *kernels, *flags) for kernels in kinds])
 
+    @contextmanager
+    def with_worker(self, *flags):
+        """Another router, in front of this cluster's encoders and a new worker in float32."""
+        with Cluster(self.model, engine=self.engine) as other:
+            port = reserve_port()
+            other.start("worker", "--port", port, "--dtype", "float32", "--device", "cpu", "--threads", 1, *flags)
+            other.start_router([f"127.0.0.1:{port}", *(node["address"] for node in self.nodes("encode"))])
+            yield other
+            other.settle()
+
     def log(self):
         self._log.seek(0)
         return self._log.read()

@@ -11,6 +11,7 @@ from common.errors import StartupError
 from common.rpc.address import reserve_port
 from router.settings import RouterSettings
 from triptych.options import flag, load_settings
+from triptych.plan import plan_cluster
 from triptych.settings import UpSettings
 
 
@@ -47,6 +48,24 @@ def test_a_taken_port_is_named():
     with socket.create_server(("127.0.0.1", 0)) as taken:
         port = taken.getsockname()[1]
         assert f"cannot listen on 127.0.0.1:{port}" in refusal("up", "--port", port)
+
+
+@pytest.mark.parametrize(
+    ("flags", "names"),
+    [
+        ({}, ["prefill-1", "decode-1"]),
+        ({"workers": 2}, ["worker-1", "worker-2"]),
+        ({"workers": 1, "decode": 1}, ["decode-1", "worker-1"]),
+    ],
+)
+def test_workers_take_the_place_of_the_nodes_that_are_not_asked_for(flags, names):
+    settings = load_settings(UpSettings, {"device": "cpu", **flags}, None)
+    assert [child.name for child in plan_cluster(settings, None)] == ["router", *names]
+
+
+def test_a_cluster_needs_nodes_for_both_duties():
+    with pytest.raises(StartupError, match="without --workers"):
+        plan_cluster(load_settings(UpSettings, {"prefill": 0}, None), None)
 
 
 def test_the_manual_lists_every_flag():

@@ -1,0 +1,111 @@
+"""`triptych up --workers 1`, as its operator and its clients meet it. test_parity.py checks the answers further."""
+
+import os
+import signal
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from support import tiny
+from support.browser import ask, expect, opened
+from support.cluster import Cluster, eventually, frozen
+from support.media import picture, user
+from support.telemetry import Scrape
+from support.terminal import run
+
+SAMPLED = {"temperature": 1, "top_p": 0.99, "seed": 1, "ignore_eos": True}
+
+
+@pytest.fixture(scope="module")
+def workers(tiny_vlm, engine):
+    with Cluster(tiny_vlm, engine=engine) as cluster:
+        flags = ["--dtype", "float32", "--device", "cpu", "--kv-cache-size", 160 * tiny.KV_BLOCK_BYTES]
+        cluster.up("--workers", 1, *flags, "--node-wait-s", 200, "--silence-limit-s", 300)
+        yield cluster
+
+
+@pytest.fixture
+def cluster(workers):
+    yield workers
+    workers.settle()
+
+
+def test_the_fleet_is_an_encoder_and_a_worker(cluster):
+    assert {node["role"]: node["duty"] for node in cluster.nodes()} == {"encode": None, "worker": "both"}
+    assert cluster.node("worker")["id"] in run(cluster, "status").output
+
+
+def test_a_request_is_timed_and_counted_on_the_worker_and_no_kv_moves(cluster):
+    before = Scrape(cluster.http.get("/metrics"))
+    answer = cluster.chat(user(picture(800), "Count me."), 9, ignore_eos=True, return_timeline=True)
+    cluster.settle()
+    after, prompt = Scrape(cluster.http.get("/metrics")), answer["usage"]["prompt_tokens"]
+
+    def grown(name):
+        return after.total(name, role="worker") - before.total(name, role="worker")
+
+    def tokens(*names):
+        spans = (span for span in answer["timeline"] if span["role"] == "worker" and span["name"] in names)
+        return sum(span["facts"]["tokens"] for span in spans)
+
+    assert grown("computed_tokens_total") + grown("prefix_cache_hit_tokens_total") == prompt + 8
+    assert grown("queue_seconds_count") == grown("work_seconds_count") == 1
+    assert after.total("nodes", node_role="worker", state="ready") == 1
+    assert (tokens("prefill", "cached"), tokens("decode")) == (prompt, 8)
+    assert {span["role"] for span in answer["timeline"] if span["name"] == "transfer"} == {"encode"}
+
+
+def test_a_chat_is_answered_while_photos_wait_for_their_encoder(cluster, reference):
+    photos = [user("Look. " * 9, picture(801 + number)) for number in range(3)]
+    with ThreadPoolExecutor(1) as pool:
+        with frozen(cluster.node("encode")):
+            answers = pool.submit(cluster.chat_at_once, photos, 16)
+            eventually(lambda: (node := cluster.node("worker"))["running"] + node["waiting"] == 3)
+            reference.check(cluster.chat(user("Meanwhile"), 60), user("Meanwhile"), 60)
+        for messages, completion in zip(photos, answers.result(), strict=True):
+            reference.check(completion, messages, 16)
+
+
+def test_interactive_work_takes_the_memory_of_background_work_which_resumes_with_the_same_text(cluster):
+    messages = [user(f"{number} " + "a " * 450, picture(810 + number)) for number in range(3)]
+    before = cluster.count("worker", "preemptions")
+    with ThreadPoolExecutor(1) as pool:
+        with frozen(cluster.node("encode")):
+            background = pool.submit(cluster.chat_at_once, messages, 30, priority="background", **SAMPLED)
+            eventually(lambda: cluster.node("worker")["kv_blocks_used"] > cluster.node("worker")["kv_blocks_total"] / 2)
+            cluster.chat(user("b " * 1500), 8, priority="interactive")
+        resumed = [each["choices"][0]["token_ids"] for each in background.result()]
+    assert resumed == [cluster.tokens(each, 30, **SAMPLED) for each in messages]
+    assert cluster.count("worker", "preemptions") > before
+
+
+def test_a_deadline_is_judged_by_the_workers_step_times(cluster):
+    refused = cluster.post(user(picture(820)), 1500, ignore_eos=True, deadline_s=0.05)
+    assert (refused.status_code, refused.json()["error"]["code"]) == (429, "deadline_unmeetable")
+    assert len(cluster.tokens(user(picture(820)), 20, ignore_eos=True, deadline_s=600)) == 20
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("engine", ["torch"], indirect=True)
+def test_the_page_shows_the_worker_and_both_its_duties(cluster):
+    with opened(cluster.url) as page:
+        expect(page.locator(".card.worker")).to_contain_text("duty: both")
+        expect(page.locator("#roles h3:visible")).to_have_text(["encode", "worker"])
+        page.get_by_label("Tokens").fill("12")
+        ask(page, "Who answers?")
+        assert [page.locator(f".span.{name}").count() for name in ("prefill", "decode", "transfer")] == [1, 1, 0]
+
+
+@pytest.mark.parametrize(
+    "engine", ["torch", pytest.param("vllm", marks=[pytest.mark.vllm, pytest.mark.exhaustive])], indirect=True
+)
+def test_a_request_outlives_its_worker(cluster):
+    messages, victim = user("Go on. " * 9, picture(830)), cluster.node("worker")
+    with ThreadPoolExecutor(1) as pool:
+        with frozen(cluster.node("encode")):
+            answer = pool.submit(cluster.tokens, messages, 40, **SAMPLED)
+            eventually(lambda: cluster.node("worker")["running"])
+            os.kill(victim["pid"], signal.SIGKILL)
+            eventually(lambda: "no prefill or decode node is ready" in cluster.http.get("/ready").text)
+        assert answer.result() == cluster.tokens(messages, 40, **SAMPLED)
+    assert Scrape(cluster.http.get("/metrics")).total("failovers_total", cause="worker") == 1
