@@ -69,7 +69,7 @@ def test_a_cluster_needs_nodes_for_both_duties():
 
 
 def test_the_manual_lists_every_flag():
-    manual = (Path(__file__).parents[2] / "docs/operating.md").read_text()
+    manual = (Path(__file__).parents[2] / "docs/operate/settings.md").read_text()
     flags = {flag(name) for name in UpSettings.model_fields | RouterSettings.model_fields}
     assert flags - set(re.findall(r"--[a-z-]+", manual)) == set()
 
