@@ -1,4 +1,4 @@
-"""What an adapter file provides, as its `FAMILY`. docs/families.md shows how to write one."""
+"""What an adapter file provides, as its `FAMILY`. docs/internals/adding-a-family.md shows how to write one."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""The multimodal wire format, byte-compatible with tokenspeed-wire 0.1.0. See docs/wire.md."""
+"""The multimodal wire format, byte-compatible with tokenspeed-wire 0.1.0. See docs/internals/wire.md."""
 
 from common.wire.codec import Frame, WireError, decode, encode
 from common.wire.messages import EncodeRequest, Modality, MultimodalDataItem, MultimodalInputs, ShmTensorHandle

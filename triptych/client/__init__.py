@@ -1,4 +1,4 @@
-"""A typed async client for the native API and `POST /v1/execute`. See docs/native.md."""
+"""A typed async client for the native API and `POST /v1/execute`. See docs/use/native.md."""
 
 from common.api.execute import (
     ExecuteBatch,

@@ -1,4 +1,4 @@
-# The machines' container runtime must allow unlimited locked memory: see docs/kubernetes.md.
+# The machines' container runtime must allow unlimited locked memory: see docs/operate/kubernetes.md.
 apiVersion: apps/v1
 kind: Deployment
 metadata: {name: any}
