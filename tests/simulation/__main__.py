@@ -1,6 +1,7 @@
 """`make simulate`: runs many seeds, or replays one with its log."""
 
 import argparse
+import gc
 import multiprocessing
 import sys
 import traceback
@@ -30,6 +31,8 @@ def main():
             print(*schedule.world.log, sep="\n")
         return 0
     total = Counter()
+    gc.freeze()  # or every full collection would walk all of torch
+    gc.set_threshold(50_000)
     with multiprocessing.get_context("fork").Pool() as pool:
         for seed, tally, failure in pool.imap(attempt, range(options.first, options.first + options.count), 10):
             total += tally

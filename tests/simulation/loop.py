@@ -2,6 +2,7 @@
 
 import asyncio
 import contextvars
+import heapq
 import random
 import selectors
 
@@ -28,9 +29,30 @@ class Process:
 
     def thaw(self):
         held, self.held = self.held or [], None
-        for handle, context, callback, arguments in held:
+        for handle in held:
             if not handle.cancelled():
-                asyncio.get_running_loop().call_soon(callback, *arguments, context=context)
+                asyncio.get_running_loop().call_soon(handle._callback, *handle._args, context=handle._context)
+
+
+class _Gated:
+    """Mixed into asyncio's handles. A closure around each callback would be slow, and a cycle to collect."""
+
+    __slots__ = ()
+
+    def _run(self):
+        process = self._context.get(_current)
+        if process and process.held is not None:
+            process.held.append(self)
+        else:
+            asyncio.Handle._run(self)
+
+
+class _Handle(_Gated, asyncio.Handle):
+    __slots__ = ()
+
+
+class _Timer(_Gated, asyncio.TimerHandle):
+    __slots__ = ()
 
 
 class _Clock(selectors.SelectSelector):
@@ -52,11 +74,13 @@ class Loop(asyncio.SelectorEventLoop):
         return self._clock.now_s
 
     def call_soon(self, callback, *arguments, context=None):
-        return self._gated(super().call_soon, callback, arguments, context)
+        self._ready.append(handle := _Handle(callback, arguments, self, context))
+        return handle
 
     def call_at(self, when, callback, *arguments, context=None):
-        call_at = super().call_at
-        return self._gated(lambda run, context: call_at(when, run, context=context), callback, arguments, context)
+        heapq.heappush(self._scheduled, timer := _Timer(when, callback, arguments, self, context))
+        timer._scheduled = True
+        return timer
 
     def run_in_executor(self, executor, work, *arguments):
         """The work has its effect at the very end, when most may have changed around it."""
@@ -71,16 +95,3 @@ class Loop(asyncio.SelectorEventLoop):
 
         self.call_later(self._step_s(current_process().rng) if executor else 0.001, finish)
         return future
-
-    def _gated(self, schedule, callback, arguments, context):
-        context = contextvars.copy_context() if context is None else context
-        process = context.get(_current)
-
-        def run():
-            if process and process.held is not None:
-                process.held.append((handle, context, callback, arguments))
-            else:
-                callback(*arguments)
-
-        handle = schedule(run, context=context)
-        return handle
