@@ -97,7 +97,7 @@ def main():
         with ThreadingHTTPServer(("127.0.0.1", 0), handler) as site:
             threading.Thread(target=site.serve_forever, daemon=True).start()
             place = Path(folder), f"http://127.0.0.1:{site.server_port}/media"
-            print("| Input | File | Intake | Answer | Decoder, MB | Router, MB | Nodes, MB |\n" + "|---" * 7 + "|")
+            print("| Input | File | Intake | Answer | Media worker, MB | Router, MB | Nodes, MB |\n" + "|---" * 7 + "|")
             for times in (1, 10):
                 run(f"JPEG, {5 * times} megapixels", "image", photo(5 * times), *place)
             for times in (1, 10):

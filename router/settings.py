@@ -36,12 +36,14 @@ class ServingSettings(Settings):
     media_hosts: Listing = Field("", description="The only hosts that media URLs may name. * stands for any text.")
     media_networks: Networks = Field("", description="Private or local networks that media URLs may lead to.")
     media_timeout_s: float = Field(20, gt=0, description="Time that a download may stall.")
-    decoder_timeout_s: float = Field(60, gt=0, le=86_400, description="Time that a decoder may make no progress.")
+    decoder_timeout_s: float = Field(
+        60, gt=0, le=86_400, description="Time that a media worker may make no progress on a file."
+    )
     media_cache_size: ByteSize = Field(
-        ByteSize(256 << 20), ge=0, description="Size of the router's cache of cut media. Default: 256MiB."
+        ByteSize(256 << 20), ge=0, description="Size of the router's cache of processed media. Default: 256MiB."
     )
     media_buffer_size: ByteSize = Field(
-        ByteSize(4 << 30), gt=0, description="Size of the cut media of all requests in progress. Default: 4GiB."
+        ByteSize(4 << 30), gt=0, description="Size of the processed media of all requests in progress. Default: 4GiB."
     )
     local_prefill_tokens: int = Field(
         256, ge=0, description="Most new tokens of text that a decode node may prefill itself. 0 for none."

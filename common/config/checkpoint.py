@@ -49,7 +49,7 @@ class Checkpoint:
 
     @property
     def embedding_width(self) -> int:
-        """A row holds the decoder's input, then what each deepstack level adds to it."""
+        """A row holds the language model's input, then what each deepstack level adds to it."""
         levels = getattr(getattr(self.config, "vision_config", None), "deepstack_visual_indexes", ())
         return int(self.config.get_text_config().hidden_size) * (1 + len(levels))
 

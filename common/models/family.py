@@ -86,7 +86,7 @@ class Clip:
 
 
 class Processor:
-    """The router's half of a family. It has a `cut_` method for each modality in `markers`.
+    """The router's half of a family. It has a `process_` method for each modality in `markers`.
 
     They run in worker threads, and raise ValueError for what the model cannot take. Pictures are uint8 [3, H, W].
     """

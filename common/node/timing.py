@@ -1,4 +1,4 @@
-"""Times each request's visit to a node, for the node's metrics and for the trace that its router keeps."""
+"""Times each request on a node, for the node's metrics and for the trace that its router keeps."""
 
 import logging
 import time

@@ -9,7 +9,8 @@ StepProfile = list[tuple[float, float]]
 CALIBRATED_PROMPT_TOKENS = 64
 """A short prompt beside streams."""
 
-_STALL_S, _LEAST_PROMPT_TOKENS = 0.05, 32
+_PREFILL_BUDGET_S = 0.05  # how long prompt tokens may make a step that streams wait for
+_LEAST_PROMPT_TOKENS = 32  # even if they take longer, or on a slow device a prompt would hardly advance
 _SMOOTHING = 0.1
 _BEST_DRIFT = 1.02  # so that one lucky step is forgotten
 _MOST_DRIFT = 1.5  # so that a long busy spell is too
@@ -61,4 +62,4 @@ def seconds(profile: StepProfile, size: float) -> float:
 def prefill_budget_tokens(prompt_profile: StepProfile) -> int:
     """How many prompt tokens a node may add to a step that streams are waiting for."""
     size, step_s = prompt_profile[-1] if prompt_profile else (0, 0)
-    return max(_LEAST_PROMPT_TOKENS, int(_STALL_S * size / step_s) if step_s else 0)
+    return max(_LEAST_PROMPT_TOKENS, int(_PREFILL_BUDGET_S * size / step_s) if step_s else 0)

@@ -45,7 +45,8 @@ class Retries:
         for role in dict.fromkeys(self._dead.values()):
             alive = group.ids_of(role)
             count = sum(each is role and id_ not in alive for id_, each in self._dead.items())  # else it is back
-            if count >= _MAX_DEATHS - (len(alive) == 1):
+            allowed = _MAX_DEATHS - 1 if len(alive) == 1 else _MAX_DEATHS  # so a role of three or more survives
+            if count >= allowed:
                 message = (
                     f"{count} {role} nodes in a row died or froze while they ran this request, so it is not tried again"
                 )

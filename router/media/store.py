@@ -25,7 +25,9 @@ class ItemStore:
     def use(self, key: bytes, item: Item, own_bytes: int) -> Iterator[Item]:
         """A request keeps its media to its end, to resume after a fault. `own_bytes` is its total with this item."""
         if own_bytes > self._buffer_capacity_bytes:
-            raise RequestError("the request's cut media exceeds the server's --media-buffer-size", param="messages")
+            raise RequestError(
+                "the request's processed media exceeds the server's --media-buffer-size", param="messages"
+            )
         if key not in self._in_use:
             if self._in_use_bytes + item.size_bytes > self._buffer_capacity_bytes:
                 raise RequestError("the router's --media-buffer-size is used up", status=503, code="overloaded")

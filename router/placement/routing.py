@@ -137,6 +137,7 @@ def _is_cheaper(decode: Node, own_tokens: int, prefill: Node, remote_tokens: int
             return False  # on a GPU, prefill's large steps get through a burst sooner
         extra_s = seconds(here, own_tokens) - seconds(here, remote_tokens)
         return own_tokens <= remote_tokens or extra_s < handoff_s
+    # On separate devices, the prompt's own wait here counts, and so does the stall that it gives each stream.
     stall_s = seconds(here, streams + own_tokens) - seconds(here, streams)
     here_s = seconds(here, streams + queued + own_tokens) + streams * stall_s
     return here_s < seconds(there, prefill.queued_tokens + remote_tokens) + handoff_s

@@ -27,7 +27,7 @@ def block_bytes(shape: KvShape, compute: Compute) -> int:
 class KvPool(Pages):
     """A block is one page, [layer][keys, values][kv head][tile], so that it moves in one copy.
 
-    A tile is [token][head_dim] for the torch decoder, and panels (docs/internals/kernels.md) for the native one.
+    A tile is [token][head_dim] for the torch transformer, and panels (docs/internals/kernels.md) for the native one.
     """
 
     def __init__(self, blocks: int, shape: KvShape, compute: Compute, shared: bool) -> None:

@@ -1,4 +1,4 @@
-"""The decoder as one native call for each step, which keeps Python and the GIL off the token path."""
+"""The transformer as one native call for each step, which keeps Python and the GIL off the token path."""
 
 import ctypes
 from ctypes import c_int32

@@ -1,4 +1,4 @@
-"""The dense decoder that we run, read from a `transformers` config and its weights."""
+"""The dense transformer that we run, read from a `transformers` config and its weights."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""The decoder in plain torch, for any device. It is also the twin that the native one is tested against."""
+"""The transformer in plain torch, for any device. It is also the twin that the native one is tested against."""
 
 from collections.abc import Sequence
 

@@ -62,9 +62,9 @@ class MediaWorker:
             message = receive(self._socket)
         except TimeoutError:
             log.warning("a media worker hung")
-            raise ValueError(f"its decoder made no progress for {self._timeout_s:g} s") from None
+            raise ValueError(f"its media worker made no progress for {self._timeout_s:g} s") from None
         except (EOFError, ConnectionError):
-            raise ValueError(f"its decoder crashed with status {self._process.wait()}") from None
+            raise ValueError(f"its media worker crashed with status {self._process.wait()}") from None
         if isinstance(message, Done):
             self._is_busy = False
             if message.refusal is not None:
