@@ -96,11 +96,11 @@ def test_the_server_takes_it_at_the_restricted_level(apply, overlay, components)
         ({"agrs": []}, "unknown field"),
     ],
 )
-def test_the_server_does_refuse(apply, change, rejection_reason):
+def test_the_server_does_refuse(apply, change, objection):
     objects = render("cpu")
     deployment = copy.deepcopy(of_kind(objects, "Deployment")["triptych-decode"])
     deployment["spec"]["template"]["spec"]["containers"][0] |= change
-    assert rejection_reason in apply([*of_kind(objects, "Namespace").values(), deployment])
+    assert objection in apply([*of_kind(objects, "Namespace").values(), deployment])
 
 
 @pytest.mark.parametrize("overlay", OVERLAYS)
