@@ -30,7 +30,7 @@ class ModelEntry(msgspec.Struct, frozen=True):
     source: str
     has_tower: bool
     settings: dict[str, str] = {}
-    """Those in which its nodes differ from their hosts."""
+    """Those in which its child processes differ from their parents."""
     error: str | None = None
     """Why it could not be loaded."""
     branch: str | None = None

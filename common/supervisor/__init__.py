@@ -1,1 +1,1 @@
-"""Starts, watches and restarts processes: those of `triptych up`, and those of a node's further models."""
+"""Starts, watches and restarts processes: those of `triptych up`, and a node's child for each further model."""

@@ -17,11 +17,11 @@ from common.errors import StartupError
 from common.telemetry.logs import LOG_VARIABLE, log_handler
 
 LAUNCHER_VARIABLE = "_TRIPTYCH_LAUNCHED_AS"
-"""Set by `triptych up` to a child's name. Such a child ends when the launcher closes its stdin or dies."""
-CHILD_MODEL_VARIABLE = "_TRIPTYCH_GUEST"
-"""Set by a node, for the process that it starts for a further model, to that model's id."""
+"""A supervised child's name in the log. Such a child ends when its parent closes its stdin or dies."""
+CHILD_MODEL_VARIABLE = "_TRIPTYCH_CHILD_MODEL"
+"""The id of the model that a node has started this child process for."""
 HANDOVER_VARIABLE = "_TRIPTYCH_HANDOVER"
-"""Set by a node that starts over without its own model."""
+"""The desired state and the children of a node that has unloaded its own model by `execve`."""
 
 log = logging.getLogger(__name__)
 
@@ -61,8 +61,8 @@ def run_to_exit(main: Callable[[], Awaitable[None]]) -> NoReturn:
     raise AssertionError("unreachable")
 
 
-def node_command(role: str) -> list[str]:
-    return [sys.executable, "-P", "-m", "triptych", role]
+def triptych_command(*arguments: str) -> list[str]:
+    return [sys.executable, "-P", "-m", "triptych", *arguments]
 
 
 def with_settings(environment: dict[str, str], values: dict[str, Any]) -> dict[str, str]:

@@ -1,4 +1,4 @@
-"""A node's part in loading and unloading: it keeps the desired state, and makes its processes match it."""
+"""A node's part in loading and unloading: it keeps the desired state, and starts and ends children to match."""
 
 import asyncio
 import logging
@@ -16,7 +16,7 @@ from common.config.settings import NodeSettings
 from common.identity import ModelId
 from common.rpc.desired_models import DesiredModels, ModelEntry, ModelState
 from common.rpc.protocol import Models, Role
-from common.supervisor.lifecycle import HANDOVER_VARIABLE, node_command, with_settings
+from common.supervisor.lifecycle import HANDOVER_VARIABLE, triptych_command, with_settings
 from common.supervisor.model_processes import ModelProcess, ModelProcesses
 
 log = logging.getLogger(__name__)
@@ -85,7 +85,7 @@ class ModelSupervisor:
         held = {model for models in self._held.values() for model in models}
         draining = [m for m in gone if m in held and now_s - self._gone_since_s[m] < self._settings.drain_timeout_s]
         self.children.reconcile({model: entry for model, entry in wanted.items() if model != self._own}, draining)
-        if self._own in gone and not draining:  # the next program would not know who holds what
+        if self._own in gone and not draining:  # after `execve` it would not know which models routers still use
             self._start_over_empty()
         self._on_change()
 
@@ -99,10 +99,10 @@ class ModelSupervisor:
             with suppress(psutil.Error):
                 rank.terminate()
         psutil.wait_procs(ranks, timeout=1)
-        pipes = {child.pipe for child in children if child.pid}
+        pipes = {child.pipe for child in children}
         for descriptor in map(int, os.listdir("/dev/fd")):  # noqa: PTH208
             with suppress(OSError):
                 os.set_inheritable(descriptor, descriptor <= 2 or descriptor in pipes)
         handover = msgspec.json.encode(_Handover(self.desired.shared, children)).decode()
-        command, environment = node_command(self._role), with_settings(self._environment, dict(self._settings))
+        command, environment = triptych_command(self._role), with_settings(self._environment, dict(self._settings))
         os.execve(command[0], command, environment | {HANDOVER_VARIABLE: handover})

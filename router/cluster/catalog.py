@@ -1,4 +1,4 @@
-"""The roster as this router knows it, with the tokenizer and processor of each model in it."""
+"""The desired state as this router knows it, with the tokenizer and processor of each model in it."""
 
 import asyncio
 import logging
@@ -127,7 +127,7 @@ class Catalog:
         return bool(opened and opened.done() and not opened.exception() and isinstance(opened.result(), SpeechModel))
 
     async def keep_in_step(self) -> None:
-        """Exchange copies with the nodes, and see each load through, whichever router began it."""
+        """Exchange the desired state with the nodes, and see each load through, whichever router began it."""
         while True:
             changed = self._fleet.changed
             self._take_stock()

@@ -174,7 +174,7 @@ class Fleet:
             asyncio.get_running_loop().call_later(delay_s, reconcile)
 
     def _reconcile(self) -> None:
-        """A child is kept for as long as it answers: its parent is away for a moment when it unloads its own model."""
+        """A child is kept while it answers, because a parent that unloads its own model is away for a moment."""
         wanted: dict[Address, Address | None] = dict.fromkeys(set[Address]().union(*self._resolved.values()))
         for parent in self.parents:
             ports = (child.port for child in parent.status.children if not child.error and parent.address in wanted)

@@ -1,4 +1,4 @@
-"""`LoadModel` and `UnloadModel`: writing an entry into the desired state, and following what comes of it."""
+"""`LoadModel` and `UnloadModel`: each changes the desired state, then follows the fleet's progress."""
 
 import asyncio
 import time

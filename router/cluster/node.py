@@ -57,7 +57,7 @@ class Node:
     ) -> None:
         self.address = address
         self.parent = parent
-        """For a child process, the node that runs it."""
+        """The node that started this one as a child process, if any."""
         self.has_answered = False
         self.is_wanted = True
         """False once its address has left the names, while it finishes what it has."""

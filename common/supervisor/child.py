@@ -1,0 +1,118 @@
+"""A supervised child process: started, noticed when it ends, cleaned up after, and restarted with a growing delay."""
+
+import os
+import signal
+import socket
+import time
+from contextlib import suppress
+from typing import Any
+
+import msgspec
+import psutil
+
+from common.transfer import segments
+
+_MAX_RESTART_DELAY_S = 30
+_STABLE_AFTER_S = 60
+_GROUP_GRACE_S = 5
+_POLL_S = 0.02
+_MAX_ERROR_BYTES = 2000
+
+
+class ChildProcess(msgspec.Struct):
+    """Plain data and no `Popen`, so that a parent can hand it to the program that it becomes by `execve`."""
+
+    has_own_group: bool = False
+    """Its own process group keeps the terminal's Ctrl-C from it, and ends together with it."""
+    pid: int | None = None
+    pipe: int | None = None
+    """The other end is its stdin. The child ends when this closes, and may write here why it failed."""
+    exit_status: int | None = None
+    error: str | None = None
+    """Why it is not running, until it is started again."""
+    started_at_s: float = 0
+    restart_at_s: float = 0
+    restart_delay_s: float = 0
+
+    def __post_init__(self) -> None:
+        if self.pipe is not None:  # handed over. A later child that inherited it would keep this one alive.
+            os.set_inheritable(self.pipe, False)
+
+    @property
+    def is_due(self) -> bool:
+        return self.pid is None and time.monotonic() >= self.restart_at_s
+
+    def start(self, command: list[str], environment: dict[str, str]) -> None:
+        """A failure leaves `pid` at None, and sets `error`."""
+        # Not its own session: on Linux that is also a scheduling group, and `nice` would not rank it against others.
+        group: dict[str, Any] = {"setpgroup": 0} if self.has_own_group else {}
+        self.started_at_s = time.monotonic()
+        ours, theirs = socket.socketpair()
+        with ours, theirs:
+            as_stdin = os.POSIX_SPAWN_DUP2, theirs.fileno(), 0
+            try:
+                self.pid = os.posix_spawn(command[0], command, environment, file_actions=[as_stdin], **group)
+            except (OSError, ValueError) as error:
+                self.error = f"cannot start a process: {error}"
+                self.restart_at_s = self.started_at_s + _MAX_RESTART_DELAY_S
+            else:
+                ours.setblocking(False)
+                self.pipe, self.exit_status, self.error = ours.detach(), None, None
+
+    def send_signal(self, number: int) -> None:
+        if self.pid:
+            with suppress(ProcessLookupError):
+                os.kill(self.pid, number)
+
+    def reap(self) -> bool:
+        """Whether it has ended since the last call. If so, clean up after it and set the time of its restart."""
+        if self.pid is None:
+            return False
+        with suppress(ChildProcessError):  # a KeyboardInterrupt cut the last call short, and this one finishes it
+            has_ended, status = os.waitpid(self.pid, os.WNOHANG)
+            if not has_ended:
+                return False
+            self.exit_status = os.waitstatus_to_exitcode(status)
+        self.error = self._close_pipe() or f"its process ended with status {self.exit_status}"
+        if self.has_own_group:
+            _end_group(self.pid)
+        segments.sweep([self.pid])
+        now_s = time.monotonic()
+        delay_s = 0 if now_s - self.started_at_s > _STABLE_AFTER_S else self.restart_delay_s
+        self.restart_at_s, self.restart_delay_s = now_s + delay_s, min(_MAX_RESTART_DELAY_S, 2 * delay_s + 0.5)
+        self.pid = None
+        return True
+
+    def stop(self, number: int, grace_s: float) -> None:
+        """Send the signal, and SIGKILL once the grace has run out. Blocks until the child is reaped."""
+        deadline_s = time.monotonic() + grace_s
+        self.send_signal(number)
+        while self.pid and not self.reap():
+            if time.monotonic() >= deadline_s:
+                self.send_signal(signal.SIGKILL)
+            time.sleep(_POLL_S)
+
+    def _close_pipe(self) -> str:
+        """Returns what the child wrote there."""
+        pipe, self.pipe, written = self.pipe, None, b""
+        if pipe is not None:
+            with suppress(OSError):
+                written = os.read(pipe, _MAX_ERROR_BYTES)
+            os.close(pipe)
+        return written.decode(errors="replace")
+
+
+def _end_group(leader: int) -> None:
+    """A router's decoders, or vLLM's ranks. Python's resource tracker outlives those, and unlinks their memory."""
+    deadline_s = time.monotonic() + _GROUP_GRACE_S
+    with suppress(ProcessLookupError, PermissionError):
+        os.killpg(leader, signal.SIGTERM)
+        while time.monotonic() < deadline_s and any(_is_alive_in(leader, p) for p in psutil.process_iter(["status"])):
+            time.sleep(_POLL_S)
+        os.killpg(leader, signal.SIGKILL)
+
+
+def _is_alive_in(group: int, process: psutil.Process) -> bool:
+    with suppress(OSError):
+        return os.getpgid(process.pid) == group and process.info["status"] != psutil.STATUS_ZOMBIE
+    return False
