@@ -9,10 +9,12 @@ import signal
 import socket
 from contextlib import suppress
 from types import FrameType
+from typing import Any
 
 import torch
 import uvicorn
 
+from common.private_names import require_names
 from common.rpc.address import Address, is_loopback
 from common.telemetry.port import serve_metrics
 from common.transfer import segments
@@ -39,6 +41,12 @@ class _Server(uvicorn.Server):
 
     def __init__(self, config: uvicorn.Config, drain: Drain) -> None:
         super().__init__(config)
+        require_names("uvicorn", uvicorn.Server, "capture_signals", "handle_exit", "shutdown")
+        require_names("uvicorn", self, "server_state", "should_exit")
+        require_names("uvicorn", self.server_state, "connections")
+        config.load()
+        new_connection: Any = config.http_protocol_class
+        require_names("uvicorn", new_connection(config=config, server_state=self.server_state, app_state={}), "cycle")
         self._drain = drain
         self._loop = asyncio.get_running_loop()
         self._is_hurried = False
@@ -91,6 +99,7 @@ async def serve(settings: RouterSettings) -> None:
         timeout_keep_alive=_KEEP_ALIVE_S,
         timeout_graceful_shutdown=_GRACE_S,
     )
+    server = _Server(config, service.drain)
     gc.freeze()  # or a full collection walks all of torch and transformers in the middle of a stream
     gc.set_threshold(_YOUNG_OBJECTS)
     log.info("listening on http://%s", address)
@@ -98,7 +107,7 @@ async def serve(settings: RouterSettings) -> None:
         chores = [tasks.create_task(chore) for chore in (fleet.discover(), service.catalog.keep_in_step())]
         if metrics_listener:
             chores.append(tasks.create_task(serve_metrics(metrics_listener, service.metrics, service.readiness_error)))
-        await _Server(config, service.drain).serve([listener])
+        await server.serve([listener])
         for chore in chores:
             chore.cancel()
     with suppress(TimeoutError):

@@ -144,4 +144,4 @@ def _native_kernels(device: torch.device, dtype: torch.dtype, checkpoint: Checkp
 def _has_fast_bfloat16(device: torch.device) -> bool:
     if device.type == "cuda":
         return torch.cuda.get_device_capability(device)[0] >= 8
-    return torch.cpu._is_avx512_bf16_supported()
+    return bool(torch.cpu.get_capabilities().get("avx512_bf16"))

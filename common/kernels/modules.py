@@ -1,6 +1,7 @@
 """Puts the native kernels inside a `transformers` tower. The untouched tower is their twin."""
 
 import ctypes
+import sys
 from typing import Any
 
 import torch
@@ -9,9 +10,13 @@ from transformers import AttentionInterface
 from transformers.modeling_outputs import BaseModelOutput
 
 from common.kernels.native import MAX_HEAD_DIM, CLinear, CNorm, Kernels
+from common.private_names import require_names
 
 _ATTENTION = "triptych"
-_SIGLIP_ENCODERS = ("Idefics3Encoder", "SmolVLMEncoder")
+_SIGLIP_ENCODERS = {
+    "transformers.models.idefics3.modeling_idefics3": "Idefics3Encoder",
+    "transformers.models.smolvlm.modeling_smolvlm": "SmolVLMEncoder",
+}
 
 
 class _CEncoderLayer(ctypes.Structure):
@@ -54,7 +59,7 @@ class _NativeEncoder(nn.Module):
     @staticmethod
     def replaces(module: Any) -> bool:
         return (
-            type(module).__name__ in _SIGLIP_ENCODERS
+            type(module).__name__ in _SIGLIP_ENCODERS.values()
             and module.config.hidden_act == "gelu_pytorch_tanh"
             and module.config.hidden_size <= MAX_HEAD_DIM * module.config.num_attention_heads
         )
@@ -72,9 +77,12 @@ class _NativeEncoder(nn.Module):
 
 def accelerate(tower: Any, kernels: Kernels) -> None:
     """Replace whole encoders, or else linear layers and attention. What remains, and all activations, are float32."""
+    if encoder := _SIGLIP_ENCODERS.get(type(tower).__module__):
+        require_names("transformers", sys.modules[type(tower).__module__], encoder)
     _replace_children(tower, kernels)
     tower.float()
     if hasattr(tower, "config"):
+        require_names("transformers", tower.config, "_attn_implementation")
         tower.config._attn_implementation = _ATTENTION
 
 

@@ -9,6 +9,7 @@ from common.config.checkpoint import Checkpoint
 from common.device.compute import Compute
 from common.kernels.modules import accelerate
 from common.models.weights import Weights
+from common.private_names import require_names
 
 
 def load_parts(checkpoint: Checkpoint, weights: Weights, compute: Compute, *parts: str) -> Any:
@@ -32,7 +33,9 @@ def load_parts(checkpoint: Checkpoint, weights: Weights, compute: Compute, *part
 def _compute_buffers(module: Any) -> None:
     """Position ids and rotary frequencies are in no checkpoint."""
     for child in module.modules():
-        if names := child._non_persistent_buffers_set:
-            for name in names:
-                child._buffers[name] = torch.empty_like(child._buffers[name], device="cpu")
+        buffers = dict(child.named_buffers(recurse=False, remove_duplicate=False))
+        if buffers and (unsaved := buffers.keys() - child.state_dict().keys()):
+            for name in unsaved:
+                setattr(child, name, torch.empty_like(buffers[name], device="cpu"))
+            require_names("transformers", module, "_init_weights")
             module._init_weights(child)

@@ -13,6 +13,7 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
+from common.private_names import require_names
 from common.telemetry.families import MEDIA_TYPE
 
 
@@ -28,6 +29,7 @@ async def serve_metrics(
     liveness_error: Callable[[], str | None] = lambda: None,
 ) -> None:
     """`readiness_error` says why the process is not ready, and `liveness_error` why it should be restarted."""
+    require_names("uvicorn", uvicorn.Server, "capture_signals")
 
     async def get_metrics(_: Request) -> Response:
         return Response(await metrics(), media_type=MEDIA_TYPE)

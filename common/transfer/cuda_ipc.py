@@ -5,7 +5,13 @@ from typing import Any
 
 import torch
 
+from common.private_names import require_names
 from common.rpc.rooms import CudaHandle
+
+
+def check_cuda_ipc() -> None:
+    """torch's public way to share a tensor is to pickle it, and nothing from a peer is unpickled."""
+    require_names("torch", torch.UntypedStorage, "_share_cuda_", "_new_shared_cuda")
 
 
 @cache

@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from common.kernels.build import KernelsUnavailableError, load_library
+from common.private_names import require_names
 from common.rpc.rooms import WITHOUT_RDMA, NixlHandle
 from common.transfer.pages import Pages, runs
 
@@ -41,10 +42,11 @@ def survive_dead_readers() -> None:
 
 def calm_other_agents() -> None:
     """Give the agents that vLLM makes in this process a progress thread that sleeps, as ours has."""
-    from nixl import _bindings
+    from nixl import nixlAgentConfig
 
-    setting = _bindings.nixlAgentConfig.pthrDelay
-    _bindings.nixlAgentConfig.pthrDelay = property(
+    require_names("nixl", nixlAgentConfig, "pthrDelay")
+    setting = nixlAgentConfig.pthrDelay
+    nixlAgentConfig.pthrDelay = property(
         setting.fget, lambda config, delay_us: setting.fset(config, delay_us or _PROGRESS_DELAY_US)
     )
 
@@ -73,7 +75,10 @@ class NixlAgent:
         with _as_os_error():
             import nixl
 
-            self._nixl: Any = nixl
+        self._nixl: Any = nixl
+        require_names("nixl", nixl, "nixlAgent", "nixlAgentConfig")
+        require_names("nixl", self._nixl.nixlAgentConfig, "useProgThread", "pthrDelay")
+        with _as_os_error():
             config = self._nixl.nixlAgentConfig()
             config.useProgThread, config.pthrDelay = True, _PROGRESS_DELAY_US
             self._agent = self._nixl.nixlAgent(f"triptych-{secrets.token_hex(8)}", config)

@@ -9,7 +9,7 @@ from common.errors import StartupError
 from common.rpc.address import is_loopback
 from common.rpc.rooms import Capabilities, NixlHandle, Transport
 from common.transfer.arena import memory_domain
-from common.transfer.cuda_ipc import visible_gpus
+from common.transfer.cuda_ipc import check_cuda_ipc, visible_gpus
 from common.transfer.nixl_agent import NixlAgent, prepare_ucx, rdma_shortfall
 from common.transfer.pages import Pages
 
@@ -32,6 +32,8 @@ class Transports:
     """`auto` starts NIXL only on a node that other hosts can reach: it pins the pools and opens ports."""
 
     def __init__(self, setting: Transport, host: str, device: torch.device) -> None:
+        if device.type == "cuda" and setting in (Transport.AUTO, Transport.SHM):
+            check_cuda_ipc()
         self.setting = setting
         self.nixl: NixlAgent | None = None
         self.used: set[Transport] = set()

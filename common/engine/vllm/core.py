@@ -24,9 +24,11 @@ from vllm.v1.kv_cache_interface import FullAttentionSpec
 
 from common.engine.interface import StepLimits
 from common.engine.vllm.job import CoreReport, Job, Remote
+from common.engine.vllm.private_names import check_classes, check_core
 from common.engine.vllm.rank import POSITIONS
 from common.engine.vllm.rank_messages import RankSetup
 from common.engine.vllm.sampling import vllm_params
+from common.private_names import require_names
 from common.scheduling.duty import Duty
 from common.scheduling.sampling_params import Logprobs, SamplingParams
 from common.scheduling.step_profile import CALIBRATED_PROMPT_TOKENS, StepProfiler
@@ -48,9 +50,11 @@ class VllmCore:
             workers.collective_rpc("triptych_prepare", args=(ranks and msgspec.msgpack.encode(ranks),))
             return workers
 
+        check_classes()
         meaning = _meaning_of_kv(config)  # loading the model may change its config
         config.scheduler_config.get_scheduler_cls().side_channel = side_channel
         self._core = EngineCore(config, executor, log_stats=False, executor_fail_callback=on_death)
+        check_core(self._core)
         self._scheduler = self._core.scheduler
         self._pool = self._scheduler.kv_cache_manager.block_pool
         self._duty, self._order = duty, self._scheduler.order
@@ -169,6 +173,7 @@ def _tokens(output: Any) -> list[tuple[int, Logprobs | None]]:
 def _meaning_of_kv(config: Any) -> str:
     """vLLM's own check leaves these out, and would decode from KV that another model computed."""
     model = config.model_config
+    require_names("transformers", model.hf_text_config, "_name_or_path")
     text = model.hf_text_config.to_dict() | {"_name_or_path": ""}
     rope = text.get("rope_parameters") or {}
     is_long = rope.get("rope_type") == "longrope" and model.max_model_len  # which chooses between two tables

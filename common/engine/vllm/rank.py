@@ -17,6 +17,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.nixl import base_worker, metad
 from vllm.v1.sample import sampler
 
 from common.device.memory import default_pool_bytes
+from common.engine.vllm.private_names import check_deepstack, check_worker
 from common.engine.vllm.rank_inbox import RankInbox
 from common.engine.vllm.rank_messages import RankSetup
 from common.transfer.nixl_agent import calm_other_agents, survive_dead_readers
@@ -60,6 +61,7 @@ class RankExtension:
 
     def triptych_prepare(self: Any, setup: bytes | None) -> None:
         """Runs after the weights are loaded, and before anything is compiled or the KV pool is sized."""
+        check_worker(self)
         # It ranks the chosen token, which we do not report, and compiling it at first use stalls every stream.
         sampler.batched_count_greater_than = lambda logprobs, _: logprobs.new_zeros(len(logprobs), dtype=torch.int64)
         calm_other_agents()
@@ -114,6 +116,7 @@ def _restore_deepstack(model: Any, width: int, config: Any, device: torch.device
     """A Qwen3-VL that has no tower switches deepstack off, though the levels come with our embeddings."""
     hidden = config.model_config.get_hidden_size()
     if levels := width // hidden - 1:
+        check_deepstack(model)
         model.use_deepstack, model.deepstack_num_level, model.multiscale_dim = True, levels, levels * hidden
         shape = config.scheduler_config.max_num_batched_tokens, hidden
         dtype = config.model_config.dtype

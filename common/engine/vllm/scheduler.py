@@ -1,6 +1,7 @@
 """vLLM's scheduler, taught to wait for our embeddings and for the confirmation of KV.
 
 Each of vLLM's private names that we rely on for scheduling is in this file or in `order.py`.
+`private_names.py` checks them at start.
 """
 
 import time
@@ -14,6 +15,7 @@ from vllm.v1.request import RequestStatus
 from common.engine.interface import Step
 from common.engine.vllm.job import CoreReport
 from common.engine.vllm.order import QueueOrder
+from common.engine.vllm.private_names import check_scheduler
 from common.engine.vllm.rank import Embeddings
 from common.scheduling.duty import Duty
 
@@ -24,6 +26,7 @@ class HandoffScheduler(Scheduler):
 
     def __init__(self, *arguments: Any, **options: Any) -> None:
         super().__init__(*arguments, **options)
+        check_scheduler(self)
         self.news = CoreReport()
         self.order = QueueOrder(self)
         self.pages: dict[str, dict[int, list[int]]] = {}
