@@ -38,6 +38,7 @@ class NodeDescription(BaseModel):
     device: str | None
     kernels: str | None
     fallbacks: list[str]
+    workarounds: list[str] = []
     transports: list[str]
     counters: dict[str, int]
     longest_step_s: float | None

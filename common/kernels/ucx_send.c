@@ -2,7 +2,7 @@
  *
  * Over TCP, UCX 1.23 answers a read with messages, and calls abort() if one of them cannot be sent. No setting
  * avoids that. Here a failed send counts as done, as it would have a moment before the connection broke. UCX then
- * finds the break on the socket's receiving side, where it handles it.
+ * finds the break on the socket's receiving side, where it handles it. common/transfer/ucx.py decides when to load it.
  */
 #include <errno.h>
 #include <stdint.h>

@@ -296,6 +296,7 @@ class NodeServer(BaseNode, ABC):
             device=str(compute.device),
             kernels=compute.kernels_name,
             fallbacks=compute.fallbacks + self.transports.fallbacks,
+            workarounds=self.transports.workarounds,
             models=[self._model],
             transports=sorted(self.transports.used),
             load=msgspec.structs.replace(self.load(), rooms=rooms),

@@ -144,6 +144,8 @@ class Status(_Message):
     has_metrics_port: bool = False
     duty: Duty | None = None
     """Of a worker. It is advice for placement: a worker does whatever it is sent."""
+    workarounds: list[str] = []
+    """Faults of dependencies that this node has patched. Unlike a fallback, one needs no attention."""
 
     @property
     def offering(self) -> object:

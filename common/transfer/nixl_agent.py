@@ -1,24 +1,20 @@
 """Reads pages from a peer's pool with NIXL: by RDMA, or by whatever else UCX finds."""
 
-import ctypes
-import logging
 import os
 import secrets
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from functools import cache, partial
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from common.kernels.build import KernelsUnavailableError, load_library
 from common.private_names import require_names
 from common.rpc.rooms import WITHOUT_RDMA, NixlHandle
 from common.transfer.pages import Pages, runs
-
-log = logging.getLogger(__name__)
+from common.transfer.ucx import survive_dead_readers
 
 # The progress thread sleeps until there is traffic. `nixl_agent` sets this to 0, which keeps a core busy for ever.
 _PROGRESS_DELAY_US = 1_000_000
@@ -29,15 +25,6 @@ def prepare_ucx(is_loopback: bool) -> None:
     os.environ.setdefault("NIXL_LOG_LEVEL", "WARN")
     if is_loopback:
         os.environ.setdefault("UCX_NET_DEVICES", "lo")
-
-
-@cache
-def survive_dead_readers() -> None:
-    """Call this before the process makes its first agent. ucx_send.c says why."""
-    try:
-        load_library("ucx_send.c", ["-fno-openmp"], ctypes.RTLD_GLOBAL)
-    except KernelsUnavailableError as error:
-        log.warning("a peer that dies while it reads over NIXL and TCP can end this node: %s", error.__cause__)
 
 
 def calm_other_agents() -> None:
@@ -71,13 +58,13 @@ class NixlAgent:
     """Belongs to one thread. All methods raise OSError."""
 
     def __init__(self) -> None:
-        survive_dead_readers()
         with _as_os_error():
             import nixl
 
         self._nixl: Any = nixl
         require_names("nixl", nixl, "nixlAgent", "nixlAgentConfig")
         require_names("nixl", self._nixl.nixlAgentConfig, "useProgThread", "pthrDelay")
+        self.ucx_patch = survive_dead_readers()
         with _as_os_error():
             config = self._nixl.nixlAgentConfig()
             config.useProgThread, config.pthrDelay = True, _PROGRESS_DELAY_US

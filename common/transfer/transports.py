@@ -12,6 +12,7 @@ from common.transfer.arena import memory_domain
 from common.transfer.cuda_ipc import check_cuda_ipc, visible_gpus
 from common.transfer.nixl_agent import NixlAgent, prepare_ucx, rdma_shortfall
 from common.transfer.pages import Pages
+from common.transfer.ucx import UcxPatch
 
 log = logging.getLogger(__name__)
 
@@ -38,6 +39,7 @@ class Transports:
         self.nixl: NixlAgent | None = None
         self.used: set[Transport] = set()
         self.fallbacks: list[str] = []
+        self.workarounds: list[str] = []
         self._handles: dict[Pages, NixlHandle] = {}
         self._gpus = visible_gpus() if device.type == "cuda" else []
         if device.type == "cuda":
@@ -73,6 +75,13 @@ class Transports:
             self.fallbacks.append(fallback)
             log.warning("using %s", fallback)
 
+    def note_ucx_patch(self, patch: UcxPatch) -> None:
+        if patch.fallback:
+            self.note_fallback(patch.fallback)
+        if patch.workaround and patch.workaround not in self.workarounds:
+            self.workarounds.append(patch.workaround)
+            log.info("using %s", patch.workaround)
+
     def _start_nixl(self, host: str) -> None:
         prepare_ucx(is_loopback(host))
         try:
@@ -80,6 +89,7 @@ class Transports:
         except OSError as error:
             self._give_up_nixl(error)
             return
+        self.note_ucx_patch(self.nixl.ucx_patch)
         if shortfall := rdma_shortfall():
             self.note_fallback(shortfall)
 

@@ -138,6 +138,7 @@ class Node:
         return {
             **{name: getattr(status, name) for name in fields},
             "duty": status.duty,
+            "workarounds": status.workarounds,
             "address": str(self.address),
             "host": self.parent and str(self.parent),
             "models": [

@@ -23,6 +23,7 @@ function nodeCard(node) {
     ...(node.kv_blocks_total ? pool(node) : []),
     ...(node.role === "encode" ? [element("p", "quiet", `${encoded} pieces encoded, ${hits} from the cache`)] : []),
     ...node.fallbacks.map((fallback) => element("p", "bad", `Using ${fallback}`)),
+    ...node.workarounds.map((workaround) => element("p", "quiet", `Using ${workaround}`)),
   );
 }
 

@@ -33,6 +33,7 @@ from common.scheduling.duty import Duty
 from common.scheduling.sampling_params import Logprobs, SamplingParams
 from common.scheduling.step_profile import CALIBRATED_PROMPT_TOKENS, StepProfiler
 from common.scheduling.tenant import Priority
+from common.transfer.ucx import UcxPatch
 
 
 class VllmCore:
@@ -47,7 +48,8 @@ class VllmCore:
     ) -> None:
         def executor(config: Any) -> Any:
             workers = Executor.get_class(config)(config)
-            workers.collective_rpc("triptych_prepare", args=(ranks and msgspec.msgpack.encode(ranks),))
+            setup = ranks and msgspec.msgpack.encode(ranks)
+            self.ucx_patches: list[UcxPatch] = workers.collective_rpc("triptych_prepare", args=(setup,))
             return workers
 
         check_classes()

@@ -87,6 +87,8 @@ class VllmEngine(Engine):
                 raise StartupError("a rank of vLLM could not start; its error is above") from error
             raise
         self._watch = asyncio.create_task(watch_ranks(settings.peer_policy.silent_beats))
+        for patch in core.ucx_patches:
+            self.host.transports.note_ucx_patch(patch)
         if shortfall := rdma_shortfall():
             self.host.transports.note_fallback(shortfall)
         self.vocabulary, self.max_tokens = core.vocabulary, core.max_tokens

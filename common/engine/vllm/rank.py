@@ -20,7 +20,8 @@ from common.device.memory import default_pool_bytes
 from common.engine.vllm.private_names import check_deepstack, check_worker
 from common.engine.vllm.rank_inbox import RankInbox
 from common.engine.vllm.rank_messages import RankSetup
-from common.transfer.nixl_agent import calm_other_agents, survive_dead_readers
+from common.transfer.nixl_agent import calm_other_agents
+from common.transfer.ucx import UcxPatch, survive_dead_readers
 
 POSITIONS = "triptych_positions"
 
@@ -59,13 +60,13 @@ class EmbeddingConnector(ECConnectorBase):
 class RankExtension:
     """vLLM mixes this into its worker class."""
 
-    def triptych_prepare(self: Any, setup: bytes | None) -> None:
+    def triptych_prepare(self: Any, setup: bytes | None) -> UcxPatch:
         """Runs after the weights are loaded, and before anything is compiled or the KV pool is sized."""
         check_worker(self)
         # It ranks the chosen token, which we do not report, and compiling it at first use stalls every stream.
         sampler.batched_count_greater_than = lambda logprobs, _: logprobs.new_zeros(len(logprobs), dtype=torch.int64)
         calm_other_agents()
-        survive_dead_readers()
+        ucx_patch = survive_dead_readers()
         if self.parallel_config.world_size > 1:
             _make_killable()
         base_worker.compute_nixl_compatibility_hash = _hash_without_path
@@ -77,6 +78,7 @@ class RankExtension:
             rank = msgspec.msgpack.decode(setup, type=RankSetup)
             EmbeddingConnector.inbox = RankInbox(rank, self.model_config.dtype, self.device)
             _restore_deepstack(model, rank.width, self.vllm_config, self.device)
+        return ucx_patch
 
 
 def _make_killable() -> None:
