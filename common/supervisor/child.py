@@ -103,7 +103,7 @@ class ChildProcess(msgspec.Struct):
 
 
 def _end_group(leader: int) -> None:
-    """A router's decoders, or vLLM's ranks. Python's resource tracker outlives those, and unlinks their memory."""
+    """Media workers, or vLLM's ranks. Python's resource tracker outlives those, and unlinks their memory."""
     deadline_s = time.monotonic() + _GROUP_GRACE_S
     with suppress(ProcessLookupError, PermissionError):
         os.killpg(leader, signal.SIGTERM)
