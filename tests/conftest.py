@@ -1,5 +1,6 @@
 """torch and transformers are imported late here, because the controller of parallel workers needs neither."""
 
+import gc
 import sys
 from collections import Counter
 
@@ -20,12 +21,18 @@ def pytest_configure(config):
         parallel.set_up_worker()
 
 
-@pytest.hookimpl(tryfirst=True)
+@pytest.hookimpl(wrapper=True)
 def pytest_collection(session):
+    gc.disable()  # the imports leave many objects, which each full collection would walk
     if not session.config.pluginmanager.has_plugin("dsession"):
         from support.devices import import_kernel
 
         import_kernel()  # before transformers imports Triton
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 @pytest.fixture(scope="session", params=["torch", pytest.param("vllm", marks=pytest.mark.vllm)])

@@ -75,7 +75,9 @@ def main():
     with (
         tempfile.TemporaryDirectory() as folder,
         network(*HOSTS) as hosts,
-        Cluster(tiny.save_vlm(Path(folder)), prints_log=options.verbose, engine=options.engine, hosts=hosts) as cluster,
+        Cluster(
+            tiny.save_vlm(Path(folder)), prints_log=options.verbose, engine=options.engine, hosts=hosts, patient=False
+        ) as cluster,
         hosts["front"].entered(),
     ):
         problems = asyncio.run(play(Fleet(cluster, hosts, options.transport, options.layout), options))

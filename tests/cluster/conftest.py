@@ -11,7 +11,8 @@ def shared_cluster(tiny_vlm, engine):
         limits = ["--max-body-size", "4MiB", "--max-media-size", "4MiB", "--max-items", 20, "--max-requests", 24]
         limits += ["--media-timeout-s", 2, "--decoder-timeout-s", 5, "--max-duration-s", 100, "--max-video-frames", 20]
         limits += ["--node-wait-s", 200, "--media-networks", "127.0.0.1", *ALWAYS_HAND_OFF]
-        cluster.up("--dtype", "float32", "--device", "cpu", "--kv-cache-size", 160 * tiny.KV_BLOCK_BYTES, *limits)
+        compute = ["--dtype", "float32", "--device", "cpu", "--threads", 1]
+        cluster.up(*compute, "--kv-cache-size", 160 * tiny.KV_BLOCK_BYTES, *limits, forked=True)
         yield cluster
 
 

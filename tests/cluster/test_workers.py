@@ -20,7 +20,8 @@ SAMPLED = {"temperature": 1, "top_p": 0.99, "seed": 1, "ignore_eos": True}
 def workers(tiny_vlm, engine):
     with Cluster(tiny_vlm, engine=engine) as cluster:
         flags = ["--dtype", "float32", "--device", "cpu", "--kv-cache-size", 160 * tiny.KV_BLOCK_BYTES]
-        cluster.up("--workers", 1, *flags, "--node-wait-s", 200, "--silence-limit-s", 300)
+        # On torch, this is the `triptych up` of `make test` that starts and restarts new interpreters.
+        cluster.up("--workers", 1, *flags, "--node-wait-s", 200, forked=engine == "vllm")
         yield cluster
 
 
@@ -102,10 +103,10 @@ def test_the_page_shows_the_worker_and_both_its_duties(cluster):
 def test_a_request_outlives_its_worker(cluster):
     messages, victim = user("Go on. " * 9, picture(830)), cluster.node("worker")
     with ThreadPoolExecutor(1) as pool:
-        with frozen(cluster.node("encode")):
+        with frozen(cluster.node("encode"), cluster.launcher):
             answer = pool.submit(cluster.tokens, messages, 40, **SAMPLED)
             eventually(lambda: cluster.node("worker")["running"])
             os.kill(victim["pid"], signal.SIGKILL)
             eventually(lambda: "no prefill or decode node is ready" in cluster.http.get("/ready").text)
         assert answer.result() == cluster.tokens(messages, 40, **SAMPLED)
-    assert Scrape(cluster.http.get("/metrics")).total("failovers_total", cause="worker") == 1
+    assert cluster.metric("failovers_total", cause="worker") == 1

@@ -10,18 +10,26 @@ import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
+from functools import cached_property
 from pathlib import Path
 
 import httpx
+import msgspec
 import openai
 import psutil
+import zmq
 
+from common.rpc import protocol
 from common.rpc.address import reserve_port
+from common.rpc.peer_policy import PeerPolicy
 from support.forked import ForkedCommand, fork_server
+from support.telemetry import Scrape
 
 HELD = ("running", "waiting", "rooms", "kv_blocks_used", "embedding_pages_used")
 ALWAYS_HAND_OFF = ("--local-prefill-tokens", 0)
 """For tests that hold a request on prefill by freezing decode, or that count what each role does."""
+PATIENT = PeerPolicy(silence_limit_s=300)
+"""No test outlasts it, so one that freezes a node to hold work races no clock."""
 _VLLM_PYTHON = os.environ.get("VLLM_PYTHON", Path(__file__).parents[2] / ".venv-vllm/bin/python")
 
 
@@ -36,10 +44,11 @@ def _server_for(engine):
 
 def eventually(condition, timeout_s=60):
     """Wait for a true result. The timeout only keeps a failing test from hanging."""
-    deadline_s = time.monotonic() + timeout_s
+    started_s = time.monotonic()
     while not (result := condition()):
-        assert time.monotonic() < deadline_s, "the condition never held"
-        time.sleep(0.02)
+        waited_s = time.monotonic() - started_s
+        assert waited_s < timeout_s, "the condition never held"
+        time.sleep(min(0.2, 0.01 + waited_s / 20))  # a long wait leaves the cores to what it waits for
     return result
 
 
@@ -71,8 +80,10 @@ def frozen(*nodes):
 
 
 class Cluster:
-    def __init__(self, model, api_key=None, prints_log=True, engine="torch", hosts=None):
-        self._hosts = hosts
+    def __init__(self, model, api_key=None, prints_log=True, engine="torch", hosts=None, patient=True):
+        """Its processes never give a frozen peer up, unless `patient` is false or their flags set a limit."""
+        self._hosts, self._secret = hosts, None
+        self._variables = {"TRIPTYCH_SILENCE_LIMIT_S": str(PATIENT.silence_limit_s)} if patient else {}
         if hosts:  # before the test enters one of them, where the servers would stay
             for each in {"torch", engine}:
                 _server_for(each)
@@ -85,9 +96,13 @@ class Cluster:
         self.url = f"http://127.0.0.1:{self.port}"
         headers = {"Authorization": f"Bearer {api_key}"} if api_key else {}
         self.http = httpx.Client(base_url=self.url, headers=headers, timeout=200, trust_env=False)
-        self.openai = openai.OpenAI(base_url=f"{self.url}/v1", api_key=api_key or "none", max_retries=0)
+        self._api_key = api_key
         self.processes = []
         self._log = tempfile.NamedTemporaryFile("a+")  # noqa: SIM115
+
+    @cached_property
+    def openai(self):
+        return openai.OpenAI(base_url=f"{self.url}/v1", api_key=self._api_key or "none", max_retries=0)
 
     def __enter__(self):
         return self
@@ -107,15 +122,15 @@ class Cluster:
         engine = self.engine if command in ("prefill", "decode", "worker") else "torch"
         arguments = [command, *self._model_flags, *map(str, flags), *(self.engine_flags if engine == "vllm" else [])]
         host = host or (self._hosts and self._hosts[command])
-        if forked:
-            self.processes.append(ForkedCommand(_server_for(engine), arguments, self._log.name, host))
-        else:
-            arguments = (host.prefix if host else []) + triptych(*arguments)
-            self.processes.append(subprocess.Popen(arguments, stdout=self._log, stderr=self._log))
+        if "--cluster-secret" in arguments:
+            self._secret = arguments[arguments.index("--cluster-secret") + 1]
+        self._run(arguments, engine, forked, host)
 
-    def up(self, *flags, **options):
-        arguments = triptych("up", *self._model_flags, "--port", self.port, *flags, *self.engine_flags)
-        self.processes.append(subprocess.Popen(arguments, stdout=self._log, stderr=self._log, **options))
+    def up(self, *flags, forked=False, **options):
+        """With `forked`, the launcher and each of its children skip the slow imports. Else `options` are Popen's."""
+        arguments = ["up", *self._model_flags, "--port", *map(str, (self.port, *flags)), *self.engine_flags]
+        self._run(arguments, self.engine, forked, **options)
+        self.launcher = {"pid": self.processes[-1].pid}  # while it is `frozen`, a dead node stays dead
         self._wait(lambda: "is serving" in self.log())
 
     def start_roles(self, nodes, *flags):
@@ -165,9 +180,18 @@ class Cluster:
         return sum(node["counters"].get(counter, 0) for node in self.nodes(role))
 
     def settle(self):
-        """Assert that every pool becomes whole again, with the nodes' latest figures in."""
-        time.sleep(0.2)
-        eventually(lambda: not any(node[name] for node in self.nodes() for name in HELD))
+        """Assert that every pool becomes whole again, and wait until the router shows what the nodes say now."""
+
+        def is_settled(node):
+            status = self._ask_status(node)
+            if not status or any(node[name] or getattr(status.load, name) for name in HELD):
+                return False
+            return (node["counters"], node["transports"]) == (status.counters, status.transports)
+
+        eventually(lambda: all(map(is_settled, self.nodes())))
+
+    def metric(self, name, **labels):
+        return Scrape(self.http.get("/metrics")).total(name, **labels)
 
     def body(self, messages, max_tokens=16, **fields):
         defaults = {"model": self.model, "temperature": 0, "return_token_ids": True}
@@ -204,10 +228,27 @@ class Cluster:
             client.sendall(head.encode() + body)
             yield client
 
+    def _run(self, arguments, engine, forked, host=None, env=os.environ, **options):
+        environment = {**env, **self._variables}
+        if forked:
+            process = ForkedCommand(_server_for(engine), arguments, self._log.name, environment, host)
+        else:
+            command = (host.prefix if host else []) + triptych(*arguments)
+            process = subprocess.Popen(command, stdout=self._log, stderr=self._log, env=environment, **options)
+        self.processes.append(process)
+
+    def _ask_status(self, node):
+        """None if the node is gone. A new context, because an old one's threads are not on the host that we entered."""
+        with zmq.Context() as context, context.socket(zmq.DEALER) as link:
+            link.linger = 0
+            PeerPolicy(self._secret).introduce(link)
+            link.connect(f"tcp://{node['address']}")
+            link.send(msgspec.msgpack.encode(protocol.Hello(watch=True)))
+            return protocol.read_message(link.recv()) if link.poll(1000) else None
+
     def _wait(self, condition):
         def holds():
             assert all(process.poll() is None for process in self.processes), self.log()
-            time.sleep(0.2)
             with suppress(httpx.TransportError):
                 return condition()
 

@@ -4,9 +4,15 @@ import ctypes
 import gc
 import json
 import os
+import runpy
+import signal
+import subprocess
 import sys
+import traceback
+from functools import partial
 from importlib import import_module
 from pathlib import Path
+from types import SimpleNamespace
 
 _INHERITED = set(os.environ)  # from whichever test started this server
 _FOR_TORCH = [
@@ -21,6 +27,8 @@ _FOR_VLLM = [
     "vllm.v1.engine.core",
     "vllm.engine.arg_utils",
     "vllm.v1.worker.cpu_worker",
+    "vllm.v1.core.sched.async_scheduler",
+    "vllm.v1.attention.backends.cpu_attn",
     *(f"vllm.model_executor.models.{name}" for name in ("smolvlm", "llava", "qwen3_vl_moe", "qwen2_audio")),
 ]
 
@@ -33,6 +41,8 @@ def preload(engine):
             os.environ.setdefault("VLLM_LOGGING_CONFIG_PATH", str(logging_config))
     for module in ["triptych.cli", *(_FOR_VLLM if engine == "vllm" else _FOR_TORCH)]:
         import_module(module)
+    # To load one video processor, transformers imports them all.
+    import_module("transformers.models.auto.video_processing_auto").VIDEO_PROCESSOR_MAPPING.values()
     assert "nixl" not in sys.modules, "each node must set up its environment before NIXL is imported"
     if engine == "vllm":
         # vLLM inspects each new architecture in a new interpreter, only to keep CUDA uninitialized.
@@ -60,8 +70,6 @@ def serve(engine):
 
 
 def run(arguments, log_path, environment, host_pid):
-    from triptych.cli import app
-
     log = os.open(log_path, os.O_WRONLY | os.O_APPEND)
     for source, target in ((os.open(os.devnull, os.O_RDONLY), 0), (log, 1), (log, 2)):
         os.dup2(source, target)
@@ -70,7 +78,37 @@ def run(arguments, log_path, environment, host_pid):
     os.environ |= environment
     for kind in ("net", "ipc", "mnt") if host_pid else ():
         assert ctypes.CDLL(None).setns(os.open(f"/proc/{host_pid}/ns/{kind}", os.O_RDONLY), 0) == 0
-    app(arguments)
+    if arguments[0].endswith(".py"):
+        sys.argv = arguments
+        runpy.run_path(arguments[0], run_name="__main__")
+        return
+    if arguments[0] == "up":
+        import_module("triptych.launcher").subprocess = SimpleNamespace(**vars(subprocess) | {"Popen": fork_child})
+    import_module("triptych.cli").app(arguments)
+
+
+def fork_child(command, env, **options):
+    """For the launcher: a real `Popen`, whose child runs the command at the point where it would call exec."""
+    run_command = partial(become, command[command.index("triptych") + 1 :], env)
+    run_command = partial(become, command[command.index("triptych") + 1 :], env)
+    run_command = partial(become, command[command.index("triptych") + 1 :], env)
+    run_command = partial(become, command[command.index("triptych") + 1 :], env)
+    return subprocess.Popen(command, preexec_fn=run_command, restore_signals=False, **options)
+
+
+def become(arguments, environment):
+    try:
+        os.closerange(3, os.sysconf("SC_OPEN_MAX"))  # as exec would, which is what `Popen` waits for
+        for number in (signal.SIGTERM, signal.SIGHUP):
+            signal.signal(number, signal.SIG_DFL)
+        gc.enable()  # `Popen` has disabled it
+        os.environ.clear()
+        os.environ |= environment
+        import_module("triptych.cli").app(arguments)
+    except BaseException:  # a node or a router ends with `os._exit`
+        traceback.print_exc()
+    finally:
+        os._exit(1)
 
 
 if __name__ == "__main__":

@@ -35,13 +35,14 @@ def fork_server(python, engine):
 class ForkedCommand:
     """With as much of `subprocess.Popen`'s interface as the tests use.
 
-    It gets the current environment, but too late for variables that libraries read when they are imported.
+    `arguments` are those of `triptych`, or a Python file and its own. The environment comes too late for variables
+    that libraries read when they are imported.
     """
 
-    def __init__(self, server, arguments, log_path, host=None):
+    def __init__(self, server, arguments, log_path, environment, host=None):
         self._server, self._status = server, None
         self.pid = server.ask(
-            arguments=arguments, log_path=log_path, environment=dict(os.environ), host_pid=host and host.pid
+            arguments=arguments, log_path=log_path, environment=environment, host_pid=host and host.pid
         )
 
     def poll(self):

@@ -1,7 +1,10 @@
 """A process that reads a pool over NIXL when it is told to, so that a test can kill it in the middle."""
 
-import multiprocessing
+import os
+import signal
+import sys
 from contextlib import contextmanager
+from multiprocessing.connection import Client, Listener
 
 import torch
 
@@ -34,19 +37,24 @@ class Reader:
         assert self._pipe.poll(100) and self._pipe.recv() == "done"
 
     def kill(self):
-        self._process.kill()
-        self._process.join()
+        if self._process.poll() is None:
+            os.kill(self._process.pid, signal.SIGKILL)
+        self._process.wait(30)
 
 
 @contextmanager
 def nixl_reader():
-    context = multiprocessing.get_context("spawn")
-    ours, theirs = context.Pipe()
-    process = context.Process(target=_obey, args=(theirs,))
-    process.start()
-    theirs.close()
-    reader = Reader(process, ours)
+    from support.forked import ForkedCommand, fork_server  # not on the path of the reader itself
+
+    with Listener() as listener:
+        server = fork_server(sys.executable, "torch")
+        process = ForkedCommand(server, [__file__, listener.address], os.devnull, dict(os.environ))
+        reader = Reader(process, listener.accept())
     try:
         yield reader
     finally:
         reader.kill()
+
+
+if __name__ == "__main__":
+    _obey(Client(sys.argv[1]))

@@ -41,4 +41,6 @@ def _group(item):
     if item.path.parent.name == "cluster" and "cluster" not in item.fixturenames:
         return None
     layout = item.callspec.params.get("cluster") if hasattr(item, "callspec") else None
-    return str(layout or item.parent.name)
+    if layout and layout.engine == "vllm":
+        return str(layout)
+    return item.parent.name  # torch's layouts together, so that the reference answers each question once
