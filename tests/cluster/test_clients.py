@@ -1,7 +1,9 @@
-"""Priorities, fair shares, limits and deadlines, on real nodes. The tests look at order and never at time."""
+"""Priorities, fair shares, limits and deadlines, on real nodes. No test asserts how long anything takes."""
 
 import asyncio
+import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 
 import openai
 import pytest
@@ -14,16 +16,16 @@ from router.deadlines.policy import Reservation
 from router.generation.retry_loop import Answer, Generator
 from router.request import Prompt
 from router.settings import ServingSettings
-from support.cluster import Cluster, eventually, frozen
+from support.cluster import PATIENT, Cluster, eventually, frozen
 from support.media import picture, user
 from triptych.client import Client, TriptychError
 
-HELLO = user("Hello")
+HELLO, DEADLINE_S = user("Hello"), 1.5
 KEYS = """
 [keys.flood]
 key = "flood"
-[keys.child process]
-key = "child process"
+[keys.guest]
+key = "guest"
 max-priority = "normal"
 [keys.rare]
 key = "rare"
@@ -48,6 +50,11 @@ def preemptions(cluster):
     return cluster.count("prefill", "preemptions") + cluster.count("decode", "preemptions")
 
 
+def held(cluster):
+    node = cluster.node("prefill")
+    return node["running"] + node["waiting"]
+
+
 def post(router, key, messages=HELLO, max_tokens=4, **fields):
     body = router.body(messages, max_tokens, **fields)
     return router.http.post("/v1/chat/completions", json=body, headers={"Authorization": f"Bearer {key}"})
@@ -56,28 +63,21 @@ def post(router, key, messages=HELLO, max_tokens=4, **fields):
 def test_interactive_work_takes_the_kv_of_background_work_which_resumes_with_the_same_text(cluster):
     messages = [user(f"{number} " + "a " * 500) for number in range(4)]
     fields = {"temperature": 0.9, "seed": 3, "ignore_eos": True, "priority": "background"}
-    alone, before = [cluster.tokens(each, 100, **fields) for each in messages], preemptions(cluster)
-
-    def has_decode():
-        return any(node["state"] == "ready" for node in cluster.nodes("decode"))
-
-    for _ in range(5):  # on a slow host, the router may give the frozen node up before the urgent request is in
-        with ThreadPoolExecutor(5) as pool, frozen(cluster.node("decode")):
-            # 4 x 39 of the pool's 160 blocks, so they never preempt each other
-            background = [pool.submit(cluster.tokens, each, 100, **fields) for each in messages]
-            eventually(lambda: cluster.node("prefill")["running"] == 4 or not has_decode())
-            urgent = pool.submit(cluster.chat, user("b " * 1500), 8, priority="interactive")
-            eventually(lambda: preemptions(cluster) > before or not has_decode())
-        assert urgent.result() and [each.result() for each in background] == alone
-        cluster.settle()
-        if preemptions(cluster) > before:
-            break
-    assert preemptions(cluster) > before
+    alone = [cluster.tokens(each, 100, **fields) for each in messages]
+    cluster.settle()
+    before = preemptions(cluster)
+    with ThreadPoolExecutor(5) as pool, frozen(cluster.node("decode")):
+        # 4 x 39 of the pool's 160 blocks, so they never preempt each other
+        background = [pool.submit(cluster.tokens, each, 100, **fields) for each in messages]
+        eventually(lambda: cluster.node("prefill")["running"] == 4)
+        urgent = pool.submit(cluster.chat, user("b " * 1500), 8, priority="interactive")
+        eventually(lambda: preemptions(cluster) > before)
+    assert urgent.result() and [each.result() for each in background] == alone
 
 
 def test_interactive_work_takes_the_kv_of_an_attempt_that_nobody_reads(cluster):
     async def stall():
-        fleet = Fleet([Address.parse(node["address"]) for node in cluster.nodes()], node_wait_s=60)
+        fleet = Fleet([Address.parse(node["address"]) for node in cluster.nodes()], 60, PATIENT)
         discovery = asyncio.create_task(fleet.discover())
         await asyncio.to_thread(eventually, lambda: len(fleet.nodes) == 3)
         prompt = Prompt(fleet.nodes[0].status.models[0].id, [7] * 1500, [])
@@ -117,17 +117,18 @@ def test_interactive_work_is_never_preempted(cluster):
 def test_an_interactive_photo_overtakes_background_photos(cluster):
     ended = []
 
-    def ask(seed, **headers):
-        cluster.http.post("/v1/chat/completions", json=cluster.body(user(picture(seed)), 1), headers=headers)
+    def ask(seed, priority):
+        body, headers = cluster.body(user(picture(seed)), 1), {"X-Triptych-Priority": priority}
+        status = cluster.http.post("/v1/chat/completions", json=body, headers=headers).status_code
         ended.append(seed)
+        return status
 
     with ThreadPoolExecutor(7) as pool, frozen(cluster.node("encode")):
-        for seed in range(40, 46):
-            pool.submit(ask, seed, **{"X-Triptych-Priority": "background"})
-        eventually(lambda: cluster.node("prefill")["running"] + cluster.node("prefill")["waiting"] == 6)
-        pool.submit(ask, 46, **{"X-Triptych-Priority": "interactive"})
-        eventually(lambda: cluster.node("prefill")["running"] + cluster.node("prefill")["waiting"] == 7)
-    assert ended.index(46) <= 1 and len(ended) == 7
+        answers = [pool.submit(ask, seed, "background") for seed in range(40, 46)]
+        eventually(lambda: held(cluster) == 6)
+        answers.append(pool.submit(ask, 46, "interactive"))
+        eventually(lambda: held(cluster) == 7)
+    assert [answer.result() for answer in answers] == [200] * 7 and ended.index(46) <= 1
 
 
 def test_a_flood_neither_locks_another_key_out_nor_goes_before_it(cluster, keyed):
@@ -137,15 +138,12 @@ def test_a_flood_neither_locks_another_key_out_nor_goes_before_it(cluster, keyed
         assert post(keyed, key, user(f"{number} {key} " + "a " * 1000), 2).status_code == 200
         ended.append(key)
 
-    def held():
-        return cluster.node("prefill")["running"] + cluster.node("prefill")["waiting"]
-
     with ThreadPoolExecutor(17) as pool, frozen(cluster.node("decode")):
         answers = [pool.submit(ask, "flood", number) for number in range(16)]
-        eventually(lambda: held() == 16)
+        eventually(lambda: held(cluster) == 16)
         assert post(keyed, "flood").json()["error"]["code"] == "overloaded"
         answers.append(pool.submit(ask, "guest", 0))
-        eventually(lambda: held() == 17)
+        eventually(lambda: held(cluster) == 17)
     assert [answer.exception() for answer in answers] == [None] * 17
     assert ended.index("guest") < 5
 
@@ -193,8 +191,9 @@ def test_a_deadline_that_cannot_be_met_starts_no_work_and_is_not_retried(cluster
 
 
 def test_work_that_has_started_outlives_its_deadline(cluster):
-    with ThreadPoolExecutor(1) as pool, frozen(cluster.node("decode")):
-        late = pool.submit(cluster.tokens, HELLO, 2, deadline_s=1.5)
-        with pytest.raises(TimeoutError):
-            late.result(2)
-    assert len(late.result()) == 2
+    with ExitStack() as stack:
+        with frozen(cluster.node("decode")):
+            chunks = stack.enter_context(cluster.stream(HELLO, 2, deadline_s=DEADLINE_S))
+            first = next(chunks)
+            time.sleep(DEADLINE_S)  # it has started, and now it is late
+        assert sum(len(chunk["choices"][0].get("token_ids", [])) for chunk in (first, *chunks)) == 2

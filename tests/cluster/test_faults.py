@@ -14,11 +14,10 @@ from common.rpc import protocol
 from common.rpc.rooms import new_room
 from common.scheduling.sampling_params import SamplingParams
 from support import tiny
-from support.cluster import eventually, frozen
+from support.cluster import ALWAYS_HAND_OFF, Cluster, eventually, frozen
+from support.hanging_up import UNDER_WAY, tokens_after_hanging_up
 from support.media import data_url, image_part, picture, saved, user
 from support.session import session
-
-LONG = {"max_tokens": 1700, "ignore_eos": True}
 
 
 def all_ready(cluster):
@@ -27,11 +26,7 @@ def all_ready(cluster):
 
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_disconnect_stops_decoding(cluster, stream):
-    before = cluster.count("decode", "tokens_computed")
-    with cluster.abandoned(user("Hi"), stream=stream, temperature=1, top_p=0.99, **LONG):
-        eventually(lambda: cluster.node("decode")["kv_blocks_used"])
-    cluster.settle()
-    assert cluster.count("decode", "tokens_computed") - before < LONG["max_tokens"] - 1
+    assert tokens_after_hanging_up(cluster, user("Hi"), stream=stream, temperature=1, top_p=0.99) < UNDER_WAY
 
 
 def test_a_disconnect_frees_nodes_that_wait_for_an_encoder(cluster):
@@ -104,13 +99,15 @@ def test_prefill_refuses_bad_work_and_frees_that_of_a_vanished_router(cluster):
 def test_a_stream_goes_on_when_its_decode_node_dies(cluster):
     fields = {"temperature": 1, "top_p": 0.99, "seed": 1, "max_tokens": 600, "ignore_eos": True}
     expected, victim = cluster.tokens(user(picture(83)), **fields), cluster.node("decode")
+    before = cluster.metric("failovers_total", cause="decode")
     with cluster.stream(user(picture(83)), **fields) as chunks:
         next(chunks)
         tokens = [token for _ in range(5) for token in next(chunks)["choices"][0]["token_ids"]]
-        os.kill(victim["pid"], signal.SIGKILL)
-        eventually(lambda: "no decode node is ready" in cluster.http.get("/ready").text)
+        with frozen(cluster.launcher):
+            os.kill(victim["pid"], signal.SIGKILL)
+            eventually(lambda: "no decode node is ready" in cluster.http.get("/ready").text)
         tokens += [token for chunk in chunks for token in chunk["choices"][0]["token_ids"]]
-    assert tokens == expected
+    assert tokens == expected and cluster.metric("failovers_total", cause="decode") == before + 1
     assert cluster.node("decode")["id"] != victim["id"]
 
 
@@ -127,13 +124,16 @@ def test_a_stream_goes_on_when_prefill_dies_before_decode_has_the_kv(cluster, re
 
 
 def test_a_request_outlives_a_frozen_encoder_and_a_dead_prefill_node(cluster, reference):
-    messages = user(picture(84))
-    with ThreadPoolExecutor(1) as pool:
+    messages, addresses = user(picture(84)), [node["address"] for node in cluster.nodes()]
+    with Cluster(cluster.model, patient=False) as router, ThreadPoolExecutor(1) as pool:
+        router.start_router(addresses, *ALWAYS_HAND_OFF, "--node-wait-s", 200)
+        router.chat(user(picture(87)), 1)  # so that no media worker has to start while the encoder's silence counts
+        cluster.settle()
         with frozen(cluster.node("encode")):
-            answer = pool.submit(cluster.chat, messages)
+            answer = pool.submit(router.chat, messages)
             eventually(lambda: cluster.node("prefill")["kv_blocks_used"])
             os.kill(cluster.node("prefill")["pid"], signal.SIGKILL)
-            eventually(lambda: not cluster.nodes("encode"))
+            eventually(lambda: not router.nodes("encode"))
         reference.check(answer.result(), messages, 16)
     all_ready(cluster)
     assert not list(Path("/dev/shm").glob("triptych-*"))

@@ -2,6 +2,7 @@
 
 import os
 import random
+import re
 from collections import deque
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
@@ -113,8 +114,10 @@ def under_attack(cluster, reference, plays, patience_s=0.15):
     assert [node["id"] for node in cluster.nodes()] == ids
     assert len({tuple(answer.result()["choices"][0]["token_ids"]) for answer in answers}) == 1
     reference.check(answers[0].result(), messages, 16)
-    log = cluster.log()[logged:]  # vLLM tells of each read that it fails with a traceback
-    assert "could not handle" not in log and log.count("Traceback") <= log.count("NIXL transfer failure"), log
+    log = cluster.log()[logged:]
+    # vLLM tells of a read that it fails with a traceback, in the same record. No other may be there.
+    rest = re.sub(r"vLLM: NIXL transfer failure: .*\nTraceback", "", log)
+    assert "could not handle" not in log and "Traceback" not in rest, log
     return rogue.failures
 
 

@@ -3,7 +3,7 @@
 import asyncio
 import os
 import signal
-import time
+from contextlib import ExitStack
 
 import pytest
 import torch
@@ -17,7 +17,7 @@ from common.transfer.embeddings import EmbeddingPool
 from common.transfer.inbox import Destination, Inbox
 from common.transfer.transports import Transports
 from support import tiny
-from support.cluster import Cluster, frozen
+from support.cluster import PATIENT, Cluster, frozen
 from support.session import session
 
 CPU = torch.device("cpu")
@@ -31,20 +31,28 @@ def test_pages_are_kept_while_a_frozen_producer_may_still_fill_them(tiny_vlm, en
     async def pull_from(node, link):
         pool, transports = EmbeddingPool(6, 72, torch.float32, CPU), Transports(Transport.NIXL, "127.0.0.1", CPU)
         transports.register(pool)
-        inbox, tile = Inbox(transports), wire.Tensor("uint8", [3, 96, 96], os.urandom(3 * 96**2))
+        inbox, tile = Inbox(transports, PATIENT), wire.Tensor("uint8", [3, 96, 96], os.urandom(3 * 96**2))
         first, second = (Ticket(*Address.parse(node["address"]), new_room()) for _ in range(2))
         key, closed, settled = piece_key(link.model, wire.Modality.IMAGE, tile), asyncio.Queue(), asyncio.Event()
         link.exchange(protocol.Offer(1, link.model, key, tiny.ROWS, first.bootstrap_room))
         link.send_features(1, first, tile)
         inbox.pull(first, Destination(pool, [0, 1, 2], closed.put_nowait))
         assert await closed.get() is None
-        link.send(protocol.Offer(2, link.model, key, tiny.ROWS, second.bootstrap_room))
-        inbox.pull(second, Destination(pool, [3, 4, 5], closed.put_nowait, settled.set))
-        time.sleep(1)  # noqa: ASYNC251 (the offer arrives, but this loop does not see it before the freeze)
-        with frozen(node):
-            await asyncio.sleep(0.2)
+        with ExitStack() as freeze:
+            begun, read = asyncio.Event(), transports.nixl.read
+
+            def read_from_frozen(*arguments):
+                freeze.enter_context(frozen(node))
+                begun.set()
+                return read(*arguments)
+
+            monkeypatch.setattr(transports.nixl, "read", read_from_frozen)
+            link.send(protocol.Offer(2, link.model, key, tiny.ROWS, second.bootstrap_room))
+            inbox.pull(second, Destination(pool, [3, 4, 5], closed.put_nowait, settled.set))
+            await asyncio.wait_for(begun.wait(), 60)
             inbox.leave(second.bootstrap_room, "cancelled")
-            await asyncio.sleep(0.2)
+            for _ in range(100):  # turns of the loop, in which the inbox polls the read
+                await asyncio.sleep(0.001)
             assert not settled.is_set() and not pool.data[3:].any()
             os.kill(node["pid"], ending)
         await asyncio.wait_for(settled.wait(), 60)

@@ -3,6 +3,7 @@
 import pytest
 
 from support.cluster import Cluster
+from support.hanging_up import UNDER_WAY, tokens_after_hanging_up
 from support.media import user
 
 SCHEMA = {"type": "object", "properties": {"a": {"enum": [1, 2]}}, "required": ["a"], "additionalProperties": False}
@@ -45,5 +46,7 @@ def test_its_timeline_has_only_the_decode_node_and_a_cancel_frees_it(cluster, lo
     spans = {(span["role"], span["name"]) for span in local.chat(user("When?"), return_timeline=True)["timeline"]}
     assert {name for role, name in spans if role != "router"} == {"queue", "prefill", "decode"}
     assert {role for role, _ in spans} == {"router", "decode"}
-    with local.stream(user("Go on."), 2000, ignore_eos=True) as chunks:
-        next(chunks)
+    local.settle()
+    before = local.count("decode", "local_prefills")
+    assert tokens_after_hanging_up(local, user("Go on."), stream=True) < UNDER_WAY
+    assert local.count("decode", "local_prefills") == before + 1

@@ -55,16 +55,18 @@ def test_decode_never_gets_kv_that_it_would_misread(tiny_vlm):
 
 
 @pytest.mark.exhaustive
-def test_a_node_and_its_ranks_end_together(tiny_vlm):
-    with Cluster(tiny_vlm, engine="vllm") as cluster:
+@pytest.mark.parametrize("fault", ["kill", "suspend"])
+def test_a_node_and_its_ranks_end_together(tiny_vlm, fault):
+    with Cluster(tiny_vlm, engine="vllm", patient=False) as cluster:
         for role in ("prefill", "decode"):
             cluster.start(role, "--port", reserve_port(), "--tensor-parallel-size", 2, "--kv-cache-size", "4MiB")
         eventually(lambda: cluster.log().count("ready on") == 2, timeout_s=280)
         prefill, decode = (psutil.Process(process.pid) for process in cluster.processes)
         children = prefill.children(recursive=True) + decode.children(recursive=True)
-        max(prefill.children(), key=lambda child: child.memory_info().rss).suspend()  # the node then kills it
+        getattr(max(prefill.children(), key=lambda child: child.memory_info().rss), fault)()
         decode.kill()
         assert cluster.processes[0].wait(60) == 1 and "a rank of vLLM has died" in cluster.log()
+        assert ("a rank of vLLM is frozen" in cluster.log()) == (fault == "suspend")
         eventually(lambda: all(map(is_gone, children)))
 
 

@@ -61,6 +61,12 @@ def scrape(pod):
     return Scrape(httpx.get(pod.url("metrics") + "/metrics", trust_env=False))
 
 
+def slow_first_tokens(pods):
+    """How many text requests have waited for longer than the alert allows."""
+    name, scrapes = "time_to_first_token_seconds_bucket", [scrape(pod) for pod in pods if pod.role == "router"]
+    return sum(each.total(name, input="text", le="+Inf") - each.total(name, input="text", le="2.5") for each in scrapes)
+
+
 def addresses(router, role):
     return {node["address"].split(":")[0] for node in router.get("/v1/fleet").json()["nodes"] if node["role"] == role}
 
@@ -112,6 +118,8 @@ def test_prometheus_answers_every_query_of_the_dashboard_the_alerts_and_the_scal
     ]
     alerts = {rule["alert"]: rule["expr"] for rule in rules["groups"][0]["rules"]}
     command = [TOOLS / "prometheus", f"--config.file={tmp_path}/config.yaml", f"--storage.tsdb.path={tmp_path}/data"]
+    chat(fleet.routers[0], HELLO)  # a rate needs the series from the first scrape on
+    before = slow_first_tokens(pods)
     with running(command, tmp_path / "log"), httpx.Client(base_url="http://127.0.0.1:9090", trust_env=False) as http:
 
         def query(expression):
@@ -136,7 +144,9 @@ def test_prometheus_answers_every_query_of_the_dashboard_the_alerts_and_the_scal
             )
         )
         assert [name for name in names if not query(name)] == []
-        assert [name for name, expression in alerts.items() if query(expression)] in ([], ["TriptychSlowFirstToken"])
+        eventually(lambda: query('sum(increase(triptych_time_to_first_token_seconds_count{input="text"}[5m])) > 0'))
+        due = ["TriptychSlowFirstToken"] * (slow_first_tokens(pods) > before)  # as the routers themselves timed it
+        assert [name for name, expression in alerts.items() if query(expression)] == due
         assert len(http.get("/api/v1/rules").json()["data"]["groups"][0]["rules"]) == len(alerts)
         assert len(query("triptych_kv_usage_ratio")) == 2, "routers must not repeat what nodes expose themselves"
 
