@@ -16,7 +16,7 @@ from prefill_node.settings import PrefillSettings
 from router.settings import RouterSettings
 from triptych.gpus import assign_gpus, usable_gpus
 from triptych.options import flag
-from triptych.settings import UpSettings, WorkerSettings
+from triptych.settings import DutyChoice, UpSettings, WorkerSettings
 
 _LOOPBACK = "127.0.0.1"
 _KV_MEMORY_SHARE = 0.25
@@ -47,6 +47,8 @@ def plan_cluster(settings: UpSettings, checkpoint: Checkpoint | None) -> list[Ch
     }
     if not counts[Role.WORKER] and not (counts[Role.PREFILL] and counts[Role.DECODE]):
         raise StartupError("without --workers, --prefill and --decode must each be at least 1")
+    if settings.duty is not DutyChoice.AUTO and not settings.workers:
+        raise StartupError("--duty needs --workers")
     # The model is pinned so that a restarted node cannot pick up another. The keys stay out of `ps`.
     shared = dict(settings) | dict.fromkeys(("api_key", "admin_key", "cluster_secret", "kv_port", "allow_insecure"))
     shared |= {"revision": checkpoint.id.revision} if checkpoint else {"model": ""}

@@ -80,6 +80,18 @@ def test_interactive_work_takes_the_memory_of_background_work_which_resumes_with
     assert cluster.count("worker", "preemptions") > before
 
 
+def test_interactive_prompts_that_cannot_finish_side_by_side_take_turns(cluster):
+    """Each prompt takes almost half the pool, and has hardly begun when the other is considered."""
+    unpadded = cluster.chat(user(picture(815), "a"), 1)["usage"]["prompt_tokens"]
+    messages = [user(picture(816 + number), "a " * (1210 - unpadded)) for number in range(2)]
+    with ThreadPoolExecutor(1) as pool:
+        with frozen(cluster.node("encode")):
+            answers = pool.submit(cluster.chat_at_once, messages, 200, priority="interactive", ignore_eos=True)
+            eventually(lambda: (node := cluster.node("worker"))["running"] and node["running"] + node["waiting"] == 2)
+            assert cluster.node("worker")["running"] == 1
+        assert [answer["usage"]["completion_tokens"] for answer in answers.result()] == [200, 200]
+
+
 def test_a_deadline_is_judged_by_the_workers_step_times(cluster):
     refused = cluster.post(user(picture(820)), 1500, ignore_eos=True, deadline_s=0.05)
     assert (refused.status_code, refused.json()["error"]["code"]) == (429, "deadline_unmeetable")

@@ -66,6 +66,8 @@ def test_workers_take_the_place_of_the_nodes_that_are_not_asked_for(flags, names
 def test_a_cluster_needs_nodes_for_both_duties():
     with pytest.raises(StartupError, match="without --workers"):
         plan_cluster(load_settings(UpSettings, {"prefill": 0}, None), None)
+    with pytest.raises(StartupError, match="--duty needs --workers"):
+        plan_cluster(load_settings(UpSettings, {"duty": "decode"}, None), None)
 
 
 def test_the_manual_lists_every_flag():

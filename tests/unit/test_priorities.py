@@ -183,6 +183,23 @@ def test_a_background_prompt_takes_a_quarter_of_the_budget_beside_a_stream_and_n
     assert run_step(scheduler, prefill_budget=40) == [stream, background] and background.computed == 10
 
 
+@pytest.mark.parametrize(
+    ("of_stream", "of_prompt", "gives_way"),
+    [(NORMAL, BACKGROUND, "prompt"), (INTERACTIVE, NORMAL, "prompt"), (NORMAL, NORMAL, "stream")],
+)
+def test_a_stream_takes_the_memory_of_a_less_urgent_prompt(of_stream, of_prompt, gives_way):
+    scheduler = language_scheduler(40, max_batch=9)
+    scheduler.add(stream := handed_off(0, 99, of_stream))
+    scheduler.confirm(*scheduler.admit())
+    scheduler.add(long := prompt(1, 38 * 16 - 1, of_prompt, Duty.BOTH))
+    assert scheduler.admit() == [long]
+    while not (preempted := scheduler.plan(prefill_budget=4)[1]):
+        assert scheduler.apply()[0].sequence is stream
+        stream.tokens.append(0)
+    assert preempted == [{"prompt": long, "stream": stream}[gives_way]]
+    assert [chunk.sequence for chunk in scheduler.apply()] == [{"prompt": stream, "stream": long}[gives_way]]
+
+
 @seeds
 @pytest.mark.parametrize("duty", [Duty.DECODE, Duty.BOTH])
 def test_every_priority_finishes_and_interactive_work_is_never_preempted(seed, duty):

@@ -78,7 +78,7 @@ class Scheduler:
     def plan(
         self, least: Priority = Priority.BACKGROUND, prefill_budget: float = math.inf
     ) -> tuple[list[Chunk], list[Sequence]]:
-        """The next step, and the streams that were released to make room for it.
+        """The next step, and the sequences that were released to make room for it.
 
         Every stream gets a token. Prompts share `prefill_budget` while any but Background is streaming, and
         otherwise a whole chunk. Prompts below `least` wait. Streams do so only while all work is below it.
@@ -92,7 +92,7 @@ class Scheduler:
             return [], []
         streams, preempted = self._grow(streams)
         chunks = [Chunk(sequence, sequence.computed, sequence.computed + 1) for sequence in streams]
-        if prompts:
+        if prompts := [sequence for sequence in prompts if sequence in self.running]:
             has_streams = any(sequence.priority is not Priority.BACKGROUND for sequence in streams)
             budget = int(min(prefill_budget, self._chunk_tokens)) if has_streams else self._chunk_tokens
             chunks += self._share_out(prompts, budget, has_streams)
@@ -121,22 +121,35 @@ class Scheduler:
     def _grow(self, streams: list[Sequence]) -> tuple[list[Sequence], list[Sequence]]:
         """Find a block for each stream that needs one. Returns those that can run, and those that were released.
 
-        Only a sequence that has had a token is preempted, so every attempt makes progress. An Interactive one
-        never is: it sits the step out.
+        A stream that can take no other's block gives up its own, or if it is Interactive sits the step out.
         """
         if sum(sequence.needs_block for sequence in streams) > self.pool.available:
             streams = preemption_order(sorted(streams, key=lambda each: each.arrival_ns), lambda each: each.tenant)
         batch, preempted = [], []
         for sequence in streams:  # victims come off its end meanwhile
             if sequence.needs_block and self._is_safe(sequence, 1):
-                while not self.pool.available and not _is_protected(streams[-1]) and sequence not in preempted:
-                    preempted.append(streams.pop())
-                    self.release(preempted[-1])
+                while not self.pool.available and sequence not in preempted:
+                    victim = self._take_victim(sequence, streams)
+                    if victim is None:
+                        break
+                    preempted.append(victim)
+                    self.release(victim)
                 if sequence not in preempted:
                     sequence.blocks += self.pool.take(1) or []
             if not sequence.needs_block:
                 batch.append(sequence)
         return batch, preempted
+
+    def _take_victim(self, needy: Sequence, streams: list[Sequence]) -> Sequence | None:
+        """The last of `streams`, or an unfinished prompt of a lower priority if that is no more urgent.
+
+        No prompt gives way to its own priority, so each has a token before it is preempted and makes progress.
+        """
+        prompts = (each for each in reversed(self.running) if each.duty.prefills and each.computed < each.prefilled)
+        prompt = min(prompts, key=lambda each: each.priority, default=None)
+        if prompt and prompt.priority < needy.priority and prompt.priority <= streams[-1].priority:
+            return prompt
+        return None if _is_protected(streams[-1]) else streams.pop()
 
     def _share_out(self, prompts: list[Sequence], budget: int, has_streams: bool) -> list[Chunk]:
         """A step serves the prompts of one priority, so that less urgent tokens do not lengthen it.

@@ -92,20 +92,31 @@ class QueueOrder:
             budget = min(budget, self.limits.prefill_budget)
         budget = step_tokens(budget, priority)
         scheduler.max_num_scheduled_tokens = min(most_tokens, len(streams) + budget)
-        # vLLM comes to a fresh hand-off only after the running prompts, which must not have used up its token.
-        under_way = sum(scheduler.can_go_on(request) for request in prompts)
-        scheduler.scheduler_config.long_prefill_token_threshold = max(1, budget // max(1, under_way)) if streams else 0
+        # vLLM comes to waiting requests only after the running prompts, which must leave them tokens.
+        under_way = [request for request in prompts if scheduler.can_go_on(request)]
+        has_shorter = self._is_shorter_next(under_way)
+        share = max(1, budget // max(1, len(under_way) + has_shorter))
+        scheduler.scheduler_config.long_prefill_token_threshold = share if streams or has_shorter else 0
         yield
         scheduler.max_num_scheduled_tokens = most_tokens
 
+    def _is_shorter_next(self, under_way: list[Any]) -> bool:
+        """Whether the first waiting prompt has less to compute than a running one, and so should not wait for it."""
+        first = next((request for request in self._scheduler.waiting if request in self.prompts), None)
+        if first is None or not under_way:
+            return False
+        left = first.num_prompt_tokens - self._scheduler.kv_cache_manager.get_computed_blocks(first)[1]
+        return any(left < request.num_prompt_tokens - request.num_computed_tokens for request in under_way)
+
     def _arrange_running(self, may_run: set[Any]) -> None:
-        """vLLM serves them from the front, and preempts from the back. A prompt loses least: its KV stays cached."""
+        """vLLM serves them from the front, and preempts from the back. Within a priority, prompts are at the back."""
         scheduler = self._scheduler
         streams = [request for request in scheduler.running if request not in self.prompts]
         prompts = [request for request in scheduler.running if request in self.prompts]
         streams.sort(key=lambda request: request.arrival_time)
         streams = preemption_order(streams, lambda request: self.jobs[request].tenant)
-        scheduler.running[:] = streams + sorted(prompts, key=self._queue.rank)
+        prompts.sort(key=self._queue.rank)
+        scheduler.running[:] = sorted(streams + prompts, key=self.priority, reverse=True)
         victims = len(prompts) + sum(not self._is_protected(request) for request in streams)
         spare, grown = self._pool.get_num_free_blocks() + victims, dict[Any, int]()
         for request in scheduler.running:
@@ -152,7 +163,8 @@ class QueueOrder:
 
     def _is_safe(self, grown: dict[Any, int]) -> bool:
         holders = (*self._scheduler.running, *self._scheduler.kv_holding_waiting)
-        held = {request: self._blocks(request.num_computed_tokens) for request in holders} | grown
+        # vLLM gives a prompt its blocks chunk by chunk, and nothing checks that growth. So it counts as whole.
+        held = {each: self._blocks(max(each.num_computed_tokens, each.num_prompt_tokens)) for each in holders} | grown
         demands = [
             (self._blocks(request.num_prompt_tokens + request.max_tokens - 1) - count, count)
             for request, count in held.items()
