@@ -144,7 +144,7 @@ class LanguageServer(NodeServer):
     def stats(self) -> SchedulerStats:
         sequences = [request.sequence for request in self._requests.values()]
         prompts = (
-            (each.priority, each.prefilled if each.attempt in self._waiting else each.computable)
+            (each.priority, each.initial_length if each.attempt in self._waiting else each.computable)
             for each in sequences
             if each.duty.prefills
         )

@@ -51,14 +51,14 @@ class Sequence:
     """Those whose embeddings this node may ask for."""
     computed: int = 0
     """Tokens whose KV exists: from the cache, from earlier steps or from a hand-off."""
-    prefilled: int = field(init=False)
+    initial_length: int = field(init=False)
     """How many tokens it came with."""
     blocks: list[int] = field(default_factory=list)
     keys: BlockKeys = field(default_factory=BlockKeys)
     """Like `blocks`, for an engine that uses our `BlockPool`."""
 
     def __post_init__(self) -> None:
-        self.prefilled = len(self.tokens)
+        self.initial_length = len(self.tokens)
 
     @property
     def priority(self) -> Priority:
@@ -71,25 +71,25 @@ class Sequence:
 
     @property
     def is_streaming(self) -> bool:
-        return len(self.tokens) > self.prefilled
+        return len(self.tokens) > self.initial_length
 
     @property
     def can_stream(self) -> bool:
         """After a hand-off it needs both its KV and the token that prefill sampled. Either may come first."""
-        return self.prefilled <= self.computed < len(self.tokens)
+        return self.initial_length <= self.computed < len(self.tokens)
 
     @property
     def computable(self) -> int:
         """How many tokens of its prompt this node can compute now: those before the first missing piece."""
-        if not self.duty.prefills or self.computed >= self.prefilled:
+        if not self.duty.prefills or self.computed >= self.initial_length:
             return 0
-        limit = next((piece.ranges[0].start for piece in self.missing(self.computed)), self.prefilled)
+        limit = next((piece.ranges[0].start for piece in self.missing(self.computed)), self.initial_length)
         return max(0, limit - self.computed)
 
     @property
     def first_blocks(self) -> int:
         """For the prompt and the first token. The last token never needs KV."""
-        return blocks_for(min(self.prefilled + 1, self.final_length - 1))
+        return blocks_for(min(self.initial_length + 1, self.final_length - 1))
 
     @property
     def blocks_to_come(self) -> int:

@@ -67,10 +67,10 @@ class Traffic:
         for sequence in list(self.scheduler.running):
             for piece in sequence.missing(sequence.computed):
                 piece.arrived = rng.random() < 0.3
-            if sequence.duty is Duty.PREFILL and sequence.computed == sequence.prefilled and rng.random() < 0.5:
+            if sequence.duty is Duty.PREFILL and sequence.computed == sequence.initial_length and rng.random() < 0.5:
                 self.end(sequence)
-            if sequence.duty is Duty.DECODE and sequence.computed < sequence.prefilled and rng.random() < 0.5:
-                self.write(sequence, sequence.computed, sequence.prefilled)
+            if sequence.duty is Duty.DECODE and sequence.computed < sequence.initial_length and rng.random() < 0.5:
+                self.write(sequence, sequence.computed, sequence.initial_length)
                 self.scheduler.confirm(sequence)
             if sequence.duty is Duty.DECODE and not sequence.is_streaming and rng.random() < 0.5:
                 self.append(sequence)

@@ -111,7 +111,7 @@ class TorchEngine(Engine):
     def kv_destination(self, request: Request, on_closed: OnClosed) -> Destination:
         sequence = request.sequence
         cached = sequence.computed // BLOCK_TOKENS
-        lacking = sequence.blocks[cached : blocks_for(sequence.prefilled)]
+        lacking = sequence.blocks[cached : blocks_for(sequence.initial_length)]
         return self._destination(self._runner.kv, lacking, self._scheduler.pool, on_closed, cached)
 
     def confirm(self, request: Request) -> None:
@@ -201,7 +201,7 @@ class TorchEngine(Engine):
 
     def _offer_kv(self, sequence: Sequence, report: Report) -> None:
         """Blocks go as they fill, so that the copy overlaps the rest of the prompt."""
-        entry, is_last = self._entries[sequence], sequence.computed == sequence.prefilled
+        entry, is_last = self._entries[sequence], sequence.computed == sequence.initial_length
         complete = len(sequence.blocks) if is_last else sequence.computed // BLOCK_TOKENS
         report.kv_offers[sequence.attempt] = KvOffer(sequence.blocks[entry.offered_blocks : complete], is_last)
         entry.offered_blocks = complete

@@ -22,7 +22,7 @@ class Chunk(NamedTuple):
 
     @property
     def is_prompt(self) -> bool:
-        return self.start < self.sequence.prefilled
+        return self.start < self.sequence.initial_length
 
     @property
     def samples(self) -> bool:
@@ -69,7 +69,7 @@ class Scheduler:
 
     def confirm(self, sequence: Sequence) -> None:
         """Its KV has come from another node, and is good."""
-        self._advance(sequence, sequence.prefilled)
+        self._advance(sequence, sequence.initial_length)
 
     def evict(self) -> list[Sequence]:
         """Background sequences that must give their place to an Interactive one. Their KV stays in the cache."""
@@ -107,7 +107,7 @@ class Scheduler:
                 self._advance(sequence, chunk.end)
             if sequence not in self.running:
                 self._free(sequence)
-            elif sequence.computed == sequence.prefilled:
+            elif sequence.computed == sequence.initial_length:
                 self._free_embeddings(sequence)
         return [chunk for sequence, chunk in chunks.items() if sequence in self.running]
 
@@ -145,7 +145,9 @@ class Scheduler:
 
         No prompt gives way to its own priority, so each has a token before it is preempted and makes progress.
         """
-        prompts = (each for each in reversed(self.running) if each.duty.prefills and each.computed < each.prefilled)
+        prompts = (
+            each for each in reversed(self.running) if each.duty.prefills and each.computed < each.initial_length
+        )
         prompt = min(prompts, key=lambda each: each.priority, default=None)
         if prompt and prompt.priority < needy.priority and prompt.priority <= streams[-1].priority:
             return prompt
@@ -173,7 +175,7 @@ class Scheduler:
         return [Chunk(sequence, sequence.computed, sequence.computed + count) for sequence, count in shares.items()]
 
     def _match(self, sequence: Sequence) -> list[int]:
-        return self.pool.match(sequence.keys.extend(sequence.tokens)[: reusable_blocks(sequence.prefilled)])
+        return self.pool.match(sequence.keys.extend(sequence.tokens)[: reusable_blocks(sequence.initial_length)])
 
     def _advance(self, sequence: Sequence, computed: int) -> None:
         """Answers are cached like prompts, because the next turn's prompt holds them."""

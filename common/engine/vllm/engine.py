@@ -186,7 +186,7 @@ class VllmEngine(Engine):
             return None
         if request.sequence.duty is Duty.PREFILL:
             return {"do_remote_decode": True}
-        remote = Remote.read(request.kv_location, request.sequence.prefilled, self._core.block_sizes)
+        remote = Remote.read(request.kv_location, request.sequence.initial_length, self._core.block_sizes)
         return remote.as_parameters(request.kv_room.bootstrap_host)
 
     def _submit_ready(self) -> None:
@@ -232,7 +232,7 @@ class VllmEngine(Engine):
                 self._ask_for_pieces(entry, news.stalled[attempt], report)
             if attempt in news.remotes:
                 location = msgspec.msgpack.encode(news.remotes[attempt])
-                report.kv_offers[attempt] = KvOffer([], True, location, self._core.kv_bytes(sequence.prefilled))
+                report.kv_offers[attempt] = KvOffer([], True, location, self._core.kv_bytes(sequence.initial_length))
         return report
 
     def _ask_for_pieces(self, entry: _Entry, computed: int, report: Report) -> None:
