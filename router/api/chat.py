@@ -40,7 +40,7 @@ class _ChatWriter(Writer):
         names = {tool.name for tool in request.tools}
         self._parsers = [CallParser(names) for _ in choices.each] if names else None
         self._has_content = not request.must_call  # else it is only the tags of a call that was cut short
-        self._opened: set[int] = set()
+        self._opened = 0
 
     def whole(self, steps: list[list[Step]]) -> ChatCompletion:
         choices: list[ChatChoice] = []
@@ -63,12 +63,12 @@ class _ChatWriter(Writer):
 
     def chunks(self, step: Step) -> list[ChatCompletionChunk]:
         chunks = []
-        if step.index not in self._opened:
+        while self._opened <= step.index:  # in order, because the `openai` client appends each new choice to a list
             role: MessageReply = {"role": "assistant", "content": ""}
-            chunks.append(self._chunk({"index": step.index, "delta": role, "logprobs": None, "finish_reason": None}))
+            chunks.append(self._chunk({"index": self._opened, "delta": role, "logprobs": None, "finish_reason": None}))
             if self.with_ids and not self._opened:
                 chunks[0]["prompt_token_ids"] = self.choices.each[0].answer.prompt.token_ids
-            self._opened.add(step.index)
+            self._opened += 1
         delta = self._message([step])
         if any(delta.values()) or step.finish_reason or step.logprobs or self.with_ids:
             chunks.append(
