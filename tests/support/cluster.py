@@ -132,6 +132,9 @@ class Cluster:
         self._run(arguments, self.engine, forked, **options)
         self.launcher = {"pid": self.processes[-1].pid}  # while it is `frozen`, a dead node stays dead
         self._wait(lambda: "is serving" in self.log())
+        if forked:
+            launcher = psutil.Process(self.launcher["pid"])
+            assert launcher.children()[0].cmdline() == launcher.cmdline(), "fork_server.py no longer forks the children"
 
     def start_roles(self, nodes, *flags):
         """Start each (role, *flags) with its own command, and a router in front of them."""

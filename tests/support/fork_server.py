@@ -6,15 +6,13 @@ import json
 import os
 import runpy
 import signal
-import subprocess
 import sys
 import traceback
-from functools import partial
 from importlib import import_module
 from pathlib import Path
-from types import SimpleNamespace
 
 _INHERITED = set(os.environ)  # from whichever test started this server
+_POSIX_SPAWN = os.posix_spawn
 _FOR_TORCH = [
     "router.server",
     "triptych.nodes",
@@ -83,28 +81,25 @@ def run(arguments, log_path, environment, host_pid):
         runpy.run_path(arguments[0], run_name="__main__")
         return
     if arguments[0] == "up":
-        import_module("triptych.launcher").subprocess = SimpleNamespace(**vars(subprocess) | {"Popen": fork_child})
+        os.posix_spawn = fork_child
     import_module("triptych.cli").app(arguments)
 
 
-def fork_child(command, env, **options):
-    """For the launcher: a real `Popen`, whose child runs the command at the point where it would call exec."""
-    run_command = partial(become, command[command.index("triptych") + 1 :], env)
-    run_command = partial(become, command[command.index("triptych") + 1 :], env)
-    run_command = partial(become, command[command.index("triptych") + 1 :], env)
-    run_command = partial(become, command[command.index("triptych") + 1 :], env)
-    return subprocess.Popen(command, preexec_fn=run_command, restore_signals=False, **options)
-
-
-def become(arguments, environment):
+def fork_child(_, command, environment, file_actions, setpgroup):
+    """Stands for `posix_spawn` in the launcher, which has no threads then. The child runs its command without exec."""
+    if pid := os.fork():
+        return pid
     try:
-        os.closerange(3, os.sysconf("SC_OPEN_MAX"))  # as exec would, which is what `Popen` waits for
+        os.posix_spawn = _POSIX_SPAWN
+        os.setpgid(0, setpgroup)
+        for _, source, target in file_actions:
+            os.dup2(source, target)
+        os.closerange(3, os.sysconf("SC_OPEN_MAX"))
         for number in (signal.SIGTERM, signal.SIGHUP):
             signal.signal(number, signal.SIG_DFL)
-        gc.enable()  # `Popen` has disabled it
         os.environ.clear()
         os.environ |= environment
-        import_module("triptych.cli").app(arguments)
+        import_module("triptych.cli").app(command[command.index("triptych") + 1 :])
     except BaseException:  # a node or a router ends with `os._exit`
         traceback.print_exc()
     finally:
