@@ -1,6 +1,7 @@
 """The HTTP API, as clients use it."""
 
 import json
+from concurrent.futures import ThreadPoolExecutor
 
 import openai
 import pytest
@@ -121,8 +122,13 @@ def test_penalties(cluster, reference):
 
 def test_a_seeded_answer_survives_preemption(cluster):
     fields = {"temperature": 0.9, "top_k": 50, "top_p": 0.9, "seed": 3, "frequency_penalty": 0.5, "ignore_eos": True}
-    alone, before = cluster.tokens(HELLO, 500, **fields), cluster.count("decode", "preemptions")
-    assert [c["choices"][0]["token_ids"] for c in cluster.chat_at_once([HELLO] * 8, 500, **fields)] == [alone] * 8
+    messages = [user(f"{number} " + "d " * 560) for number in range(4)]  # 4 x 36 of 160 blocks, and each grows by 8
+    alone, before = [cluster.tokens(each, 120, **fields) for each in messages], cluster.count("decode", "preemptions")
+    with ThreadPoolExecutor(1) as pool:
+        with frozen(cluster.node("decode")):  # so that they start together
+            together = pool.submit(cluster.chat_at_once, messages, 120, **fields)
+            eventually(lambda: cluster.node("prefill")["running"] == 4)
+        assert [each["choices"][0]["token_ids"] for each in together.result()] == alone
     cluster.settle()
     assert cluster.count("decode", "preemptions") > before
 

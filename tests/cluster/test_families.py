@@ -40,6 +40,7 @@ class Family:
             reference.check(completion, messages, 16)
         cluster.settle()
 
+    @pytest.mark.exhaustive
     def test_on_a_worker_beside_each_other(self, cluster, reference):
         with cluster.with_worker("--chunk-tokens", 50, "--kv-cache-size", "16MiB") as worker:
             batch = self.conversations * 2
@@ -125,6 +126,10 @@ class TestQwen25Vl(QwenFamily):
 
 class TestQwen3Vl(QwenFamily):
     save = staticmethod(families.save_qwen3_vl)
+
+    def test_on_a_worker_beside_each_other(self, cluster, reference):
+        """Not `exhaustive` for this family, which has M-RoPE and deepstack levels."""
+        super().test_on_a_worker_beside_each_other(cluster, reference)
 
     @pytest.mark.parametrize("level", [0, 1])
     def test_the_comparison_notices_a_lost_deepstack_level(self, cluster, level):

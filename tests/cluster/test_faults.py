@@ -97,7 +97,7 @@ def test_prefill_refuses_bad_work_and_frees_that_of_a_vanished_router(cluster):
 
 
 def test_a_stream_goes_on_when_its_decode_node_dies(cluster):
-    fields = {"temperature": 1, "top_p": 0.99, "seed": 1, "max_tokens": 600, "ignore_eos": True}
+    fields = {"temperature": 1, "top_k": 50, "top_p": 0.99, "seed": 1, "max_tokens": 600, "ignore_eos": True}
     expected, victim = cluster.tokens(user(picture(83)), **fields), cluster.node("decode")
     before = cluster.metric("failovers_total", cause="decode")
     with cluster.stream(user(picture(83)), **fields) as chunks:

@@ -91,7 +91,7 @@ def processes(cluster, revision):
 @pytest.mark.slow
 def test_a_cluster_that_starts_from_its_registry_changes_revision_without_failing_a_request(configure):
     with Cluster(None, api_key="admin") as cluster, ThreadPoolExecutor(3) as pool:
-        cluster.up("--config", path := configure("true"))
+        cluster.up("--config", path := configure("true"), forked=True)
         old, is_over = processes(cluster, "v1"), threading.Event()
 
         def keep_asking():

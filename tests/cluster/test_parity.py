@@ -43,7 +43,7 @@ LAYOUTS = [
     on_vllm("shm", ranks=(2, 2)),
     on_vllm("tcp", 2),
     on_vllm("nixl", ranks=(2, 1), exhaustive=False),
-    on_vllm("shm", roles=WORKERS, exhaustive=False),
+    on_vllm("shm", roles=WORKERS),
     on_vllm("nixl", roles=WORKERS, ranks=(2, 2)),
     on_vllm("shm", roles=MIXED),
     on_vllm("tcp", roles=HALVES),

@@ -2,6 +2,7 @@
 
 import socket
 from concurrent.futures import ThreadPoolExecutor
+from copy import copy
 
 import httpx
 import numpy as np
@@ -45,6 +46,15 @@ def expected():
     processor = AutoProcessor.from_pretrained(tiny.WHISPER)
     model = WhisperForConditionalGeneration.from_pretrained(tiny.WHISPER, dtype=torch.float32)
 
+    encode, heard = model.model.encoder.forward, {}
+
+    def encode_once(input_features, **options):
+        if (key := input_features.numpy().tobytes()) not in heard:
+            heard[key] = encode(input_features, **options)
+        return copy(heard[key])
+
+    model.model.encoder.forward = encode_once
+
     def text(sound, hint=None, task="transcribe", **options):
         features = processor(sound, sampling_rate=RATE, return_tensors="pt").input_features
         if hint:
@@ -58,6 +68,11 @@ def expected():
 @pytest.fixture(scope="module")
 def long_wav():
     return audio(np.concatenate([np.pad(speech(text), (0, RATE // 2)) for text in SENTENCES * 3]))
+
+
+@pytest.fixture(scope="module")
+def long_text(expected, long_wav):
+    return "".join(map(expected, read_audio(long_wav))).lstrip()
 
 
 def transcribe(cluster, data, **fields):
@@ -78,9 +93,9 @@ def test_clips_equal_the_reference_alone_and_at_once(cluster, expected):
         assert list(pool.map(lambda wav: transcribe(cluster, wav, language="en-US").text, wavs * 2)) == texts * 2
 
 
-def test_clips_equal_the_reference_on_a_worker(cluster, expected, long_wav):
+def test_clips_equal_the_reference_on_a_worker(cluster, expected, long_wav, long_text):
     wavs = [audio(speech(text)) for text in SENTENCES[1:]]
-    texts = [expected(samples(wav)).lstrip() for wav in wavs] + [transcribe(cluster, long_wav).text]
+    texts = [expected(samples(wav)).lstrip() for wav in wavs] + [long_text]
     with cluster.with_worker() as worker, ThreadPoolExecutor(4) as pool:
         assert list(pool.map(lambda wav: transcribe(worker, wav).text, [*wavs, long_wav])) == texts
 
@@ -97,12 +112,12 @@ def test_language_detection_translation_and_hint_equal_the_reference(cluster, ex
     assert transcribe(cluster, wav, prompt=hint).text == expected(sound, hint).lstrip() != detected
 
 
-def test_a_long_recording_equals_the_reference_window_by_window_and_streams(cluster, expected, long_wav):
+def test_a_long_recording_equals_the_reference_window_by_window_and_streams(cluster, long_wav, long_text):
     windows = read_audio(long_wav)
     assert len(windows) > 1 and all(np.abs(window[-RATE // 10 :]).max() < 0.01 for window in windows)
     *deltas, done = transcribe(cluster, long_wav, stream=True)
     assert len(deltas) > 50 and "".join(event.delta for event in deltas) == done.text
-    assert done.text == "".join(map(expected, windows)).lstrip() == transcribe(cluster, long_wav).text
+    assert done.text == long_text == transcribe(cluster, long_wav).text
 
 
 def test_silence_has_no_words(cluster):
