@@ -52,6 +52,9 @@ class Schedule:
         parts += [self._fault(kind, random.Random(rng.random())) for kind in faults]
         async with asyncio.timeout(_PATIENCE_S):
             await asyncio.gather(*parts)
+            # Loading is several steps, and each may be slow. After faults, the quiet time allows for that.
+            while not faults and not all(world.processes[name].server._model for name in world.nodes):  # noqa: ASYNC110
+                await asyncio.sleep(1)
         for _ in range(math.ceil(self._busy_s) + (_QUIET_S if faults else 1)):
             await asyncio.sleep(1)
             if not world.leftovers():
