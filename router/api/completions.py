@@ -1,6 +1,7 @@
 """`POST /v1/completions`."""
 
-from collections import Counter
+import codecs
+from collections import defaultdict
 from typing import ClassVar
 
 from router.api.replies import ErrorBody, TextChoice, TextCompletion, TextLogprobs
@@ -20,6 +21,22 @@ class Completions(GenerationEndpoint[CompletionBody]):
         return _TextWriter(body, request, choices)
 
 
+class _TextLength:
+    """Counts the characters that tokens have begun. A token may hold part of one, or bytes that are no UTF-8."""
+
+    def __init__(self) -> None:
+        self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
+        self._finished = 0
+
+    @property
+    def characters(self) -> int:
+        unfinished, _ = self._decoder.getstate()
+        return self._finished + bool(unfinished)
+
+    def add(self, token: bytes) -> None:
+        self._finished += len(self._decoder.decode(token))
+
+
 class _TextWriter(Writer):
     id_prefix = "cmpl"
 
@@ -27,7 +44,7 @@ class _TextWriter(Writer):
         super().__init__(body, request, choices)
         self._echoes = bool(body.echo)
         self._opened: set[int] = set()
-        self._offsets: Counter[int] = Counter()
+        self._lengths: defaultdict[int, _TextLength] = defaultdict(_TextLength)
 
     def whole(self, steps: list[list[Step]]) -> TextCompletion:
         return self._chunk(*map(self._choice, steps)) | {"usage": self.usage()}
@@ -73,6 +90,7 @@ class _TextWriter(Writer):
             table["tokens"].append(chosen["token"])
             table["token_logprobs"].append(chosen["logprob"])
             table["top_logprobs"].append({each["token"]: each["logprob"] for each in best})
-            table["text_offset"].append(self._offsets[step.index])
-            self._offsets[step.index] += sum(byte & 0xC0 != 0x80 for byte in chosen["bytes"])  # characters begun
+            table["text_offset"].append(self._lengths[step.index].characters)
+            if step.token not in self.choices.model.control_tokens:
+                self._lengths[step.index].add(bytes(chosen["bytes"]))
         return table

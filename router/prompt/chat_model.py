@@ -54,6 +54,8 @@ class ChatModel:
         self.tokenizer.no_padding()
         added = self.tokenizer.get_added_tokens_decoder().items()
         self._tag_tokens = {t.content: id_ for id_, t in added if t.content in (OPEN, CLOSE) and not t.special}
+        self.control_tokens = {id_ for id_, token in added if token.special}
+        """They are left out of an answer's text."""
         path = checkpoint.folder / "generation_config.json"
         generation = json.loads(path.read_bytes()) if path.exists() else {}
         self.eos_token_ids = _eos_token_ids(generation, tokenizer)

@@ -11,7 +11,6 @@ from support.cluster import Cluster, eventually, frozen
 from support.media import data_url, image_part, picture, saved, user
 
 HELLO = user("Hello")
-EOS = 49279
 
 
 def test_probes_models_and_fleet(cluster):
@@ -62,9 +61,9 @@ def test_stop_strings_also_in_the_first_token_and_across_tokens(cluster, referen
 
 
 def test_logit_bias_and_ignore_eos(cluster):
-    choice = cluster.chat(HELLO, logit_bias={EOS: 100})["choices"][0]
-    assert (choice["token_ids"], choice["finish_reason"], choice["message"]["content"]) == ([EOS], "stop", "")
-    assert cluster.tokens(HELLO, 4, logit_bias={EOS: 100}, ignore_eos=True) == [EOS] * 4
+    choice = cluster.chat(HELLO, logit_bias={tiny.EOS: 100})["choices"][0]
+    assert (choice["token_ids"], choice["finish_reason"], choice["message"]["content"]) == ([tiny.EOS], "stop", "")
+    assert cluster.tokens(HELLO, 4, logit_bias={tiny.EOS: 100}, ignore_eos=True) == [tiny.EOS] * 4
 
 
 def test_sampling_parameters(cluster):
@@ -142,7 +141,7 @@ def test_processor_options(cluster, reference, kwargs):
 
 def test_low_detail_is_one_piece(cluster):
     completion = cluster.chat(user(image_part(data_url(saved(picture(3))), detail="low")))
-    assert completion["prompt_token_ids"].count(49190) == tiny.ROWS
+    assert completion["prompt_token_ids"].count(tiny.IMAGE) == tiny.ROWS
 
 
 def test_without_max_tokens_the_answer_fills_the_context(cluster):
@@ -161,7 +160,7 @@ def test_without_max_tokens_the_answer_fills_the_context(cluster):
         ({"n": 129}, 400, "n:"),
         ({"tools": [{"type": "function"}]}, 400, "tools[0].function"),
         ({"prediction": {}}, 400, "prediction: this parameter is not supported"),
-        ({"logit_bias": {"49280": 1}}, 400, "logit_bias"),
+        ({"logit_bias": {str(tiny.VOCABULARY): 1}}, 400, "logit_bias"),
         ({"mm_processor_kwargs": {"do_resize": False}}, 400, "do_resize"),
         ({"max_tokens": tiny.CONTEXT}, 400, f"limit of {tiny.CONTEXT}"),
         ({"messages": user("a " * 3000)}, 400, f"limit is {tiny.CONTEXT}"),

@@ -14,7 +14,6 @@ from support.cluster import Cluster
 from support.media import picture, user
 
 HELLO = user("Hello")
-EOS = 49279
 CITY = {
     "type": "object",
     "properties": {
@@ -83,12 +82,13 @@ def test_logprobs_are_the_models_own(cluster, reference):
         assert [each["logprob"] for each in told["top_logprobs"]] == pytest.approx(
             row.topk(3).values.tolist(), abs=1e-3
         )
-    spelled = b"".join(bytes(told["bytes"]) for told in choice["logprobs"]["content"])
+    controls = reference.tokenizer.get_added_vocab()  # which print nothing
+    spelled = b"".join(bytes(told["bytes"]) for told in choice["logprobs"]["content"] if told["token"] not in controls)
     assert spelled.decode(errors="replace") == choice["message"]["content"]
     with cluster.stream(HELLO, 8, **fields) as chunks:
         parts = [chunk["choices"][0]["logprobs"] for chunk in chunks]
     assert [part["content"][0]["bytes"] for part in parts[1:]] == [t["bytes"] for t in choice["logprobs"]["content"]]
-    (end,) = cluster.chat(HELLO, logprobs=True, logit_bias={EOS: 100})["choices"][0]["logprobs"]["content"]
+    (end,) = cluster.chat(HELLO, logprobs=True, logit_bias={tiny.EOS: 100})["choices"][0]["logprobs"]["content"]
     assert (end["token"], end["top_logprobs"]) == ("<end_of_utterance>", [])
 
 
@@ -96,7 +96,16 @@ def test_logprobs_of_a_text_completion(cluster):
     (choice,) = cluster.openai.completions.create(model=cluster.model, prompt="Hi", temperature=0, logprobs=2).choices
     table = choice.logprobs
     assert table.token_logprobs == [max(top.values()) for top in table.top_logprobs]
-    assert all(choice.text.startswith(*pair) for pair in zip(table.tokens, table.text_offset, strict=True))
+
+
+def test_text_offsets_pass_over_control_tokens_and_count_broken_characters(cluster, reference):
+    pieces = ["Ġthe", "Ġand", "<row_1_col_1>", "Ã", "©"]  # the last two are the bytes of é
+    bias = dict.fromkeys(reference.tokenizer.convert_tokens_to_ids(pieces), 100)
+    request = {"model": cluster.model, "prompt": "Hi", "max_tokens": 200, "temperature": 2, "seed": 0, "logprobs": 0}
+    (choice,) = cluster.openai.completions.create(**request, logit_bias=bias).choices
+    places = list(zip(choice.logprobs.tokens, choice.logprobs.text_offset, strict=True))
+    assert len(set(choice.logprobs.tokens)) == len(pieces) and {"é", "\ufffd"} <= set(choice.text)
+    assert all(choice.text.startswith(token, offset) for token, offset in places if token in (" the", " and"))
 
 
 def test_a_schema_holds_from_the_first_token_on(cluster):

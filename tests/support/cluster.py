@@ -95,7 +95,8 @@ class Cluster:
         self.port = reserve_port()
         self.url = f"http://127.0.0.1:{self.port}"
         headers = {"Authorization": f"Bearer {api_key}"} if api_key else {}
-        self.http = httpx.Client(base_url=self.url, headers=headers, timeout=200, trust_env=False)
+        # Without `verify`, it loads no certificates.
+        self.http = httpx.Client(base_url=self.url, headers=headers, timeout=200, trust_env=False, verify=False)
         self._api_key = api_key
         self.processes = []
         self._log = tempfile.NamedTemporaryFile("a+")  # noqa: SIM115

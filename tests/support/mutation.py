@@ -2,7 +2,10 @@
 
 import msgpack
 
-_NUMBERS = [0, 1, -1, 2, 15, 16, 17, 255, 2047, 2048, 49279, 49280, 2**31 - 1, 2**31, 2**63 - 1, 2**64 - 1, -(2**63)]
+from support.tiny import CONTEXT, VOCABULARY
+
+_LIMITS = [CONTEXT - 1, CONTEXT, VOCABULARY - 1, VOCABULARY]
+_NUMBERS = [0, 1, -1, 2, 15, 16, 17, 255, *_LIMITS, 2**31 - 1, 2**31, 2**63 - 1, 2**64 - 1, -(2**63)]
 _FRACTIONS = [0.0, -1.0, 1e-300, 1e-6, 0.5, 2.0, 1e38, 1e300, float("inf"), float("-inf"), float("nan")]
 _TEXTS = ["", "x", "start: ", 'start: "a"+', "float32", "bfloat16", "int64", "../x", "\0", "é" * 300]
 _OTHERS = [None, True, b"", b"\xff" * 32, [], [0], [[]], [2**40], {}, {1: 1.0}, {"a": 1}, msgpack.ExtType(1, b"x")]

@@ -1,5 +1,6 @@
 """Tiny random-weight checkpoints in the published layout, with the real tokenizers and processors."""
 
+import json
 from pathlib import Path
 
 import torch
@@ -15,6 +16,9 @@ SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 WHISPER = "openai/whisper-tiny"
 
 TILE, ROWS, CONTEXT = 96, 36, 2048
+_WORDS = 4096
+VOCABULARY = _WORDS + 128  # the control tokens follow the words
+IMAGE, EOS = _WORDS + 38, VOCABULARY - 1
 KV_BLOCK_BYTES = 2 * 2 * 2 * 16 * 32 * 4  # layers, keys and values, KV heads, tokens, head size, float32
 TEXT = {
     "hidden_size": 72,
@@ -47,7 +51,10 @@ def small_files(name):
 
 
 def save_vlm(folder):
-    processor = AutoProcessor.from_pretrained(small_files(SMOLVLM2))
+    AutoProcessor.from_pretrained(small_files(SMOLVLM2)).save_pretrained(folder)
+    _keep_common_words(Path(folder, "tokenizer.json"))
+    processor = AutoProcessor.from_pretrained(folder)
+    assert processor.tokenizer.convert_tokens_to_ids(["<image>", "<end_of_utterance>"]) == [IMAGE, EOS]
     processor.image_seq_len = ROWS
     processor.image_processor.max_image_size = {"longest_edge": TILE}
     processor.image_processor.size = {"longest_edge": 3 * TILE}
@@ -58,16 +65,29 @@ def save_vlm(folder):
     vision = {"hidden_size": 48, "intermediate_size": 70, "num_hidden_layers": 2, "num_attention_heads": 2}
     config = AutoConfig.for_model(
         "smolvlm",
-        text_config={"model_type": "llama", "vocab_size": 49280, **TEXT},
+        text_config={"model_type": "llama", "vocab_size": VOCABULARY, **TEXT},
         vision_config={"image_size": TILE, "patch_size": 8, **vision},
         scale_factor=2,
         image_token_id=processor.image_token_id,
         pad_token_id=2,
     )
     model = randomized(AutoModelForImageTextToText.from_config(config))
-    model.generation_config.eos_token_id = 49279
+    model.generation_config.eos_token_id = EOS
     model.save_pretrained(folder)
     return folder
+
+
+def _keep_common_words(path):
+    """With all 49,152, a tiny model's time would go to loading its tokenizer and to sampling."""
+    tokenizer = json.loads(path.read_text())
+    model = tokenizer["model"]
+    dropped = len(model["vocab"]) - _WORDS
+    model["vocab"] = {word: id_ for word, id_ in model["vocab"].items() if id_ < _WORDS}
+    model["merges"] = [pair for pair in model["merges"] if "".join(pair) in model["vocab"]]
+    for token in tokenizer["added_tokens"]:
+        if token["id"] >= _WORDS:
+            token["id"] -= dropped
+    path.write_text(json.dumps(tokenizer))
 
 
 def save_text_model(folder, model_type, **overrides):

@@ -34,7 +34,9 @@ def scores(logits, tokens=(0,), **params):
     ],
 )
 def test_draws_follow_the_distribution(params, weights):
-    draws = torch.stack([scores(PROBABILITIES.log(), seed=seed, **params).argmax() for seed in range(3000)])
+    rows = PROBABILITIES.log().repeat(3000, 1)
+    score(rows, [(Sampler(SamplingParams(1, seed=seed, **params), 1), [0]) for seed in range(len(rows))])
+    draws = rows.argmax(1)
     shares = draws.bincount(minlength=5) / len(draws)
     torch.testing.assert_close(shares, weights / weights.sum(), atol=0.03, rtol=0)
     assert torch.equal(shares > 0, weights > 0)

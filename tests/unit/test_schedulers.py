@@ -1,6 +1,7 @@
 """Seeded random traffic through each scheduler, against a simulated memory that shows who wrote what."""
 
 import random
+from itertools import chain
 
 import pytest
 
@@ -12,10 +13,6 @@ from common.scheduling.sequence import Piece, Sequence
 from encode_node.scheduler import BATCH_ROWS, EncodeScheduler
 
 seeds = pytest.mark.parametrize("seed", range(25))
-
-
-def slot(blocks, position):
-    return blocks[position // BLOCK_TOKENS], position % BLOCK_TOKENS
 
 
 def make_sequence(number, tokens, pieces=(), duty=Duty.PREFILL, output=1):
@@ -33,7 +30,8 @@ class Traffic:
         self.chunk_tokens = rng.randint(8, 64)
         self.scheduler = Scheduler(BlockPool(16), BlockPool(3), self.chunk_tokens, max_batch=4)
         self.arrivals = [(number, rng.choice(duties), rng.choice([b"cat", b"dog"])) for number in range(30)]
-        self.live, self.images, self.memory = set(), {}, {}
+        self.live, self.images, self.histories, self.prefixes = set(), {}, {}, {}
+        self.memory = [[None] * BLOCK_TOKENS for _ in range(16)]
         self.hits = self.preemptions = 0
 
     def submit(self, number, duty, image, tokens, output):
@@ -46,15 +44,22 @@ class Traffic:
         self.live.remove(sequence)
         self.scheduler.release(sequence)
 
-    def history(self, sequence, position):
-        """All that a token's KV depends on."""
-        return sequence.tokens[: position + 1], self.images[sequence.attempt] if position >= 10 else None
+    def history(self, sequence):
+        """For each token, a number that stands for all that its KV depends on."""
+        history = self.histories.setdefault(sequence, [])
+        for position in range(len(history), len(sequence.tokens)):
+            image = self.images[sequence.attempt] if position >= 10 else None
+            prefix = history[-1] if history else None, sequence.tokens[position], image
+            history.append(self.prefixes.setdefault(prefix, len(self.prefixes)))
+        return history
 
     def write(self, sequence, start, end):
         blocks = {sequence.blocks[p // BLOCK_TOKENS] for p in range(start, end)}
         assert not any(blocks & set(other.blocks) for other in self.scheduler.running if other is not sequence)
-        self.memory |= {slot(sequence.blocks, p): self.history(sequence, p) for p in range(start, end)}
-        assert all(self.memory[slot(sequence.blocks, p)] == self.history(sequence, p) for p in range(end))
+        history = self.history(sequence)
+        for position in range(start, end):
+            self.memory[sequence.blocks[position // BLOCK_TOKENS]][position % BLOCK_TOKENS] = history[position]
+        assert list(chain.from_iterable(self.memory[block] for block in sequence.blocks))[:end] == history[:end]
 
     def append(self, sequence):
         sequence.tokens.append(sequence.attempt % 2)
