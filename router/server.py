@@ -33,7 +33,6 @@ _FLUSH_S = 2
 _MAX_FRAME_BYTES = 16 << 20  # the native API carries only text
 _KEEP_ALIVE_S = 75  # longer than clients and proxies keep an idle connection, so that they close it first
 _DAY_S = 86_400
-_YOUNG_OBJECTS = 20_000  # with Python's 700, every step of 1,000 streams would start several collections
 
 
 class _Server(uvicorn.Server):
@@ -101,7 +100,6 @@ async def serve(settings: RouterSettings) -> None:
     )
     server = _Server(config, service.drain)
     gc.freeze()  # or a full collection walks all of torch and transformers in the middle of a stream
-    gc.set_threshold(_YOUNG_OBJECTS)
     log.info("listening on http://%s", address)
     async with asyncio.TaskGroup() as tasks:
         chores = [tasks.create_task(chore) for chore in (fleet.discover(), service.catalog.keep_in_step())]

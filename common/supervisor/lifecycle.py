@@ -1,5 +1,6 @@
 """How every Triptych process logs, starts and ends."""
 
+import gc
 import logging
 import os
 import signal
@@ -25,9 +26,13 @@ HANDOVER_VARIABLE = "_TRIPTYCH_HANDOVER"
 
 log = logging.getLogger(__name__)
 
+# With Python's 700, collections take a quarter of the imports' time, and several start in each step of 1,000 streams.
+_YOUNG_OBJECTS = 20_000
+
 
 def set_up_process(name: str, settings: Settings) -> None:
     signal.signal(signal.SIGINT, signal.SIG_DFL)
+    gc.set_threshold(_YOUNG_OBJECTS)
     allow_many_files()
     if LAUNCHER_VARIABLE in os.environ:
         name = os.environ[LAUNCHER_VARIABLE]

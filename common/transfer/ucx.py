@@ -9,8 +9,6 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
-import psutil
-
 from common.kernels.build import KernelsUnavailableError, load_library
 
 # Known: 1.23.0, which NIXL 1.5 ships, aborts, and UCX's source had the same path in 2018. We know of no fix.
@@ -69,7 +67,8 @@ def _unpatched(ucx: str, reason: str) -> UcxPatch:
 
 
 def _loaded_files() -> set[Path]:
-    return {Path(each.path) for each in psutil.Process().memory_maps()}
+    """psutil's `memory_maps` would also count every region's pages, which is slow beside a model."""
+    return set(map(Path, set(re.findall(r" (/.*)", Path("/proc/self/maps").read_text()))))
 
 
 def _find_plugin() -> Path:
