@@ -82,6 +82,7 @@ class Service:
         return {
             "models": self.catalog.describe(),
             **self.loader.describe(),
+            "warnings": [warning for entry in self.catalog.serving() for warning in self._fleet.warnings(entry.model)],
             "nodes": sorted((node.describe() for node in self._fleet.nodes), key=lambda node: node["address"]),
         }
 

@@ -56,7 +56,10 @@ def load_settings(kind: type[S], flags: dict[str, Any], config: Path | None) -> 
     try:
         return kind(**(from_file | EnvSettingsSource(kind)() | given))
     except ValidationError as error:
-        problems = (f"{flag(str(problem['loc'][0]))}: {problem['msg']}" for problem in error.errors())
+        problems = (
+            f"{flag(str(problem['loc'][0]))}: {problem['msg'].removeprefix('Value error, ')}"
+            for problem in error.errors()
+        )
         raise StartupError("; ".join(problems)) from error
 
 

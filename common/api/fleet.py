@@ -57,3 +57,4 @@ class FleetDescription(BaseModel):
     registry: list[RegistryEntry]
     registry_error: str | None = None
     nodes: list[NodeDescription]
+    warnings: list[str] = []

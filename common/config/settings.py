@@ -75,7 +75,10 @@ class Settings(BaseSettings):
         None, description="Authenticates and encrypts all messages between routers and nodes."
     )
     silence_limit_s: float = Field(
-        DEFAULT_SILENCE_LIMIT_S, ge=1, le=86_400, description="Time that a node may be silent before it counts as dead."
+        DEFAULT_SILENCE_LIMIT_S,
+        ge=1,
+        le=86_400,
+        description="Time that a node may be silent before it counts as dead. A router gets 2.5 times as long.",
     )
     drain_timeout_s: float = Field(
         600, ge=0, description="Time that requests get to finish when their model or their router goes."

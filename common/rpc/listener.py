@@ -75,7 +75,7 @@ class Listener:
         for peer in list(self._silent_beats):
             self._silent_beats[peer] += 1
             if self._silent_beats[peer] > self._max_silent_beats:
-                self._end(peer, "it was silent for too long")
+                self._end(peer, f"it heard nothing from us for {self._max_silent_beats * HEARTBEAT_S:g} s")
             self.send(peer, Ping())
         self._timer = self._loop.call_later(HEARTBEAT_S, self._beat)
 

@@ -12,7 +12,7 @@ from common.rpc.link import REFUSED
 from common.rpc.peer_policy import DEFAULT_POLICY, PeerPolicy
 from common.rpc.protocol import STATUS_DELAY_S, PauseBackground, Role, Stage, YieldCores
 from common.scheduling.tenant import Priority
-from router.cluster.groups import NodeGroup, Serving, describe_kinds, form_groups
+from router.cluster.groups import NodeGroup, Serving, describe_kinds, form_groups, mismatches
 from router.cluster.node import Node
 from router.errors import RequestError
 
@@ -39,6 +39,7 @@ class Fleet:
         self._is_due = False
         self._nodes: dict[Address, Node] = {}
         self._groups: dict[ModelId, list[NodeGroup]] = {}
+        self._warnings: dict[ModelId, list[str]] = {}
         self._by_device: dict[object, list[Node]] = {}
         self.changed = asyncio.Event()
         """Set, and replaced, when a node comes, goes or changes its models."""
@@ -94,6 +95,10 @@ class Fleet:
             return group
         raise RequestError(self._explain(model, needed_stages(needs_encoder)), status=503, code="no_nodes")
 
+    def warnings(self, model: ModelId) -> list[str]:
+        self._form_groups(model)
+        return self._warnings[model]
+
     async def wait_for_group(self, model: ModelId, needs_encoder: bool) -> NodeGroup:
         if not self._closed and (group := self._group(model, needs_encoder)):
             return group
@@ -114,12 +119,23 @@ class Fleet:
         return {other for node in busy for other in self._by_device.get(node.device_id, ()) if other is not node}
 
     def _group(self, model: ModelId, needs_encoder: bool) -> NodeGroup | None:
-        if model not in self._groups:
-            self._groups[model] = form_groups(self._serving(model))
+        self._form_groups(model)
         for group in self._groups[model]:
             if all(map(group.nodes, needed_stages(needs_encoder))):
                 return group
         return None
+
+    def _form_groups(self, model: ModelId) -> None:
+        """Once after each change in the fleet."""
+        if model in self._groups:
+            return
+        serving = self._serving(model)
+        self._groups[model] = form_groups(serving)
+        in_use = [group for needs_encoder in (False, True) if (group := self._group(model, needs_encoder))]
+        logged, self._warnings[model] = self._warnings.get(model, []), mismatches(serving, in_use)
+        for warning in self._warnings[model]:
+            if warning not in logged:
+                log.warning("%s", warning)
 
     def _serving(self, model: ModelId) -> Serving:
         open_nodes = (node for node in self.nodes if node.is_wanted and not node.is_draining)
@@ -136,7 +152,8 @@ class Fleet:
         silent = [address for address, node in self._nodes.items() if not node.has_answered and not node.parent]
         silent += [name for name, addresses in self._resolved.items() if not addresses]
         others += [f"; nothing answers at {each}" for each in silent[:_MAX_NAMED] if each not in self._refusing]
-        return f"no {' or '.join(missing)} node is ready for {model}{''.join(others)}"
+        workers = "" if missing == [Stage.ENCODE] else ", nor a worker"
+        return f"no {' or '.join(missing)} node is ready for {model}{workers}{''.join(others)}"
 
     async def _follow(self, name: Address) -> None:
         resolves = True
@@ -206,7 +223,9 @@ class Fleet:
     def _on_lost(self, node: Node, reason: str) -> None:
         if node.has_answered:
             log.log(logging.INFO if node.is_draining else logging.WARNING, "%s %s", node, reason)
-        elif reason == REFUSED and node.address not in self._refusing:
+        elif reason != REFUSED:
+            self._refusing.discard(node.address)  # a frozen node that is killed hangs up too, but only once
+        elif node.address not in self._refusing:
             self._refusing.add(node.address)
             log.warning("%s %s", node.address, reason)
         self.note_change()

@@ -1,6 +1,5 @@
 """Which nodes can serve a model together."""
 
-import logging
 from collections import Counter
 from dataclasses import dataclass
 from functools import cached_property
@@ -9,8 +8,6 @@ from common.rpc.protocol import HostedModel, Role, Stage
 from common.scheduling.duty import Duty
 from router.cluster.node import Node
 from router.placement.policy import Ring
-
-log = logging.getLogger(__name__)
 
 Serving = list[tuple[Node, HostedModel]]
 
@@ -100,12 +97,25 @@ def form_groups(serving: Serving) -> list[NodeGroup]:
     for members in groups.values():
         variant = members[0][1].variant
         members += [(node, hosted) for node, hosted in encoders if hosted.variant == variant]
-    if len(groups) > 1 or len({hosted.variant for _, hosted in serving}) > 1:
-        log.warning("only the largest set of alike nodes gets work: %s", describe_kinds(serving))
     return [
         NodeGroup.of([node for node, _ in members], min(each.max_tokens for _, each in members if each.max_tokens))
         for members in sorted(groups.values(), key=len, reverse=True)
     ]
+
+
+def mismatches(serving: Serving, in_use: list[NodeGroup]) -> list[str]:
+    """What the operator loses because these nodes differ, while the groups `in_use` get the work."""
+    working = {node for group in in_use for pool in group.pools.values() for node in pool.nodes.values()}
+    limits = {node: hosted.max_tokens for node, hosted in serving if node in working and hosted.max_tokens}
+    if not limits:
+        return []
+    usual = next(_kind(node, hosted) for node, hosted in serving if node in limits)
+    left_out = [(node, hosted) for node, hosted in serving if node not in working]
+    found = [f"{node} gets no work: it has {_kind(node, hosted)}, and others {usual}" for node, hosted in left_out]
+    smallest = min(limits, key=limits.__getitem__)
+    if limits[smallest] < max(limits.values()):
+        found.append(f"{smallest} limits every request to {limits[smallest]} tokens, although others hold more")
+    return found
 
 
 def describe_kinds(serving: Serving) -> str:

@@ -40,7 +40,8 @@ def rejection_reason(
     encode_s = latency.encode_s(rows)
     start_s = latency.prefill_s(sum(reservation.prompt_tokens for reservation in new)) + (encode_s if rows else 0)
     if (needed_s := _MARGIN * (start_s + ends_s[longest])) > (left_s := max(0, (new[0].due_s or 0) - now_s)):
-        return f"it would take {needed_s:.3g} s or more, and its deadline leaves {left_s:.3g} s"
+        answer = f" with an answer of {longest} tokens (see max_tokens)" if longest > 1 else " or more"
+        return f"it would take {needed_s:.3g} s{answer}, and its deadline leaves {left_s:.3g} s"
     undisturbed_s = latency.decode_s(remaining)
     queued_s = latency.prefill_s(0) + (latency.encode_s(0) if rows else 0)
     for reservation in ahead:

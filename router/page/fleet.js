@@ -40,6 +40,7 @@ function showFleet(fleet) {
       ),
     ),
     element("li", "bad", fleet.registry_error ?? ""),
+    ...fleet.warnings.map((warning) => element("li", "bad", warning)),
   );
   const hasWorkers = fleet.nodes.some((node) => node.role === "worker");
   for (const role of ROLES) {

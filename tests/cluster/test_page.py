@@ -52,6 +52,16 @@ def test_dropped_media_gives_the_apis_answer_and_its_timeline(cluster):
         expect(page.get_by_role("alert")).to_contain_text("messages[0].content[0]")
 
 
+@pytest.mark.parametrize("engine", ["torch"], indirect=True)
+def test_it_shows_a_worker_and_both_its_duties(cluster):
+    with cluster.with_worker() as router, opened(router.url) as page:
+        expect(page.locator(".card.worker")).to_contain_text("duty: both")
+        expect(page.locator("#roles h3:visible")).to_have_text(["encode", "worker"])
+        page.get_by_label("Tokens").fill("12")
+        ask(page, "Who answers?")
+        assert [page.locator(f".span.{name}").count() for name in ("prefill", "decode", "transfer")] == [1, 1, 0]
+
+
 def test_an_answer_stays_text_and_the_page_asks_for_the_key(tmp_path):
     script = ["<img src=x onerror=alert(1)>", "<b>&amp;</b>", "\x1b]0;title\x07\x9b2J"]
     with Cluster(tiny.save_reciter(tmp_path / "<i>model", script), api_key="key") as cluster:

@@ -116,3 +116,21 @@ def test_keys_prompts_and_media_stay_out_of_the_log(cluster):
     statuses.append(cluster.http.get(f"/{CANARY}", headers={"Authorization": f"Bearer {CANARY}"}).status_code)
     assert statuses == [200, *[400] * 7, 401]
     assert "ready on" in cluster.log() and not [text for text in (SECRET, KEY, CANARY) if text in cluster.log()]
+
+
+def test_the_secret_is_no_longer_suspected_once_nothing_hangs_up(tiny_vlm):
+    def says(words):
+        with suppress(httpx.TransportError):
+            return words in cluster.http.get("/ready").text
+
+    def hang_up_until_suspected():
+        while select.select([stranger], [], [], 0)[0]:
+            stranger.accept()[0].close()
+        return says("--cluster-secret")
+
+    with Cluster(tiny_vlm) as cluster:
+        with socket.create_server(("127.0.0.1", reserve_port())) as stranger:
+            address = "{}:{}".format(*stranger.getsockname())
+            cluster.start("router", "--port", cluster.port, "--node", address, "--silence-limit-s", 1)
+            eventually(hang_up_until_suspected)
+        eventually(lambda: says(f"nothing answers at {address}"))

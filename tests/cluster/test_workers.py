@@ -7,7 +7,6 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from support import tiny
-from support.browser import ask, expect, opened
 from support.cluster import Cluster, eventually, frozen
 from support.media import picture, user
 from support.telemetry import Scrape
@@ -98,15 +97,21 @@ def test_a_deadline_is_judged_by_the_workers_step_times(cluster):
     assert len(cluster.tokens(user(picture(820)), 20, ignore_eos=True, deadline_s=600)) == 20
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("engine", ["torch"], indirect=True)
-def test_the_page_shows_the_worker_and_both_its_duties(cluster):
-    with opened(cluster.url) as page:
-        expect(page.locator(".card.worker")).to_contain_text("duty: both")
-        expect(page.locator("#roles h3:visible")).to_have_text(["encode", "worker"])
-        page.get_by_label("Tokens").fill("12")
-        ask(page, "Who answers?")
-        assert [page.locator(f".span.{name}").count() for name in ("prefill", "decode", "transfer")] == [1, 1, 0]
+def test_a_worker_that_is_left_out_or_limits_the_others_is_named_once(tiny_vlm):
+    small, large = (["--kv-cache-size", blocks * tiny.KV_BLOCK_BYTES] for blocks in (10, 160))
+    options = [("float32", *large), ("float32", *small), ("bfloat16", *large)]
+    with Cluster(tiny_vlm) as cluster:
+        cluster.start_roles([("worker", "--device", "cpu", "--dtype", *each) for each in options])
+        address = {node["pid"]: node["address"] for node in cluster.nodes()}
+        left_out, limit = cluster.http.get("/v1/fleet").json()["warnings"]
+        assert f"{address[cluster.processes[2].pid]} gets no work: it has bfloat16" in left_out
+        assert f"{address[cluster.processes[1].pid]} limits every request to 160 tokens" in limit
+        assert left_out in run(cluster, "status").output
+        logged = cluster.log().count(left_out)
+        cluster.processes[1].terminate()
+        cluster.processes[1].wait(30)
+        eventually(lambda: len(cluster.http.get("/v1/fleet").json()["warnings"]) == 1)
+        assert logged and cluster.log().count(left_out) == logged
 
 
 @pytest.mark.parametrize(

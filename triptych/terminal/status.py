@@ -87,7 +87,8 @@ def _report(fleet: FleetDescription, readiness_error: str | None, rates: dict[st
         table.add_row(*map(printable, row.values()))
     fallbacks = [_line(f"{node.id} is using {fallback}", "yellow") for node in nodes for fallback in node.fallbacks]
     workarounds = [_line(f"{node.id} is using {each}", "dim") for node in nodes for each in node.workarounds]
-    return Group(*head, "", table if rows else "No node answers.", *fallbacks, *workarounds)
+    warnings = [_line(warning, "yellow") for warning in fleet.warnings]
+    return Group(*head, "", table if rows else "No node answers.", *warnings, *fallbacks, *workarounds)
 
 
 def _row(node: NodeDescription, rates: dict[str, float] | None, with_model: bool) -> dict[str, str]:
