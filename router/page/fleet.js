@@ -70,7 +70,7 @@ async function poll() {
     showState("good", "Ready");
   } catch (error) {
     if (error.status !== 503) {
-      showFleet({ models: [], nodes: [] });
+      showFleet({ models: [], nodes: [], warnings: [] });
       shownFleet = "";
     }
     if (error.status === 401) {
