@@ -28,7 +28,8 @@ def router(cluster):
 def test_a_router_takes_no_new_work_and_finishes_what_it_has(cluster, router, reference):
     async def native():
         async with Client(leaving.url) as client:
-            stream = client.stream(cluster.model, "Hi", sampling=Sampling(max_tokens=9))
+            # Greedy, because a first token that prints nothing would not be sent, and decode is frozen.
+            stream = client.stream(cluster.model, "Hi", sampling=Sampling(max_tokens=9, temperature=0))
             await anext(stream)
             await asyncio.to_thread(eventually, lambda: leaving.http.get("/ready").status_code == 503)
             with pytest.raises(TriptychError, match="shutting down"):
