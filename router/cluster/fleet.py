@@ -120,19 +120,17 @@ class Fleet:
 
     def _group(self, model: ModelId, needs_encoder: bool) -> NodeGroup | None:
         self._form_groups(model)
-        for group in self._groups[model]:
-            if all(map(group.nodes, needed_stages(needs_encoder))):
-                return group
-        return None
+        return _first_complete(self._groups[model], needs_encoder)
 
     def _form_groups(self, model: ModelId) -> None:
         """Once after each change in the fleet."""
         if model in self._groups:
             return
         serving = self._serving(model)
-        self._groups[model] = form_groups(serving)
-        in_use = [group for needs_encoder in (False, True) if (group := self._group(model, needs_encoder))]
-        logged, self._warnings[model] = self._warnings.get(model, []), mismatches(serving, in_use)
+        self._groups[model] = groups = form_groups(serving)
+        in_use = [group for needs_encoder in (False, True) if (group := _first_complete(groups, needs_encoder))]
+        logged = self._warnings.get(model, [])
+        self._warnings[model] = mismatches(serving, in_use)
         for warning in self._warnings[model]:
             if warning not in logged:
                 log.warning("%s", warning)
@@ -236,6 +234,13 @@ class Fleet:
         self._by_device.clear()
         self.changed.set()
         self.changed = asyncio.Event()
+
+
+def _first_complete(groups: list[NodeGroup], needs_encoder: bool) -> NodeGroup | None:
+    for group in groups:
+        if all(map(group.nodes, needed_stages(needs_encoder))):
+            return group
+    return None
 
 
 def _unavailable_reason(parent: Node, model: ModelId) -> str:

@@ -92,10 +92,14 @@ def test_logprobs_are_the_models_own(cluster, reference):
     assert (end["token"], end["top_logprobs"]) == ("<end_of_utterance>", [])
 
 
-def test_logprobs_of_a_text_completion(cluster):
+def test_logprobs_of_a_text_completion(cluster, reference):
     (choice,) = cluster.openai.completions.create(model=cluster.model, prompt="Hi", temperature=0, logprobs=2).choices
     table = choice.logprobs
     assert table.token_logprobs == [max(top.values()) for top in table.top_logprobs]
+    controls = reference.tokenizer.get_added_vocab()
+    for token, offset in zip(table.tokens, table.text_offset, strict=True):
+        if token not in controls and "\\x" not in token:  # those print nothing, and these are parts of characters
+            assert choice.text.startswith(token, offset)
 
 
 def test_text_offsets_pass_over_control_tokens_and_count_broken_characters(cluster, reference):
