@@ -7,7 +7,7 @@ BIN := .venv/bin
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: run test test-slow test-vllm test-gpu test-k8s simulate chaos lint simulate-scale
-.PHONY: bench-vllm bench-compute bench-agreement bench-router bench-intake bench-handoff bench-gpu
+.PHONY: bench-vllm bench-compute bench-agreement bench-router bench-intake bench-bystanders bench-handoff bench-gpu
 
 run: .venv/.installed-bench
 	$(BIN)/triptych up $(ARGS)
@@ -56,6 +56,9 @@ bench-router: .venv/.installed-dev
 
 bench-intake: .venv/.installed-dev
 	PYTHONPATH=tests $(BIN)/python benchmarks/intake.py
+
+bench-bystanders: .venv/.installed-dev
+	PYTHONPATH=tests $(BIN)/python benchmarks/bystanders.py $(ARGS)
 
 bench-handoff: .venv/.installed-dev
 	$(BIN)/python benchmarks/handoff.py $(ARGS)

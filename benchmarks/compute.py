@@ -21,7 +21,7 @@ from common.models.family import family_of
 from common.models.features import as_features
 from common.models.weights import Weights
 from common.scheduling.blocks import blocks_for
-from common.scheduling.sampling_params import SamplingParams
+from common.scheduling.sampling_params import LogitBias, SamplingParams
 
 MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 _ROWS, _INPUTS, _OUTPUTS = 1024, 768, 3072
@@ -74,7 +74,7 @@ def tile(checkpoint, tower):
 def steps(checkpoint, engine, sequences, start, end):
     shape, count = engine.shape, blocks_for(end)
     bias = dict.fromkeys(checkpoint.processor.tokenizer.added_tokens_decoder, -100.0)
-    sampler = Sampler(SamplingParams(1, temperature=0, logit_bias=bias), 1)
+    sampler = Sampler(SamplingParams(1, temperature=0, logit_bias=LogitBias.of(bias)), 1)
     tokens = torch.randint(1000, (end,)).tolist()
     tables = [list(range(n * count, (n + 1) * count)) for n in range(sequences)]
 

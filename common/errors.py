@@ -3,8 +3,12 @@
 import traceback
 
 
-class StartupError(Exception):
-    """A process cannot start as it was asked to. The message says why."""
+class FatalError(Exception):
+    """A process cannot go on. The message says why."""
+
+
+class StartupError(FatalError):
+    """It cannot even start as it was asked to."""
 
 
 class TooLargeError(Exception):

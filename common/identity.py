@@ -21,7 +21,7 @@ class ModelId(msgspec.Struct, frozen=True):
         return f"{self.name}@{self.label or self.revision[:12]}"
 
 
-def piece_key(model: ModelId, modality: Modality, feature: Tensor) -> bytes:
+def piece_key(model: ModelId, modality: Modality, feature: Tensor, salt: bytes = b"") -> bytes:
     """The cache key of a piece. It hashes the processor's output, so it covers the processor's settings."""
-    digest = blake3(msgspec.msgpack.encode([model, modality, feature.dtype, feature.shape]))
+    digest = blake3(msgspec.msgpack.encode([model, modality, feature.dtype, feature.shape, salt]))
     return digest.update(feature.data).digest()

@@ -78,7 +78,7 @@ class DecodeHandler(DutyHandler):
 
     def _kv_room_closed(self, request: Request, failure: str | None) -> None:
         if failure:
-            self.node.fail(request.work.attempt, FailureKind.TRANSFER, f"the KV did not arrive: {failure}")
+            self.node.room_failed(request.work.attempt, "the KV did not arrive", failure)
         else:
             self.engine.confirm(request)
             self.node.changed()

@@ -63,6 +63,10 @@ class EncodeScheduler(Generic[F]):
     def used_pages(self) -> int:
         return self._total_pages - len(self._free) - self.cached_pages
 
+    @property
+    def top_priority(self) -> Priority | None:
+        return max(map(self.queue.priority, (*self._active, *self.queue.heads().values())), default=None)
+
     def backlog(self) -> list[int]:
         return by_priority((self.queue.priority(piece), piece.rows) for piece in (*self.queue.waiting, *self._active))
 
@@ -120,11 +124,11 @@ class EncodeScheduler(Generic[F]):
         piece = self._by_room.get(room)
         return piece if piece and piece.supplier == room and not piece.encoded and piece.features is None else None
 
-    def plan(self, least: Priority = Priority.BACKGROUND) -> list[Piece[F]]:
+    def plan(self) -> list[Piece[F]]:
         """A batch serves one priority. Background does not slip in while Interactive features are on their way."""
-        priority_of = self.queue.priority
+        priority_of, least = self.queue.priority, Priority.BACKGROUND
         if any(priority_of(piece) is Priority.INTERACTIVE and piece.features is None for piece in self._active):
-            least = max(least, Priority.BACKGROUND if self._aging.is_overdue(Priority.BACKGROUND) else Priority.NORMAL)
+            least = Priority.BACKGROUND if self._aging.is_overdue(Priority.BACKGROUND) else Priority.NORMAL
         ready = [piece for piece in self._active if piece.features is not None and priority_of(piece) >= least]
         if not ready:
             return []

@@ -1,18 +1,33 @@
 """The encode node's I/O: offers and features in, embeddings out through rooms."""
 
-import asyncio
 import time
+from dataclasses import dataclass, field
+from functools import partial
 
 import torch
 
 from common import wire
 from common.config.checkpoint import Checkpoint
-from common.device.compute import Compute
+from common.device.compute import Compute, use_threads
 from common.identity import piece_key
 from common.models.weights import Weights
+from common.node.device_share import Urgency
 from common.node.server import NodeServer, OverloadedError
-from common.rpc.protocol import AttemptMessage, FailureKind, Features, Load, Miss, Offer, Role, SchedulerStats, Stage
+from common.rpc.protocol import (
+    NOT_NEEDED,
+    AttemptMessage,
+    FailureKind,
+    Features,
+    Load,
+    Miss,
+    Offer,
+    Role,
+    SchedulerStats,
+    Stage,
+)
 from common.scheduling.blocks import embedding_pages
+from common.scheduling.quota import Quota
+from common.scheduling.tenant import Tenant
 from common.transfer import segments
 from common.transfer.outbox import Delivery
 from encode_node.runner import EncodeJob, EncodeRunner
@@ -23,22 +38,31 @@ _GPU_BATCH = 16
 _THREADS_PER_PIECE = 4  # fewer are kept busy by one piece, and small steps let prefill and cancels in sooner
 
 
+@dataclass
+class _Request:
+    tenant: Tenant
+    salt: bytes
+    rooms: set[int] = field(default_factory=set)
+
+
 class EncodeServer(NodeServer):
     def __init__(self, settings: EncodeSettings) -> None:
         super().__init__(Role.ENCODE, settings)
         self.settings = settings
         self._attempt_by_room: dict[int, int] = {}
-        self._rooms_by_attempt: dict[int, list[int]] = {}
+        self._requests: dict[int, _Request] = {}  # by attempt, while it has rooms
+        self._quota = Quota()
 
     async def start(self, checkpoint: Checkpoint, weights: Weights, compute: Compute) -> None:
         pool_bytes = self.settings.embedding_cache_size
-        self._model_id = checkpoint.id
+        self._model_id, self.sharing_kernels = checkpoint.id, compute.kernels
         self._runner = await self.on_compute_thread(lambda: EncodeRunner(checkpoint, weights, compute, pool_bytes))
         threads = await self.on_compute_thread(torch.get_num_threads)
         batch = max(1, threads // _THREADS_PER_PIECE) if compute.device.type == "cpu" else _GPU_BATCH
         pages = self._runner.pool.count
         self._scheduler = EncodeScheduler[wire.Tensor](pages, self.settings.encode_batch or batch)
         self._rooms = self.open_outbox(self._runner.pool, self._room_closed, self._delivered).rooms
+        segments.keep_sweeping()
 
     def handle(self, message: AttemptMessage, frames: list[memoryview]) -> None:
         if isinstance(message, Offer):
@@ -48,22 +72,20 @@ class EncodeServer(NodeServer):
         self._request_features()
 
     def drop(self, attempt: int, reason: str) -> None:
-        for room in self._rooms_by_attempt.pop(attempt, []):
+        for room in sorted(self._requests[attempt].rooms) if attempt in self._requests else ():
             self._rooms.abort(room, reason)
             self._release(room)
 
     async def step(self) -> bool:
         self._request_features()
-        batch = self._scheduler.plan(self.throttle.least_priority)
+        batch = self._scheduler.plan()
         if not batch:
             return False
         jobs = [EncodeJob(piece.features, piece.rows, piece.pages) for piece in batch if piece.features]
         started_s = time.monotonic()
-        errors = await self.on_compute_thread(lambda: self._runner.run(jobs))
+        errors = await self.on_compute_thread(partial(self._run, jobs, self.share.threads))
         if not any(errors):
-            self.note_step(
-                self.profiler, sum(job.rows for job in jobs), started_s, self._scheduler.queue.priority(batch[0])
-            )
+            self.note_step(self.profiler, sum(job.rows for job in jobs), started_s)
         self.counters.update(steps=1, pieces_encoded=errors.count(None))
         self._time_step(batch, started_s)
         for piece, error in zip(batch, errors, strict=True):
@@ -74,6 +96,10 @@ class EncodeServer(NodeServer):
                     kind = FailureKind.INVALID if isinstance(error, ValueError) else FailureKind.INTERNAL
                     self.fail(self._attempt_by_room[room], kind, f"could not encode a piece: {error}")
         return True
+
+    def urgency(self) -> Urgency | None:
+        priority = self._scheduler.top_priority
+        return None if priority is None else (priority, False)
 
     def load(self) -> Load:
         scheduler = self._scheduler
@@ -87,10 +113,10 @@ class EncodeServer(NodeServer):
     def stats(self) -> SchedulerStats:
         return SchedulerStats(self.profiler.profile, self._scheduler.backlog(), handoff_s=self.handoff_s)
 
-    def _peer_lost(self, peer: bytes) -> None:
-        if peer in self._publisher:  # a router, which may have died between writing features and sending them
-            asyncio.get_running_loop().call_later(segments.ABANDONED_AFTER_S + 1, segments.sweep)
-        super()._peer_lost(peer)
+    def _run(self, jobs: list[EncodeJob], threads: int) -> list[Exception | None]:
+        if self._runner.pool.device.type == "cpu" and not self.sharing_kernels:
+            use_threads(threads)
+        return self._runner.run(jobs)
 
     def _time_step(self, batch: list[Piece[wire.Tensor]], started_s: float) -> None:
         rows: dict[int, list[int]] = {}
@@ -101,12 +127,16 @@ class EncodeServer(NodeServer):
             self.timer.step(attempt, started_s, Stage.ENCODE, pieces=len(own), rows=sum(own))
 
     def _take_offer(self, offer: Offer) -> None:
-        if not offer.is_resumed and not self._scheduler.queue.has_room(offer.tenant, self.settings.max_waiting):
+        is_new = offer.attempt not in self._requests
+        if is_new and not offer.is_resumed and not self._quota.has_room(offer.tenant, self.settings.max_waiting):
             raise OverloadedError
         pages = embedding_pages(offer.rows)
         piece = self._scheduler.want(offer.room, offer.key, offer.rows, pages, offer.tenant, offer.attempt)
         self._attempt_by_room[offer.room] = offer.attempt
-        self._rooms_by_attempt.setdefault(offer.attempt, []).append(offer.room)
+        if is_new:
+            self._requests[offer.attempt] = _Request(offer.tenant, offer.salt)
+            self._quota.take(offer.tenant)
+        self._requests[offer.attempt].rooms.add(offer.room)
         self._rooms.open(offer.room, offer.consumers)
         if piece.encoded:
             self.counters["cache_hits"] += 1
@@ -126,7 +156,8 @@ class EncodeServer(NodeServer):
             raise ValueError("an item must have either feature or feature_shm")
         self.counters["features_shm" if item.feature_shm else "features_inline"] += 1
         if piece := self._scheduler.awaited(request.bootstrap_room):
-            if piece_key(self._model_id, item.modality, features) != piece.key:
+            salt = self._requests[self._attempt_by_room[request.bootstrap_room]].salt
+            if piece_key(self._model_id, item.modality, features, salt) != piece.key:
                 raise ValueError("the features do not match their key")  # or they would poison the cache
             piece.features = features
 
@@ -140,10 +171,13 @@ class EncodeServer(NodeServer):
     def _room_closed(self, room: int, failure: str | None) -> None:
         attempt = self._attempt_by_room.get(room)
         self._release(room)
-        if failure and attempt is not None:
-            self.fail(attempt, FailureKind.TRANSFER, f"could not hand over an embedding: {failure}")
+        if failure and failure != NOT_NEEDED and attempt is not None:
+            self.room_failed(attempt, "could not hand over an embedding", failure)
         self.changed()
 
     def _release(self, room: int) -> None:
-        self._attempt_by_room.pop(room, None)
+        if (attempt := self._attempt_by_room.pop(room, None)) is not None:
+            self._requests[attempt].rooms.remove(room)
+            if not self._requests[attempt].rooms:
+                self._quota.give_back(self._requests.pop(attempt).tenant)
         self._scheduler.release(room)

@@ -5,7 +5,7 @@ from functools import partial
 
 from common.engine.interface import KvOffer, Report, Request
 from common.node.language import DutyHandler, LanguageServer
-from common.rpc.protocol import AttemptMessage, FailureKind, Handoff, Need, Prefill
+from common.rpc.protocol import NOT_NEEDED, AttemptMessage, FailureKind, Handoff, Need, Prefill
 from common.rpc.rooms import Ticket
 from common.scheduling.duty import Duty
 from common.scheduling.sequence import Piece
@@ -50,13 +50,15 @@ class PrefillHandler(DutyHandler):
         for attempt, offer in report.kv_offers.items():
             if prompt := self._prompts.get(attempt):
                 self._offer_kv(prompt, offer)
+        for attempt, _, _ in report.tokens:
+            if (prompt := self._prompts.get(attempt)) and prompt.pulled:
+                self._leave_embeddings(prompt, NOT_NEEDED)  # another request may have computed their part meanwhile
 
     def drop(self, attempt: int, reason: str) -> None:
         prompt = self._prompts.pop(attempt, None)
         if prompt is None:
             return
-        for ticket in prompt.pulled:
-            self.engine.leave_embedding(ticket, reason)
+        self._leave_embeddings(prompt, reason)
         if room := prompt.request.kv_room:  # before the blocks are freed, so that no copy of them is confirmed
             del self._attempt_by_room[room.bootstrap_room]
             self._kv_rooms.abort(room.bootstrap_room, reason)
@@ -74,10 +76,13 @@ class PrefillHandler(DutyHandler):
                 return
             prompt.pulled.append(ticket)
 
+    def _leave_embeddings(self, prompt: _Prompt, reason: str) -> None:
+        while prompt.pulled:
+            self.engine.leave_embedding(prompt.pulled.pop(), reason)
+
     def _embedding_closed(self, attempt: int, ticket: Ticket, failure: str | None) -> None:
         if failure:
-            reason = f"an embedding did not arrive: {failure}"
-            self.node.fail(attempt, FailureKind.TRANSFER, reason, ticket.bootstrap_room)
+            self.node.room_failed(attempt, "an embedding did not arrive", failure, ticket.bootstrap_room)
         self.node.changed()
 
     def _offer_kv(self, prompt: _Prompt, offer: KvOffer) -> None:
@@ -99,7 +104,7 @@ class PrefillHandler(DutyHandler):
     def _kv_room_closed(self, room: int, failure: str | None) -> None:
         attempt = self._attempt_by_room.get(room)
         if attempt is not None and failure:
-            self.node.fail(attempt, FailureKind.TRANSFER, f"could not hand over the KV: {failure}")
+            self.node.room_failed(attempt, "could not hand over the KV", failure)
         elif attempt is not None:
             self.node.drop(attempt, "the KV was handed over")
         self.node.changed()

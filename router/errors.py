@@ -1,5 +1,14 @@
 """How a request fails."""
 
+import logging
+import math
+import time
+
+log = logging.getLogger(__name__)
+
+_WARNING_PERIOD_S = 10
+_warned_s = -math.inf
+
 
 class RequestError(Exception):
     """Ends one request. Its message names the cause and goes to the client."""
@@ -18,6 +27,19 @@ class RequestError(Exception):
         self.code = code
         self.param = param
         self.retry_after_s = retry_after_s
+
+
+def out_of_room(message: str) -> RequestError:
+    """For a limit of the host's, such as on disk or open files. Unlike a full queue, it needs the operator."""
+    global _warned_s
+    if time.monotonic() - _warned_s > _WARNING_PERIOD_S:
+        _warned_s = time.monotonic()
+        log.warning("%s", message)
+    return RequestError(message, status=503, code="overloaded")
+
+
+def cannot_store(error: OSError) -> RequestError:
+    return out_of_room(f"the router cannot store the media: {error.strerror}")
 
 
 def too_long(message: str) -> RequestError:

@@ -9,12 +9,14 @@ from typing import IO, Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
+from common.api.fields import SplitText
 from common.identity import ModelId
 from common.models.family import Grid
 from common.scheduling.prefix import MediaSpan, media_span
 from common.scheduling.tenant import Tenant
 from common.wire import Modality, Tensor
 from router.auth.limits import RateLimits
+from router.budget import Claim
 from router.placement.cache_index import prefix_keys
 
 
@@ -26,6 +28,9 @@ class Qos:
     limits: RateLimits
     deadline_s: float | None = None
     estimated_tokens: int = 1
+    salt: bytes = b""
+    """Only requests with the same one share what is cached."""
+    claim: Claim = field(default_factory=Claim)
     arrival_ns: int = field(default_factory=time.time_ns)
     arrival_s: float = field(default_factory=time.monotonic)
 
@@ -37,7 +42,7 @@ class Qos:
 @dataclass(frozen=True)
 class MediaRef:
     modality: Modality
-    url: str
+    url: SplitText
     low_detail: bool
     where: str
     """The part's place in the client's request, for error messages."""
@@ -45,6 +50,11 @@ class MediaRef:
     @property
     def kind(self) -> str:
         return self.modality.name.lower()
+
+
+def as_data_url(base64: str | SplitText) -> SplitText:
+    first, *rest = SplitText.of(base64).parts
+    return SplitText([first if first.startswith("data:") else f"data:;base64,{first}", *rest])
 
 
 @dataclass(frozen=True)
@@ -130,6 +140,7 @@ class Prompt:
     pieces: list[tuple[int, Piece]]
     """Each with the position of its first row."""
     mrope_positions: NDArray[np.int64] | None = None
+    salt: bytes = b""
 
     @property
     def media_end(self) -> int:
@@ -141,7 +152,7 @@ class Prompt:
 
     @cached_property
     def prefix_keys(self) -> list[int]:
-        return prefix_keys(self.model, self.token_ids, self.piece_keys)
+        return prefix_keys((self.model, self.salt), self.token_ids, self.piece_keys)
 
     @cached_property
     def media_spans(self) -> list[MediaSpan]:

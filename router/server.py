@@ -7,9 +7,9 @@ import math
 import os
 import signal
 import socket
+import sys
 from contextlib import suppress
 from types import FrameType
-from typing import Any
 
 import torch
 import uvicorn
@@ -19,6 +19,7 @@ from common.rpc.address import Address, is_loopback
 from common.telemetry.port import serve_metrics
 from common.transfer import segments
 from router.api.app import create_app
+from router.api.connections import Acceptor
 from router.auth.keys import Keyring
 from router.cluster.fleet import Fleet
 from router.drain import STRAGGLER_S, Drain
@@ -33,22 +34,26 @@ _FLUSH_S = 2
 _MAX_FRAME_BYTES = 16 << 20  # the native API carries only text
 _KEEP_ALIVE_S = 75  # longer than clients and proxies keep an idle connection, so that they close it first
 _DAY_S = 86_400
+_SWITCH_S = 0.0005  # the event loop waits this long for a busy thread, after each of its system calls
 
 
 class _Server(uvicorn.Server):
     """uvicorn's own shutdown would close every WebSocket at once. It follows the drain."""
 
-    def __init__(self, config: uvicorn.Config, drain: Drain) -> None:
+    def __init__(self, config: uvicorn.Config, drain: Drain, listener: socket.socket, header_timeout_s: float) -> None:
         super().__init__(config)
-        require_names("uvicorn", uvicorn.Server, "capture_signals", "handle_exit", "shutdown")
+        require_names("uvicorn", uvicorn.Server, "capture_signals", "handle_exit", "startup", "shutdown")
         require_names("uvicorn", self, "server_state", "should_exit")
         require_names("uvicorn", self.server_state, "connections")
         config.load()
-        new_connection: Any = config.http_protocol_class
-        require_names("uvicorn", new_connection(config=config, server_state=self.server_state, app_state={}), "cycle")
+        self._acceptor = Acceptor(listener, config, self.server_state, header_timeout_s)
         self._drain = drain
         self._loop = asyncio.get_running_loop()
         self._is_hurried = False
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        await super().startup([])
+        self._acceptor.start()
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         asyncio.run_coroutine_threadsafe(self._leave(sig), self._loop)
@@ -60,12 +65,12 @@ class _Server(uvicorn.Server):
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         """uvicorn would also reset a new connection, whose first request is on its way."""
-        for server in self.servers:
-            server.close()
+        self._acceptor.close()
         deadline_s = self._loop.time() + STRAGGLER_S
         while not self._is_hurried and self._loop.time() < deadline_s:
             await asyncio.sleep(_POLL_S)
-            if all(getattr(connection, "cycle", True) for connection in self.server_state.connections):
+            connections = self.server_state.connections
+            if not self._acceptor.is_opening and all(getattr(connection, "cycle", True) for connection in connections):
                 break
         await super().shutdown(sockets)
 
@@ -80,7 +85,8 @@ async def serve(settings: RouterSettings) -> None:
         )
     torch.set_num_threads(1)  # media workers are the router's parallelism
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # or each prompt would visit its thread pool
-    segments.sweep()
+    sys.setswitchinterval(_SWITCH_S)
+    segments.keep_sweeping()
     keyring = Keyring(settings)
     if not keyring.has_keys and not is_loopback(settings.host):
         log.warning("there is no --api-key, so anyone who reaches %s may use, load and unload models", address)
@@ -98,14 +104,14 @@ async def serve(settings: RouterSettings) -> None:
         timeout_keep_alive=_KEEP_ALIVE_S,
         timeout_graceful_shutdown=_GRACE_S,
     )
-    server = _Server(config, service.drain)
+    server = _Server(config, service.drain, listener, settings.upload_timeout_s)
     gc.freeze()  # or a full collection walks all of torch and transformers in the middle of a stream
     log.info("listening on http://%s", address)
     async with asyncio.TaskGroup() as tasks:
         chores = [tasks.create_task(chore) for chore in (fleet.discover(), service.catalog.keep_in_step())]
         if metrics_listener:
             chores.append(tasks.create_task(serve_metrics(metrics_listener, service.metrics, service.readiness_error)))
-        await server.serve([listener])
+        await server.serve()
         for chore in chores:
             chore.cancel()
     with suppress(TimeoutError):

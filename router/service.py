@@ -1,8 +1,9 @@
 """What the router does, whichever API asks."""
 
+import asyncio
 import secrets
-from collections.abc import AsyncGenerator, AsyncIterator, Iterator
-from contextlib import ExitStack, aclosing, asynccontextmanager, closing, contextmanager, suppress
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator
+from contextlib import aclosing, asynccontextmanager, closing, contextmanager, suppress
 from typing import Any
 
 from blake3 import blake3
@@ -25,15 +26,19 @@ from router.generation.transcription import Transcription
 from router.prompt.chat_model import ChatModel
 from router.prompt.speech_model import SpeechModel
 from router.request import ChatRequest, Prompt, Qos, SpeechRequest
+from router.resources import INLINE_BYTES, SharedResources
 from router.settings import ServingSettings
 from router.telemetry.record import current_record
 from router.telemetry.scrape import scrape
 from router.telemetry.traces import Traces
 
+_MAX_LOGPROBS_IN_ALL = 2**23
+
 
 class Service:
     def __init__(self, fleet: Fleet, settings: ServingSettings) -> None:
-        self.catalog = Catalog(fleet, settings)
+        self.resources = SharedResources(settings)
+        self.catalog = Catalog(fleet, settings, self.resources)
         self.loader = Loader(self.catalog, fleet, settings)
         self.drain = Drain(fleet, settings.drain_timeout_s)
         self.traces = Traces(settings.otlp_endpoint)
@@ -92,7 +97,7 @@ class Service:
         entry, qos = self.catalog.find(request.model, request.revision), request.qos
         record = current_record()
         record.model = entry.model.name
-        with self._admitted(qos) as charge, ExitStack() as held:
+        with self._admitted(qos) as charge:
             async with self.catalog.using(entry) as model:
                 if not isinstance(model, ChatModel):
                     raise RequestError(
@@ -102,21 +107,23 @@ class Service:
                 model.admission.check([Reservation(qos.tenant, qos.due_s, 0, 1, 1)], group)  # before any download
                 with record.taking_in(has_media=request.has_media):
                     grammar = await model.grammar(request)
-                    prompts = await model.prompts(request, group.max_tokens, held)
+                    prompts = await model.prompts(request, group.max_tokens)
                 each: list[Choice] = []
                 for prompt in prompts:
                     sampling = _sampling(request, model, len(prompt.token_ids), group, grammar)
                     uncached = self._generator.routing.uncached(group, prompt)
                     each += _choices(request, model, prompt, sampling, uncached, len(each))
-                prompt_tokens = sum(len(choice.answer.prompt.token_ids) for choice in each[:: request.n])
-                charge.raise_to(prompt_tokens + sum(request.max_tokens or c.reservation.output_tokens for c in each))
-                group = await self._fleet.wait_for_group(model.id, needs_encoder=bool(each[0].answer.prompt.pieces))
+                    if len(prompt.token_ids) > INLINE_BYTES:
+                        await asyncio.sleep(0)
                 choices = Choices(request, model, self._generator, each)
+                output_tokens = sum(request.max_tokens or choice.reservation.output_tokens for choice in each)
+                charge.raise_to(choices.prompt_tokens + output_tokens)
+                group = await self._fleet.wait_for_group(model.id, needs_encoder=bool(each[0].answer.prompt.pieces))
                 with model.admission.reserved([choice.reservation for choice in each], group):
                     try:
-                        yield choices
+                        with _charged(charge, lambda: choices.prompt_tokens + choices.usage.output_tokens, qos):
+                            yield choices
                     finally:
-                        charge.used_tokens = choices.usage.input_tokens + choices.usage.output_tokens
                         record.input_tokens = choices.usage.input_tokens
 
     async def transcribe(self, request: SpeechRequest) -> AsyncGenerator[tuple[str, float], None]:
@@ -130,16 +137,18 @@ class Service:
                 group = await self._fleet.wait_for_group(model.id, needs_encoder=True)
                 transcription = Transcription(model, self._generator, request, group.max_tokens)
                 with record.taking_in(has_media=True):
-                    sound = await model.read(request.file)
+                    sound = await model.read(request.file, request.qos.claim)
                 with closing(sound):
                     reservations = transcription.reservations(sound)
                     charge.raise_to(
                         sum(reservation.prompt_tokens + reservation.output_tokens for reservation in reservations)
                     )
-                    with model.admission.reserved(reservations, group):
+                    with (
+                        model.admission.reserved(reservations, group),
+                        _charged(charge, lambda: transcription.used_tokens, request.qos),
+                    ):
                         async with aclosing(transcription.texts(sound, reservations)) as texts:
                             async for text in texts:
-                                charge.used_tokens = transcription.used_tokens
                                 record.input_tokens = transcription.input_tokens
                                 yield text, sound.duration_s
 
@@ -156,6 +165,23 @@ class Service:
             charge.settle()
 
 
+@contextmanager
+def _charged(charge: TokenCharge, used_tokens: Callable[[], int], qos: Qos) -> Iterator[None]:
+    """Nodes work on a prompt before its first token, so a client that leaves or times out by then still pays for it.
+
+    Only a request that the server fails or displaces before that token is free.
+    """
+    is_free = False
+    try:
+        yield
+    except RequestError as error:
+        is_free = error.code != "stalled"
+        raise
+    finally:
+        if not (is_free or qos.claim.was_revoked) or qos.claim.is_answering:
+            charge.used_tokens = used_tokens()
+
+
 def _sampling(
     request: ChatRequest, model: ChatModel, prompt_tokens: int, group: NodeGroup, grammar: str | None
 ) -> SamplingParams:
@@ -163,10 +189,16 @@ def _sampling(
     room = limit - prompt_tokens
     if request.qos.tenant.priority is Priority.INTERACTIVE:  # those that might each fill the pool would run one by one
         room = min(room, max(1, (group.decode_kv_tokens - prompt_tokens) // 2))
+    if request.logprobs is not None:  # they wait in the router until the client reads them
+        most = _MAX_LOGPROBS_IN_ALL // (request.n * max(1, len(request.texts)) * (1 + request.logprobs))
+        if (request.max_tokens or 0) > most:
+            message = f"max_tokens: with so many choices and logprobs, it may be at most {most}"
+            raise RequestError(message, param="max_tokens")
+        room = min(room, most)
     max_tokens = request.max_tokens or min(request.default_max_tokens or limit, room)
     if prompt_tokens + max_tokens > limit:
         raise too_long(f"the prompt's {prompt_tokens} tokens and max_tokens {max_tokens} exceed the limit of {limit}")
-    if any(token >= model.vocabulary for token in request.sampling.get("logit_bias", ())):
+    if (bias := request.sampling.get("logit_bias")) and bias.largest_token >= model.vocabulary:
         raise RequestError(f"logit_bias: token ids must be below {model.vocabulary}", param="logit_bias")
     seed = secrets.randbits(63)  # fixed here, so that all attempts agree
     fields = {"seed": seed, **model.sampling_defaults, **request.sampling}

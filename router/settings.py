@@ -24,10 +24,16 @@ class ServingSettings(Settings):
     max_requests: int = Field(1024, ge=1, description="Requests in progress. More get a 503.")
     max_body_size: ByteSize = Field(ByteSize(1 << 30), gt=0, description="Size of a JSON body. Default: 1GiB.")
     body_buffer_size: ByteSize = Field(
-        ByteSize(2 << 30), gt=0, description="Size of all large JSON bodies in progress. Default: 2GiB."
+        ByteSize(2 << 30), gt=0, description="Size of all large JSON bodies and replies in progress. Default: 2GiB."
+    )
+    upload_timeout_s: float = Field(
+        30, gt=0, description="Time that a request's headers may take, and that its body may stall or lag."
     )
     max_media_size: ByteSize = Field(
         ByteSize(4 << 30), gt=0, description="Size of a request's media files together. Default: 4GiB."
+    )
+    media_disk_size: ByteSize = Field(
+        ByteSize(16 << 30), gt=0, description="Size of the temporary files of all requests. Default: 16GiB."
     )
     max_items: int = Field(256, ge=1, description="Images, videos and sounds in one request.")
     max_pixels: int = Field(210_000_000, ge=1, description="Pixels in one image or frame.")

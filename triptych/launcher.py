@@ -31,6 +31,7 @@ class _Member:
 
     def __init__(self, child: Child, settings: UpSettings) -> None:
         self.name = child.name
+        self._silence_limit_s = settings.silence_limit_s
         self._command = triptych_command(*child.arguments)
         keys = {"api_key": settings.api_key, "admin_key": settings.admin_key} if child.name == "router" else {}
         self._environment = with_settings(dict(os.environ), keys | {"cluster_secret": settings.cluster_secret})
@@ -38,6 +39,8 @@ class _Member:
         self.process = ChildProcess(has_own_group=True)
 
     def keep_alive(self) -> None:
+        if self.process.kill_if_frozen(self._silence_limit_s):
+            console.print(f"{self.name} has frozen; ending it")
         if self.process.reap():
             console.print(f"{self.name} ended with status {self.process.exit_status}; restarting it")
         if self.process.is_due:

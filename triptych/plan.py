@@ -20,13 +20,12 @@ from triptych.settings import DutyChoice, UpSettings, WorkerSettings
 
 _LOOPBACK = "127.0.0.1"
 _KV_MEMORY_SHARE = 0.25
-# The roles share all cores, because any of them may be the only one with work. Priority decides between
-# them: a token that is due goes before a prompt, and a prompt before a tile. Nobody starves.
-_ROLES: dict[Role, tuple[type[Settings], int]] = {
-    Role.ENCODE: (EncodeSettings, 15),
-    Role.PREFILL: (PrefillSettings, 0),
-    Role.DECODE: (DecodeSettings, 0),
-    Role.WORKER: (WorkerSettings, 0),
+_LEAST_STEP_TIMEOUT_S = 2
+_ROLES: dict[Role, type[Settings]] = {
+    Role.ENCODE: EncodeSettings,
+    Role.PREFILL: PrefillSettings,
+    Role.DECODE: DecodeSettings,
+    Role.WORKER: WorkerSettings,
 }
 
 
@@ -52,6 +51,8 @@ def plan_cluster(settings: UpSettings, checkpoint: Checkpoint | None) -> list[Ch
     # The model is pinned so that a restarted node cannot pick up another. The keys stay out of `ps`.
     shared = dict(settings) | dict.fromkeys(("api_key", "admin_key", "cluster_secret", "kv_port", "allow_insecure"))
     shared |= {"revision": checkpoint.id.revision} if checkpoint else {"model": ""}
+    if "step_timeout_s" not in settings.model_fields_set:  # so that a hung node's requests move on before they time out
+        shared["step_timeout_s"] = max(_LEAST_STEP_TIMEOUT_S, settings.stall_timeout_s / 2)
     gpus = usable_gpus(settings.device, settings.tensor_parallel_size)
     assigned = assign_gpus(gpus, counts, settings.tensor_parallel_size, settings.gpu_memory_share) if gpus else None
     if settings.kv_cache_size is None and not assigned:
@@ -60,10 +61,11 @@ def plan_cluster(settings: UpSettings, checkpoint: Checkpoint | None) -> list[Ch
     ports = [reserve_port(_LOOPBACK) for _ in range(sum(counts.values()))]
     nodes = [str(Address(_LOOPBACK, port)) for port in ports]
     children = [Child("router", ["router", *_flags(RouterSettings, shared | {"node": nodes})])]
-    for role, (kind, nice) in _ROLES.items():
+    for role, kind in _ROLES.items():
         for index in range(counts[role]):
+            # Each role has all cores, because it may be the only one with work.
             threads = settings.threads or max(1, usable_cores() // counts[role])
-            own = {"host": _LOOPBACK, "port": ports.pop(), "threads": threads, "nice": min(19, settings.nice + nice)}
+            own = {"host": _LOOPBACK, "port": ports.pop(), "threads": threads}
             own["metrics_port"] = None  # the router passes the nodes' metrics on
             if assigned:
                 own |= {"device": f"cuda:{assigned[role][index].gpu}", "gpu_memory_share": assigned[role][index].share}

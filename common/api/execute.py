@@ -4,7 +4,21 @@ from typing import Annotated, Literal
 
 from pydantic import BaseModel, Field
 
-from common.api.fields import U64, MaxTokens, Penalty, Seconds, Stops, Strict, Temperature, TopP, Usage
+from common.api.fields import (
+    MAX_MESSAGES,
+    MAX_PARTS,
+    U64,
+    CacheSalt,
+    MaxTokens,
+    MediaData,
+    Penalty,
+    Seconds,
+    Stops,
+    Strict,
+    Temperature,
+    TopP,
+    Usage,
+)
 from common.api.native import Failure, PriorityName
 
 
@@ -16,17 +30,20 @@ class Text(Strict):
 class ImageBase64(Strict):
     type: Literal["image_base64"] = "image_base64"
     mime: str
-    data: str
+    data: MediaData
 
 
 class ImageUrl(Strict):
     type: Literal["image_url"] = "image_url"
-    url: str
+    url: MediaData
+
+
+_Part = Annotated[Text | ImageBase64 | ImageUrl, Field(discriminator="type")]
 
 
 class ExecuteMessage(Strict):
     role: Literal["system", "user", "assistant", "tool"]
-    content: str | list[Annotated[Text | ImageBase64 | ImageUrl, Field(discriminator="type")]]
+    content: str | Annotated[list[_Part], Field(max_length=MAX_PARTS, fail_fast=True)]
 
 
 class ExecuteSampling(Strict):
@@ -43,13 +60,14 @@ class ExecuteSampling(Strict):
 class ExecuteBatch(Strict):
     request_id: str = Field(max_length=1024)
     model: str
-    messages: list[ExecuteMessage] = Field(min_length=1)
+    messages: list[ExecuteMessage] = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
     sampling: ExecuteSampling = ExecuteSampling()
     stream: bool = False
     estimated_tokens: Annotated[int, Field(ge=0, lt=2**32)] = 1
     """Input plus maximum output. It is taken from the key's tokens per minute, and settled afterwards."""
     priority: PriorityName | None = None
     deadline_s: Seconds | None = None
+    cache_salt: CacheSalt | None = None
 
 
 class ExecuteChunk(BaseModel):

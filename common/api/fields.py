@@ -1,8 +1,14 @@
 """Fields that mean the same on every API."""
 
+from dataclasses import dataclass
 from typing import Annotated
 
-from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic import BaseModel, ConfigDict, Field, GetPydanticSchema, WrapValidator, model_validator
+
+_MAX_FIELDS = 1000
+MAX_MESSAGES = 32_768
+MAX_PARTS = 16_384
+"""Of one message."""
 
 MaxTokens = Annotated[int, Field(ge=1)]
 Temperature = Annotated[float, Field(ge=0, le=100)]
@@ -11,6 +17,26 @@ Penalty = Annotated[float, Field(ge=-2, le=2)]
 U64 = Annotated[int, Field(ge=0, lt=2**64)]
 Stops = Annotated[list[Annotated[str, Field(min_length=1, max_length=1024)]], Field(max_length=64)]
 Seconds = Annotated[float, Field(ge=0)]
+
+
+@dataclass(frozen=True)
+class SplitText:
+    """A string in parts, because it may be too long to make or copy in one go."""
+
+    parts: list[str]
+
+    @classmethod
+    def of(cls, text: "str | SplitText") -> "SplitText":
+        return cls([text]) if isinstance(text, str) else text
+
+
+MediaData = Annotated[
+    str | SplitText,
+    GetPydanticSchema(lambda _, handler: handler(str)),
+    WrapValidator(lambda value, handler: value if isinstance(value, SplitText) else handler(value)),
+]
+"""A string that holds or names a file. The router's parser splits a long one."""
+CacheSalt = Annotated[str, Field(min_length=1, max_length=1024)]
 
 
 class Strict(BaseModel):
@@ -22,7 +48,11 @@ class Strict(BaseModel):
     @classmethod
     def _without_nulls(cls, value: object) -> object:
         """Some clients send every field that they know, as null."""
-        return {name: field for name, field in value.items() if field is not None} if isinstance(value, dict) else value
+        if not isinstance(value, dict):
+            return value
+        if len(value) > _MAX_FIELDS:  # or pydantic would make an error for each
+            raise ValueError(f"it has more than {_MAX_FIELDS} fields")
+        return {name: field for name, field in value.items() if field is not None}
 
 
 class Usage(BaseModel):

@@ -4,7 +4,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import BaseModel, Field, model_validator
 
-from common.api.fields import U64, MaxTokens, Stops, Strict, Temperature, TopP, Usage
+from common.api.fields import MAX_MESSAGES, U64, CacheSalt, MaxTokens, Stops, Strict, Temperature, TopP, Usage
 
 DEFAULT_MAX_TOKENS = 512
 
@@ -49,7 +49,7 @@ class Message(Strict):
 
 class Prompt(Strict):
     Text: str | None = None
-    Chat: Annotated[list[Message], Field(min_length=1)] | None = None
+    Chat: Annotated[list[Message], Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)] | None = None
 
     @model_validator(mode="after")
     def _has_one(self) -> Self:
@@ -79,6 +79,7 @@ class Inference(Strict):
     stream: bool = False
     priority: PriorityName | None = None
     deadline: Duration | None = None
+    cache_salt: CacheSalt | None = None
 
 
 class Failure(BaseModel):

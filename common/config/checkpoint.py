@@ -65,6 +65,21 @@ class Checkpoint:
         return AutoConfig.from_pretrained(self.folder, trust_remote_code=False)
 
     @cached_property
+    def generation_config(self) -> dict[str, Any]:
+        path = self.folder / "generation_config.json"
+        return dict(json.loads(path.read_bytes())) if path.exists() else {}
+
+    @cached_property
+    def eos_token_ids(self) -> frozenset[int]:
+        """The tokens at which `generate` stops, or the tokenizer's if the checkpoint names none."""
+        from transformers import AutoTokenizer
+
+        ids = self.generation_config.get("eos_token_id")
+        if ids is None and (self.folder / "tokenizer.json").exists():
+            ids = AutoTokenizer.from_pretrained(self.folder, trust_remote_code=False).eos_token_id
+        return frozenset([ids] if isinstance(ids, int) else ids or [])
+
+    @cached_property
     def processor(self) -> Any:
         from transformers import AutoProcessor
 

@@ -1,6 +1,8 @@
 """The cores, memory and files that this process may use, also inside a container."""
 
+import fcntl
 import math
+import os
 import resource
 from contextlib import suppress
 from pathlib import Path
@@ -8,6 +10,7 @@ from pathlib import Path
 import psutil
 
 _CGROUP = Path("/sys/fs/cgroup")
+_USUAL_FILES = 16_384
 
 
 def usable_cores() -> int:
@@ -18,6 +21,12 @@ def usable_cores() -> int:
     if quota := _cgroup_limit("cpu.max"):
         cores = min(cores, math.ceil(quota[0] / quota[1]))
     return cores
+
+
+def affinity() -> str:
+    """Equal for processes of one host that run on the same cores."""
+    process = psutil.Process()
+    return f"{sum(1 << core for core in process.cpu_affinity()):x}" if hasattr(process, "cpu_affinity") else ""
 
 
 def usable_memory_bytes() -> int:
@@ -36,6 +45,10 @@ def allow_many_files() -> None:
     """The usual 1,024 would not do for 1,000 streams or 300 nodes."""
     with suppress(ValueError):  # macOS refuses its own hard limit
         resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+    # Each time that Linux doubles a process's table of descriptors, the process pauses. So that is done now.
+    last = min(_USUAL_FILES, resource.getrlimit(resource.RLIMIT_NOFILE)[0]) - 1
+    with Path(os.devnull).open("rb") as file:
+        os.close(fcntl.fcntl(file, fcntl.F_DUPFD, last))
 
 
 def _cgroup_limit(name: str) -> list[int]:

@@ -102,7 +102,10 @@ class NodeSettings(Settings):
     load_format: LoadFormat = Field(LoadFormat.AUTO, description="dummy: random weights, none downloaded.")
     threads: int | None = Field(None, ge=1, description="Compute threads of a node. Default: its cores.")
     nice: int = Field(0, ge=0, le=19, description="How readily computing yields the cores to other processes.")
-    max_waiting: int = Field(4096, ge=1, description="Queue length of a node, in requests or pieces.")
+    max_waiting: int = Field(4096, ge=1, description="Requests that may be queued on a node.")
+    step_timeout_s: float = Field(
+        300, gt=0, description="Time that one step may take. After that the node counts as hung, and exits."
+    )
     handover_after_s: float = Field(10, ge=0, description="Time that a node finishes its work in, after SIGTERM.")
     allow_insecure: bool = Field(False, description="Listen beyond loopback without a --cluster-secret.")
     peer_networks: Networks = Field("", description="The only networks in which this node dials others.")

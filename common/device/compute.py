@@ -97,6 +97,12 @@ def prepare_compute_thread(threads: int | None, nice: int) -> None:
         mallopt(_M_TOP_PAD, 64 << 20)
 
 
+def use_threads(threads: int) -> None:
+    """On the compute thread, for what it runs next."""
+    if threads != torch.get_num_threads():
+        torch.set_num_threads(threads)
+
+
 def _preferred_dtype(setting: Dtype) -> torch.dtype:
     return torch.bfloat16 if setting is Dtype.AUTO else getattr(torch, setting)
 

@@ -1,61 +1,89 @@
 """Holds an output to a grammar. The state follows from the output alone, so any node can take it up."""
 
-from functools import cached_property
+import time
+from functools import lru_cache
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
-_LIMITS = LLParserLimits(verbose_errors=False)
+from common.scheduling.sampling_params import SamplingParams
+
+MAX_PROPERTIES = 2000
+"""Optional ones of one object in a schema. Each that may come next takes two of the parser's items."""
+_LIMITS = LLParserLimits(max_items_in_row=4 * MAX_PROPERTIES, step_max_items=100 * MAX_PROPERTIES, verbose_errors=False)
+_COMPILED_KEPT = 64
+
+
+class GrammarKey(NamedTuple):
+    grammar: str
+    stop_tokens: frozenset[int]
+    salt: bytes
+
+    @classmethod
+    def of(cls, params: SamplingParams, salt: bytes) -> "GrammarKey | None":
+        return None if params.grammar is None else cls(params.grammar, params.stop_token_ids, salt)
 
 
 class Constraint:
-    def __init__(self, grammars: "Grammars", grammar: str, stop_tokens: frozenset[int]) -> None:
-        self._source = grammars, grammar, stop_tokens
+    """Its first use compiles the grammar, unless that is cached. Make that `allowed` on a thread that may take long."""
+
+    def __init__(self, grammars: "Grammars", key: GrammarKey) -> None:
+        self._grammars, self._key = grammars, key
         self._consumed = 0
+        self._state: Any = None
+        self._mask = -1, b""
+        self.cost_s = 0.0
+        """Of its last mask."""
 
     def allowed(self, output: list[int]) -> bytes:
         """A byte for each token, 0 unless it may come next. After an error, only a stop token may."""
-        return bytes(self._after(output).compute_logit_bias())
+        if self._mask[0] != len(output):
+            started_s = time.perf_counter()
+            self._mask = len(output), bytes(self._after(output).compute_logit_bias())
+            self.cost_s = time.perf_counter() - started_s
+        return self._mask[1]
 
     def rejection_reason(self, output: list[int]) -> str | None:
         """Why this is not a whole output of the grammar."""
         matcher = self._after(output)
-        return None if matcher.is_accepting() else matcher.get_error() or "it ended too soon"
-
-    @cached_property
-    def _matcher(self) -> Any:
-        grammars, grammar, stop_tokens = self._source
-        return LLMatcher(grammars.tokenizer(stop_tokens), grammar, log_level=0, limits=_LIMITS)
+        return (
+            None
+            if matcher.is_accepting()
+            else matcher.get_error() or "it is too complex to enforce; simplify its patterns"
+        )
 
     def _after(self, output: list[int]) -> Any:
-        self._matcher.consume_tokens(output[self._consumed :])
+        self._state = self._state or self._grammars.compiled(self._key).deep_copy()
+        self._state.consume_tokens(output[self._consumed :])
         self._consumed = len(output)
-        return self._matcher
+        return self._state
 
 
 class Grammars:
-    """Of one model. Indexing its vocabulary takes up to a second, which only those who use a grammar spend."""
+    """Of one model. Compiling lets other threads run, but indexing the vocabulary does not, so that is done at once."""
 
-    def __init__(self, folder: Path, vocabulary: int) -> None:
-        self._folder = folder
+    def __init__(self, folder: Path, vocabulary: int, stop_tokens: frozenset[int]) -> None:
+        self._path = folder / "tokenizer.json"
         self._vocabulary = vocabulary
-        self._tokenizers: dict[frozenset[int], LLTokenizer] = {}
+        self.tokenizer = lru_cache(4)(self._index)
+        self.compiled = lru_cache(_COMPILED_KEPT)(self._compile)
+        self.has_index = self._path.exists() and bool(stop_tokens)
+        if self.has_index:
+            self.tokenizer(stop_tokens)
 
-    def constraint(self, grammar: str | None, stop_tokens: frozenset[int]) -> Constraint | None:
-        """It is compiled at its first use, on that thread."""
-        return None if grammar is None else Constraint(self, grammar, stop_tokens)
+    def constraint(self, key: GrammarKey | None) -> Constraint | None:
+        return None if key is None else Constraint(self, key)
 
-    def rejection_reason(self, grammar: str, stop_tokens: frozenset[int]) -> str | None:
+    def rejection_reason(self, key: GrammarKey) -> str | None:
         """Why no output could be held to this grammar."""
-        if not (self._folder / "tokenizer.json").exists() or not stop_tokens:
-            return "the model needs a tokenizer.json and a stop token"
-        matcher = LLMatcher(self.tokenizer(stop_tokens), grammar, log_level=0, limits=_LIMITS)
-        matcher.compute_bitmask()
-        return matcher.get_error() or None
+        return self.compiled(key).get_error() or None
 
-    def tokenizer(self, stop_tokens: frozenset[int]) -> LLTokenizer:
-        if stop_tokens not in self._tokenizers:
-            text = (self._folder / "tokenizer.json").read_text(encoding="utf-8")
-            self._tokenizers[stop_tokens] = LLTokenizer(text, n_vocab=self._vocabulary, eos_token=sorted(stop_tokens))
-        return self._tokenizers[stop_tokens]
+    def _compile(self, key: GrammarKey) -> Any:
+        matcher = LLMatcher(self.tokenizer(key.stop_tokens), key.grammar, log_level=0, limits=_LIMITS)
+        matcher.compute_bitmask()
+        return matcher
+
+    def _index(self, stop_tokens: frozenset[int]) -> LLTokenizer:
+        text = self._path.read_text(encoding="utf-8")
+        return LLTokenizer(text, n_vocab=self._vocabulary, eos_token=sorted(stop_tokens))

@@ -5,7 +5,7 @@ protocol. Every method belongs to the event loop, and all but `step` return at o
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Protocol, TypeVar
 
@@ -23,7 +23,6 @@ from common.scheduling.prefix import MediaSpan
 from common.scheduling.sampling_params import Logprobs
 from common.scheduling.sequence import Piece, Sequence
 from common.scheduling.step_profile import StepProfiler
-from common.scheduling.tenant import Priority
 from common.transfer.inbox import Destination, Inbox, OnClosed
 from common.transfer.pages import Pages
 from common.transfer.transports import Transports
@@ -72,12 +71,10 @@ class Request:
 
 @dataclass(frozen=True)
 class StepLimits:
-    least_priority: Priority
-    """Work below it is paused."""
     prefill_budget: int
     """The prompt tokens that a step may have beside streams."""
-    may_yield_cores: bool = False
-    """Whether a step with nothing urgent in it should leave half the cores to an encoder."""
+    threads: int = 1
+    """Its share of the cores, if the engine can follow that."""
 
 
 @dataclass
@@ -88,9 +85,6 @@ class Step:
     streams: list[int] = field(default_factory=list)
     prompts: dict[int, int] = field(default_factory=dict)
     """The tokens of each."""
-    priority: Priority = Priority.BACKGROUND
-    """The highest."""
-    has_yielded_cores: bool = False
 
     @property
     def tokens(self) -> int:
@@ -115,7 +109,7 @@ class Report:
 
     step: Step | None = None
     admitted: dict[int, int] = field(default_factory=dict)
-    """They now hold blocks. Each comes once, before its first token, with the tokens that the cache had."""
+    """The engine has begun on them. Each comes once, before its first token, with the tokens that the cache had."""
     declined: list[int] = field(default_factory=list)
     needed: dict[int, list[int]] = field(default_factory=dict)
     """Pieces, by their index, for which there is room. Each comes once."""
@@ -124,6 +118,7 @@ class Report:
     """From an engine that moves its KV itself: the copy is complete, and waits for `confirm`."""
     tokens: list[tuple[int, int, Logprobs | None]] = field(default_factory=list)
     preempted: list[int] = field(default_factory=list)
+    """The node removes these at once, like those that failed."""
     failed: dict[int, tuple[FailureKind, str]] = field(default_factory=dict)
 
 
@@ -204,6 +199,10 @@ class Engine(ABC):
 
         An exception means that the engine's state is unknown, and ends the node.
         """
+
+    @abstractmethod
+    def active(self) -> Iterable[Sequence]:
+        """At least the most urgent of the sequences that could be computed now."""
 
     @abstractmethod
     def load(self) -> Load:

@@ -6,7 +6,7 @@ here waits for the device.
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 import numpy as np
@@ -15,7 +15,7 @@ from blake3 import blake3
 from numpy.typing import NDArray
 
 from common.device.copies import upload
-from common.engine.grammar import Constraint, Grammars
+from common.engine.grammar import Constraint, GrammarKey, Grammars
 from common.scheduling.sampling_params import Logprobs, SamplingParams
 
 _NUCLEUS_GUESS = 1024
@@ -29,27 +29,38 @@ class Sampler:
     params: SamplingParams
     prompt_tokens: int
     constraint: Constraint | None = None
+    _dense_bias: dict[torch.device, torch.Tensor] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, params: SamplingParams, prompt_tokens: int, grammars: Grammars) -> "Sampler":
-        return cls(params, prompt_tokens, grammars.constraint(params.grammar, params.stop_token_ids))
+    def of(cls, params: SamplingParams, prompt_tokens: int, grammars: Grammars, salt: bytes) -> "Sampler":
+        return cls(params, prompt_tokens, grammars.constraint(GrammarKey.of(params, salt)))
 
     def shifts(self, tokens: list[int]) -> _Entries:
-        """What is added to the logits of single tokens."""
+        """What is added to the logits of single tokens. A token may come twice."""
         params, is_first = self.params, len(tokens) == self.prompt_tokens
         if not (is_first or params.presence_penalty or params.frequency_penalty):
-            return self._bias
-        shifts = dict(params.logit_bias)
+            return self._sparse_bias
+        shifts: dict[int, float] = {}
         if params.presence_penalty or params.frequency_penalty:
             for token, count in Counter(tokens[self.prompt_tokens :]).items():
-                shifts[token] = shifts.get(token, 0) - params.presence_penalty - count * params.frequency_penalty
+                shifts[token] = -params.presence_penalty - count * params.frequency_penalty
         if is_first:
             shifts |= dict.fromkeys(params.banned_first_tokens, -torch.inf)
-        return _entries(shifts)
+        (biased, bias), (shifted, values) = self._sparse_bias, _entries(shifts)
+        return np.concatenate([biased, shifted]), np.concatenate([bias, values])
+
+    def dense_bias(self, device: torch.device) -> torch.Tensor | None:
+        bias = self.params.logit_bias
+        if bias and not bias.tokens and device not in self._dense_bias:
+            self._dense_bias[device] = upload(torch.frombuffer(bytearray(bias.values), dtype=torch.float32), device)
+        return self._dense_bias.get(device)
 
     @cached_property
-    def _bias(self) -> _Entries:
-        return _entries(self.params.logit_bias)
+    def _sparse_bias(self) -> _Entries:
+        bias = self.params.logit_bias
+        if bias is None or not bias.tokens:
+            return _entries({})
+        return np.frombuffer(bias.tokens, np.uint32).astype(np.int64), np.frombuffer(bias.values, np.float32)
 
     def seed(self, tokens: list[int]) -> int:
         return int.from_bytes(blake3(f"{self.params.seed}:{len(tokens) - self.prompt_tokens}".encode()).digest(8))
@@ -65,6 +76,8 @@ def score(logits: torch.Tensor, due: RowsToSample) -> None:
     if len(places):
         logits.view(-1).index_add_(0, places, shifts)
     for number, (sampler, tokens) in enumerate(due):
+        if (bias := sampler.dense_bias(logits.device)) is not None:
+            logits[number, : len(bias)] += bias
         if sampler.constraint:
             row, mask = logits[number], bytearray(sampler.constraint.allowed(tokens[sampler.prompt_tokens :]))
             row.masked_fill_(upload(torch.frombuffer(mask, dtype=torch.uint8)[: len(row)], row.device) == 0, -torch.inf)

@@ -1,6 +1,7 @@
 """Compiles our C files for this host on first use, so that the package itself needs no compiler."""
 
 import ctypes
+import logging
 import os
 import shlex
 import subprocess
@@ -9,6 +10,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from blake3 import blake3
+
+log = logging.getLogger(__name__)
 
 _FLAGS = ["-O3", "-march=native", "-ffp-contract=fast", "-fno-math-errno", "-fopenmp", "-fPIC"]
 
@@ -26,16 +29,32 @@ def load_library(name: str, defines: Sequence[str] = (), mode: int = ctypes.DEFA
         macros = _run([*command, "-dM", "-E", "-x", "c", os.devnull])
         code = b"".join(path.read_bytes() for path in (source, *sorted(source.parent.glob("*.h"))))
         digest = blake3(code + macros + shlex.join(command).encode()).hexdigest(12)
-        library = cache / f"{source.stem}-{digest}.so"
-        if not library.exists():
-            cache.mkdir(parents=True, exist_ok=True)
-            with tempfile.TemporaryDirectory(dir=cache) as folder:
-                built = Path(folder, library.name)
-                _run([*command, "-shared", str(source), "-o", str(built), "-lm"])
-                built.replace(library)
+        stem = f"{source.stem}-{digest}"
+        library = _intact(cache, stem) or _build([*command, "-shared", str(source)], cache, stem)
         return ctypes.CDLL(str(library), mode)
     except OSError as error:
         raise KernelsUnavailableError(f"they could not be built: {error}") from error
+
+
+def _intact(cache: Path, stem: str) -> Path | None:
+    """Loading a library that was cut short kills the process, so each is named after its content."""
+    libraries = list(cache.glob(f"{stem}-*.so"))
+    intact = next((library for library in libraries if library.name == _name(stem, library)), None)
+    if libraries and not intact:
+        log.warning("%s is damaged, and is built again", libraries[0])
+    return intact
+
+
+def _build(command: list[str], cache: Path, stem: str) -> Path:
+    cache.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=cache) as folder:
+        built = Path(folder, stem)
+        _run([*command, "-o", str(built), "-lm"])
+        return built.replace(cache / _name(stem, built))
+
+
+def _name(stem: str, library: Path) -> str:
+    return f"{stem}-{blake3(library.read_bytes()).hexdigest(8)}.so"
 
 
 def _run(command: list[str]) -> bytes:

@@ -47,6 +47,10 @@ class Kernels:
         self._slab = torch.empty(0, dtype=dtype)
         self._kept: list[torch.Tensor] = []
 
+    def share_cores(self, threads: int, rest_ratio: int) -> None:
+        """From any thread. A call that is running follows it too."""
+        self.library.share_cores(threads, rest_ratio)
+
     def pack(self, weight: torch.Tensor, bias: torch.Tensor | None) -> CLinear:
         """Copy a linear layer into the kernels' layout. The copy lives as long as this object."""
         outputs, inputs = weight.shape

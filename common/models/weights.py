@@ -1,5 +1,8 @@
 """Reads a checkpoint's tensors one at a time, so that a node loads only its own part of the model."""
 
+import json
+import math
+import os
 import zlib
 from collections.abc import Sequence
 from pathlib import Path
@@ -13,8 +16,8 @@ from common.config.checkpoint import WEIGHT_FILES, Checkpoint
 from common.config.settings import LoadFormat
 from common.errors import StartupError
 
-_DIGEST_SAMPLES = 256
-_DIGEST_SAMPLE_BYTES = 4096
+_DIGEST_SAMPLES = 8  # of each tensor
+_DIGEST_SAMPLE_BYTES = 16 << 10
 
 
 class Weights:
@@ -62,12 +65,16 @@ def _random(name: str, shape: Sequence[int]) -> torch.Tensor:
 
 
 def _sampled_digest(paths: list[Path]) -> str:
-    """Tells one fine-tune from another without reading gigabytes."""
+    """Tells one fine-tune from another without reading gigabytes. A small tensor is read whole."""
     digest = blake3()
     for path in paths:
-        size_bytes = path.stat().st_size
-        with path.open("rb") as file:
-            for sample in range(_DIGEST_SAMPLES):
-                file.seek(size_bytes * sample // _DIGEST_SAMPLES)
-                digest.update(file.read(_DIGEST_SAMPLE_BYTES))
+        with path.open("rb", buffering=0) as file:
+            header = file.read(int.from_bytes(file.read(8), "little"))
+            data_start, tensors = file.tell(), json.loads(header)
+            tensors.pop("__metadata__", None)
+            digest.update(header)
+            for start, end in sorted(tensor["data_offsets"] for tensor in tensors.values()):
+                stride = max(_DIGEST_SAMPLE_BYTES, math.ceil((end - start) / _DIGEST_SAMPLES))
+                for offset in range(start, end, stride):
+                    digest.update(os.pread(file.fileno(), _DIGEST_SAMPLE_BYTES, data_start + offset))
     return digest.hexdigest(8)

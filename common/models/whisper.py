@@ -17,7 +17,7 @@ from common.models.features import spectrograms
 from common.models.towers import load_parts
 from common.models.weights import Weights
 from common.models.whisper_shape import WhisperShape
-from common.scheduling.sampling_params import SamplingParams
+from common.scheduling.sampling_params import LogitBias, SamplingParams
 from common.wire import Tensor
 
 _MULTILINGUAL_VOCABULARY = 51_865
@@ -45,7 +45,8 @@ class WhisperPrompts:
             code: self._ids[f"<|{code}|>"] for code in codes if f"<|{code}|>" in self._ids
         }
         self._default_language: str | None = getattr(generation, "language", None) if self._multilingual else "en"
-        self._banned = dict.fromkeys(generation.suppress_tokens or (), -math.inf)
+        banned = dict.fromkeys(generation.suppress_tokens or (), -math.inf)
+        self._banned = LogitBias.of(banned) if banned else None
         self._banned_first = tuple(generation.begin_suppress_tokens or ())
         source = processor.tokenizer.backend_tokenizer
         self._plain = Tokenizer(source.model)  # without the added tokens, so that a hint's text stays text

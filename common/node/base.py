@@ -19,6 +19,7 @@ from common.rpc.inspection import inspect
 from common.rpc.listener import Listener
 from common.rpc.protocol import Message, Role
 from common.scheduling.duty import Duty
+from common.supervisor.lifecycle import send_heartbeats
 from common.supervisor.models import ModelSupervisor
 from common.telemetry.families import exposition
 from common.telemetry.port import serve_metrics
@@ -27,7 +28,6 @@ from common.transfer.arena import memory_domain
 log = logging.getLogger(__name__)
 
 _DRAIN_POLL_S, _IDLE_CHECKS = 0.05, 3
-_HUNG_AFTER_S = 900  # by then its requests have met the default --stall-timeout-s
 
 
 class BaseNode:
@@ -61,11 +61,7 @@ class BaseNode:
         tasks = []
         if port := self._settings.metrics_port:
             listener = Address(self._settings.host, port).listen()
-            tasks.append(
-                asyncio.create_task(
-                    serve_metrics(listener, self._exposition, self._readiness_error, self.liveness_error)
-                )
-            )
+            tasks.append(asyncio.create_task(serve_metrics(listener, self._exposition, self._readiness_error)))
         tasks += [asyncio.create_task(each) for each in (self.serve(), leave())]
         done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
         done.pop().result()
@@ -85,13 +81,10 @@ class BaseNode:
                     idle_checks = idle_checks + 1 if self._is_idle() else 0
         self._supervisor.children.send_signal(signal.SIGKILL)  # a frozen one would not notice that we have gone
 
-    def liveness_error(self) -> str | None:
-        age_s = self.metrics.step_age_s
-        return f"a step has run for {age_s:.0f} s" if age_s > _HUNG_AFTER_S else None
-
     async def serve(self) -> None:
         self._supervisor.begin(None)
         log.info("listening on %s, with no model of its own", Address(self._settings.host, self._settings.port))
+        send_heartbeats()
         await asyncio.Future()
 
     def _receive(self, peer: bytes, message: Message, frames: list[memoryview]) -> None:

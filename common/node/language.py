@@ -10,16 +10,15 @@ from common.config.checkpoint import Checkpoint
 from common.device.compute import Compute
 from common.engine.interface import Engine, EngineConfig, Report, Request, Step, StepLimits
 from common.models.weights import Weights
+from common.node.device_share import Urgency
 from common.node.server import NodeServer, OverloadedError
 from common.rpc.protocol import Admitted, AttemptMessage, Emitted, Generation, Load, Role, SchedulerStats, Stage
 from common.scheduling.duty import Duty
 from common.scheduling.quota import Quota
 from common.scheduling.sampling_params import Logprobs
-from common.scheduling.step_profile import StepProfiler, prefill_budget_tokens, seconds
-from common.scheduling.tenant import by_priority
+from common.scheduling.step_profile import StepProfiler, prefill_budget_tokens
+from common.scheduling.tenant import Priority, by_priority
 from common.transfer.transports import Transports
-
-_BRISK_STEP_S = 0.08  # with half the cores, streams are still faster than people read
 
 
 class DutyHandler(ABC):
@@ -91,7 +90,7 @@ class LanguageServer(NodeServer):
         handler.handle(message, frames)
 
     def add(self, request: Request) -> None:
-        """It counts against `--max-waiting` until it holds blocks."""
+        """It counts against `--max-waiting` until it holds memory."""
         self._requests[request.work.attempt] = request
         self._waiting.add(request.work.attempt)
         self._waiting_quota.take(request.work.tenant)
@@ -116,13 +115,19 @@ class LanguageServer(NodeServer):
             self.engine.remove(request)
 
     async def step(self) -> bool:
-        may_yield = (
-            self.throttle.should_yield_cores and seconds(self.profiler.profile, len(self._requests)) < _BRISK_STEP_S
-        )
-        budget = prefill_budget_tokens(self.prompt_profiler.profile)
-        return await self.engine.step(StepLimits(self.throttle.least_priority, budget, may_yield))
+        budget = prefill_budget_tokens(self.prompt_profiler.profile, self.share.threads / self.share.most_threads)
+        return await self.engine.step(StepLimits(budget, self.share.threads))
+
+    def urgency(self) -> Urgency | None:
+        busy = [sequence for sequence in self.engine.active() if sequence.is_streaming or sequence.computable]
+        if not busy:
+            return None
+        is_streaming = any(each.is_streaming and each.priority is not Priority.BACKGROUND for each in busy)
+        return max(sequence.priority for sequence in busy), is_streaming
 
     def report(self, report: Report) -> None:
+        for attempt in {*report.needed, *report.admitted} & self._requests.keys():
+            self._stop_waiting(self._requests[attempt])
         for attempt, cached_tokens in report.admitted.items():
             if request := self._requests.get(attempt):
                 self._admitted(request, cached_tokens)
@@ -136,6 +141,7 @@ class LanguageServer(NodeServer):
         self._emit(report.tokens)
         for attempt in report.preempted:
             if attempt in self._requests:
+                self.counters["preemptions"] += 1
                 self.preempt(attempt)
 
     def load(self) -> Load:
@@ -159,7 +165,6 @@ class LanguageServer(NodeServer):
         )
 
     def _admitted(self, request: Request, cached_tokens: int) -> None:
-        self._stop_waiting(request)
         if request.sequence.duty.prefills:
             self.counters["tokens_cached"] += cached_tokens
             if cached_tokens:
@@ -173,10 +178,8 @@ class LanguageServer(NodeServer):
 
     def _record(self, step: Step) -> None:
         self.counters.update(steps=1, tokens_computed=step.tokens)
-        if step.has_yielded_cores:
-            self.counters["lending_steps"] += 1
         profiler = self.prompt_profiler if step.prompts else self.profiler
-        self.note_step(profiler, step.tokens, step.started_s, step.priority)
+        self.note_step(profiler, step.tokens, step.started_s)
         for attempt, tokens in step.prompts.items():
             self.timer.step(attempt, step.started_s, Stage.PREFILL, tokens=tokens)
         for attempt in step.streams:

@@ -24,9 +24,6 @@ class Publisher:
         self._watchers: dict[bytes, _Watcher] = {}
         self._is_due = False
 
-    def __contains__(self, peer: bytes) -> bool:
-        return peer in self._watchers
-
     def receive(self, peer: bytes, message: Message) -> None:
         if isinstance(message, Subscribe) or (isinstance(message, Hello) and message.watch):
             period_s = message.period_s if isinstance(message, Subscribe) else 0

@@ -21,23 +21,25 @@ from typing import TypeVar
 import msgspec
 
 from common.config.checkpoint import Checkpoint, fetch_as, fetch_checkpoint
+from common.config.resources import affinity, usable_cores
 from common.config.settings import NodeSettings
 from common.device.compute import Compute, prepare_compute_thread
 from common.errors import TooLargeError, without_values
 from common.identity import ModelId
+from common.kernels.native import Kernels
 from common.models.weights import Weights
 from common.node.base import BaseNode
-from common.node.throttle import Throttle
+from common.node.device_share import DeviceShare, Urgency
 from common.node.timing import RequestTimer
+from common.node.watchdog import watching_steps
 from common.rpc import protocol
 from common.rpc.address import Address
 from common.rpc.protocol import AttemptMessage, Emitted, FailureKind, HostedModel, Load, Message, Role, SchedulerStats
 from common.rpc.rooms import Fail, RoomMessage
 from common.scheduling.duty import Duty
 from common.scheduling.step_profile import StepProfiler
-from common.scheduling.tenant import Priority
 from common.supervisor.fit import aborting_on_low_memory, check_fit
-from common.supervisor.lifecycle import CHILD_MODEL_VARIABLE
+from common.supervisor.lifecycle import CHILD_MODEL_VARIABLE, send_heartbeats
 from common.transfer.inbox import Inbox
 from common.transfer.outbox import Delivery, Outbox
 from common.transfer.pages import Pages
@@ -64,19 +66,23 @@ class NodeServer(BaseNode, ABC):
     kv_format: str | None = None
     max_tokens: int | None = None
     """The longest sequence that this node can hold, if it holds any."""
+    sharing_kernels: Kernels | None = None
+    """If they follow the node's share of the cores inside a step. Else it changes only between steps."""
 
     def __init__(self, role: Role, settings: NodeSettings, duty: Duty | None = None) -> None:
         super().__init__(role, settings, duty)
         self.counters: Counter[str] = Counter()
         self.profiler = StepProfiler()
         self.handoff_s = 0.0
-        self.throttle = Throttle()
+        self.share = DeviceShare(self._listener.send)
         self.timer = RequestTimer(self.metrics, self.reply)
         self._outbox: Outbox | None = None
         self._model: HostedModel | None = None
         self._compute: Compute | None = None
         self._owners: dict[int, bytes] = {}
         self._must_calibrate, self._calibration_s = False, 0.0
+        self._last_step_s, self._rested_s, self._is_share_due = (0.0, 0.0), 0.0, False
+        self._affinity = ""
         self._changed = asyncio.Event()
         self._thread = ThreadPoolExecutor(1, "compute", prepare_compute_thread, (settings.threads, settings.nice))
 
@@ -97,6 +103,10 @@ class NodeServer(BaseNode, ABC):
         """Plan, run and apply one step. False if there was nothing to do."""
 
     @abstractmethod
+    def urgency(self) -> Urgency | None:
+        """Of what it could compute now."""
+
+    @abstractmethod
     def load(self) -> Load: ...
 
     @abstractmethod
@@ -114,22 +124,46 @@ class NodeServer(BaseNode, ABC):
         loop = asyncio.get_running_loop()
         for delay_s in _RECALIBRATED_AFTER_S:
             loop.call_later(delay_s * (1 + secrets.randbits(8) / 256), self._ask_for_calibration)
-        while True:
-            self._changed.clear()
-            if self._must_calibrate:
-                await self._calibrate_again()
-            self._publisher.publish_soon()
-            was_paused = self.throttle.least_priority is not Priority.BACKGROUND
-            self.metrics.step_began_s = time.monotonic()
-            has_worked, self.metrics.step_began_s = await self.step(), None
-            if not has_worked:
-                await self._idle(was_paused)
+        send_heartbeats()
+        began_s, rest_ratio = (lambda: self.metrics.step_began_s), (lambda: self.share.rest_ratio)
+        async with watching_steps(self._settings.step_timeout_s, began_s, rest_ratio):
+            while True:
+                await self._turn()
 
-    def note_step(self, profiler: StepProfiler, size: int, started_s: float, priority: Priority) -> None:
-        elapsed_s = time.monotonic() - started_s
-        profiler.record(size, elapsed_s)
-        self.metrics.step.observe(elapsed_s)
-        self.throttle.note_step(priority, elapsed_s)
+    async def _turn(self) -> None:
+        self._changed.clear()
+        if self._must_calibrate:
+            await self._calibrate_again()
+        self._publisher.publish_soon()
+        self._update_share()
+        if (rest_s := self._rest_s()) > 0:
+            await self._idle(rest_s)
+            return
+        self.metrics.step_began_s = time.monotonic()
+        has_worked, self.metrics.step_began_s = await self.step(), None
+        if not has_worked:
+            self._update_share()
+            await self._idle()
+
+    def note_step(self, profiler: StepProfiler, size: int, started_s: float) -> None:
+        ended_s = time.monotonic()
+        self._last_step_s = started_s, ended_s
+        self.metrics.step.observe(ended_s - started_s)
+        if not (self.sharing_kernels and self._rested_s >= started_s):
+            profiler.record(size, ended_s - started_s)
+
+    def _update_share(self) -> None:
+        self._is_share_due = False
+        was_resting = bool(self.share.rest_ratio)
+        self.share.update(self.urgency() if self.share.is_shared else None)
+        if was_resting or self.share.rest_ratio:
+            self._rested_s = time.monotonic()
+        if self.sharing_kernels:
+            self.sharing_kernels.share_cores(self.share.threads, self.share.rest_ratio)
+
+    def _rest_s(self) -> float:
+        started_s, ended_s = self._last_step_s
+        return 0 if self.sharing_kernels else ended_s + self.share.rest_ratio * (ended_s - started_s) - time.monotonic()
 
     async def _load(self, child: ModelId | None) -> None:
         settings = self._settings
@@ -139,6 +173,9 @@ class NodeServer(BaseNode, ABC):
             self._supervisor.begin(checkpoint.id)
         weights = await self.on_compute_thread(lambda: Weights(checkpoint, settings.load_format))
         self._compute = compute = await self.on_compute_thread(lambda: self.choose_compute(checkpoint))
+        if compute.device.type == "cpu":
+            self.share.cores, self._affinity = usable_cores(), affinity()
+            self.share.most_threads = settings.threads or self.share.cores
         if child and compute.device.type == "cpu":  # a GPU refuses what it cannot hold
             check_fit(settings, checkpoint)
         self.transports = self.open_transports(compute)
@@ -170,11 +207,11 @@ class NodeServer(BaseNode, ABC):
         self.profiler.reset_to_best()
         self._publisher.publish_soon()
 
-    async def _idle(self, was_paused: bool) -> None:
+    async def _idle(self, at_most_s: float | None = None) -> None:
         loop = asyncio.get_running_loop()
         timers = [loop.call_later(_RESET_AFTER_IDLE_S, self.reset_profiles)]
-        if was_paused:
-            timers.append(loop.call_later(self.throttle.background_due_s - time.monotonic(), self._changed.set))
+        if at_most_s:
+            timers.append(loop.call_later(at_most_s, self._changed.set))
         await self._changed.wait()
         for timer in timers:
             timer.cancel()
@@ -207,6 +244,9 @@ class NodeServer(BaseNode, ABC):
         """Say that there may be work to plan and a status to publish."""
         self._changed.set()
         self._publisher.publish_soon()
+        if self.metrics.step_began_s is not None and not self._is_share_due:  # else the next turn sees to it
+            self._is_share_due = True
+            asyncio.get_running_loop().call_soon(self._update_share)
 
     def reply(self, message: AttemptMessage) -> None:
         if owner := self._owners.get(message.attempt):
@@ -222,8 +262,15 @@ class NodeServer(BaseNode, ABC):
             self._listener.send(owner, protocol.Tokens(owned))
 
     def preempt(self, attempt: int) -> None:
-        self.counters["preemptions"] += 1
         self.reply(protocol.Preempted(attempt))
+        self.end(attempt, protocol.PREEMPTED)
+
+    def room_failed(self, attempt: int, what: str, failure: str, room: int | None = None) -> None:
+        """If the peer has preempted the attempt, our word may reach the router before its own."""
+        if failure == protocol.PREEMPTED:
+            self.preempt(attempt)
+        else:
+            self.fail(attempt, FailureKind.TRANSFER, f"{what}: {failure}", room)
 
     def fail(self, attempt: int, kind: FailureKind, reason: str, room: int | None = None) -> None:
         self.reply(protocol.Failed(attempt, kind, reason, room))
@@ -231,8 +278,8 @@ class NodeServer(BaseNode, ABC):
         self.end(attempt, reason)
 
     def _receive(self, peer: bytes, message: Message, frames: list[memoryview]) -> None:
-        if isinstance(message, protocol.PauseBackground | protocol.YieldCores):
-            self.throttle.receive(peer, message)
+        if isinstance(message, protocol.Neighbours):
+            self.share.receive(peer, message)
         elif isinstance(message, RoomMessage):
             if self._outbox:
                 self._outbox.receive(peer, message)
@@ -271,7 +318,7 @@ class NodeServer(BaseNode, ABC):
 
     def _peer_lost(self, peer: bytes) -> None:
         super()._peer_lost(peer)
-        self.throttle.peer_lost(peer)
+        self.share.peer_lost(peer)
         for attempt in [attempt for attempt, owner in self._owners.items() if owner == peer]:
             self.end(attempt, "its router was lost")
         if self._outbox:
@@ -294,6 +341,7 @@ class NodeServer(BaseNode, ABC):
             status,
             state=self._state("ready"),
             device=str(compute.device),
+            affinity=self._affinity,
             kernels=compute.kernels_name,
             fallbacks=compute.fallbacks + self.transports.fallbacks,
             workarounds=self.transports.workarounds,

@@ -14,6 +14,8 @@ from common.identity import ModelId
 OWN_VERSION = 0
 """Of a process's own `--model`. Such an entry is never passed on, and gives way to any other."""
 PRELOAD_VERSION = 1
+_GONE_KEPT = 64
+"""The latest unloads. A process that was cut off through more than these brings the older models back."""
 
 
 class ModelState(IntEnum):
@@ -60,12 +62,16 @@ class DesiredModels:
 
     def merge(self, entries: Iterable[ModelEntry]) -> bool:
         """Whether anything changed."""
-        has_changed = False
+        before = dict(self.entries)
         for entry in entries:
             known = self.entries.get(entry.key)
             if known is None or (entry != known and _order(entry) > _order(known)):
-                self.entries[entry.key], has_changed = entry, True
-        return has_changed
+                self.entries[entry.key] = entry
+        gone = [entry for entry in self.entries.values() if entry.state is ModelState.GONE]
+        if len(gone) > _GONE_KEPT:
+            for entry in sorted(gone, key=lambda each: (each.version, each.key))[:-_GONE_KEPT]:
+                del self.entries[entry.key]
+        return self.entries != before
 
 
 def _order(entry: ModelEntry) -> tuple[int, ModelState, bytes]:

@@ -11,6 +11,7 @@ import msgspec
 from common.identity import ModelId
 from common.rpc.desired_models import ModelEntry
 from common.rpc.rooms import Ack, Ask, Confirm, Fail, Part, Ticket, Transport
+from common.scheduling.cores import Demand
 from common.scheduling.duty import Duty
 from common.scheduling.prefix import MediaSpan, check_layout
 from common.scheduling.sampling_params import Logprobs, SamplingParams
@@ -22,6 +23,8 @@ from common.wire import WireError
 HEARTBEAT_S = 0.5
 STATUS_DELAY_S = 0.04
 DRAINING = "draining"
+PREEMPTED, NOT_NEEDED = "its request was preempted", "the prefix cache has made it unnecessary"
+"""As the reason for which a room fails, these tell the peer that nothing is wrong."""
 REQUEST_ID = r"[A-Za-z0-9_.:-]{1,160}"
 
 
@@ -146,6 +149,8 @@ class Status(_Message):
     """Of a worker. It is advice for placement: a worker does whatever it is sent."""
     workarounds: list[str] = []
     """Faults of dependencies that this node has patched. Unlike a fallback, one needs no attention."""
+    affinity: str = ""
+    """The cores that it runs on, if its device is the CPU."""
 
     @property
     def offering(self) -> object:
@@ -170,16 +175,16 @@ class Models(_Message):
     """Those that the router may still send work for. A model is unloaded only once no router holds it."""
 
 
-class PauseBackground(_Message):
-    """To a node: whether Interactive work awaits its first token on another node of the same device."""
+class Neighbours(_Message):
+    """To a node that shares its device: the demands of the others that are busy."""
 
-    is_on: bool
+    busy: list[Demand]
 
 
-class YieldCores(_Message):
-    """To a node that decodes: whether media awaits an encoder on the same cores."""
+class Busy(_Message):
+    """From a node that has had `Neighbours`, whenever its own demand changes. None when it is idle."""
 
-    is_on: bool
+    demand: Demand | None
 
 
 class AttemptMessage(_Message):
@@ -193,6 +198,8 @@ class _Queued(AttemptMessage, kw_only=True):
     request_id: Annotated[str, msgspec.Meta(pattern=rf"^({REQUEST_ID})?\Z")] = ""
     is_traced: bool = False
     """Whether to send `Timed`."""
+    salt: Annotated[bytes, msgspec.Meta(max_length=32)] = b""
+    """Part of every cache key, so that only work with the same salt shares what is cached."""
 
 
 class Work(_Queued):
@@ -214,7 +221,7 @@ class Generation(Work):
 
     def check(self, vocabulary: int, max_tokens: int) -> None:
         """Refuse on arrival what would otherwise fail a whole batch."""
-        if max([*self.token_ids, *self.sampling.named_tokens]) >= vocabulary:
+        if max(max(self.token_ids), self.sampling.largest_token) >= vocabulary:
             raise ValueError(f"a token id is outside the vocabulary of {vocabulary}")
         total = self.prompt_tokens + self.sampling.max_tokens
         if total > max_tokens:
@@ -240,13 +247,13 @@ class Need(AttemptMessage):
 
 
 class Admitted(AttemptMessage):
-    """From the node that computes the prompt, before the first token: the prompt now holds KV blocks."""
+    """From the node that computes the prompt, before the first token: it has begun on it."""
 
     cached_tokens: int
 
 
 class Handoff(AttemptMessage):
-    """From prefill, after `Admitted` and before the first token: another node can now ask for the KV."""
+    """From prefill, once it has all embeddings and before the first token: another node can now ask for the KV."""
 
     kv_location: bytes
     """For that node's engine. The router does not read it."""
@@ -329,7 +336,7 @@ class Timed(AttemptMessage):
 
 
 class Preempted(AttemptMessage):
-    """From prefill or decode: other work needs the memory, so cancel the attempt and resume it."""
+    """From any node: other work needed the attempt's memory, so cancel it and resume the request."""
 
 
 class FailureKind(StrEnum):
@@ -338,7 +345,7 @@ class FailureKind(StrEnum):
     OVERLOADED = "overloaded"
     TRANSFER = "transfer"
     STEP = "step"
-    """The whole batch failed, so this request may well not be the cause."""
+    """Its step failed, also without the rest of the batch. The node may be the cause."""
     INTERNAL = "internal"
 
 
@@ -354,7 +361,7 @@ class Cancel(AttemptMessage):
 
 
 Message = (
-    (Hello | Subscribe | Ping | Reset | Status | Models | PauseBackground | YieldCores | Inspect | Inspection | Timed)
+    (Hello | Subscribe | Ping | Reset | Status | Models | Neighbours | Busy | Inspect | Inspection | Timed)
     | (Prefill | Need | Admitted | Offer | Miss | Features | Decode | Start | Tokens | Preempted | Failed | Cancel)
     | (Handoff | LocalPrefill | Declined)
     | (Ask | Part | Ack | Confirm | Fail)

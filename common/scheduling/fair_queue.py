@@ -11,7 +11,6 @@ from itertools import count, islice
 from typing import Generic, TypeVar
 
 from common.scheduling.aging import PriorityAging
-from common.scheduling.quota import Quota
 from common.scheduling.tenant import Priority, Tenant
 
 T = TypeVar("T")
@@ -38,19 +37,19 @@ class FairQueue(Generic[T]):
 
     def __init__(self) -> None:
         self.waiting: list[T] = []
+        self.admitted: dict[T, bool] = {}
+        """The oldest first, with whether each had waited out its turn."""
         self.evicted: set[T] = set()
-        """Admitted items that were told to go. They stay until their router cancels them."""
+        """Admitted items that were told to go, until they are removed."""
         self._places: dict[T, _Place] = {}
         self._flows: dict[Tenant, _Flow] = {}
         self._clocks = dict.fromkeys(Priority, 0.0)
         self._weights = dict.fromkeys(Priority, 0.0)
-        self._quota = Quota()
         self._aging = PriorityAging()
-        self._background: dict[T, bool] = {}  # those admitted, and whether each was let past higher priorities
         self._serials = count()
 
-    def has_room(self, tenant: Tenant, limit: int) -> bool:
-        return self._quota.has_room(tenant, limit)
+    def __contains__(self, item: T) -> bool:
+        return item in self._places
 
     def add(self, item: T, tenant: Tenant, cost: int, arrival_ns: int = 0, beside: T | None = None) -> None:
         """An item of no cost, such as a resumed request, starts now. One `beside` another starts with that."""
@@ -66,7 +65,6 @@ class FairQueue(Generic[T]):
         self._places[item] = _Place(
             tenant, cost, start, (-priority, start, arrival_ns, next(self._serials)), start > now
         )
-        self._quota.take(tenant)
         insort(self.waiting, item, key=self.rank)
 
     def rank(self, item: T) -> Rank:
@@ -88,31 +86,38 @@ class FairQueue(Generic[T]):
     def admit(self, item: T) -> None:
         priority, ready = self.priority(item), set(self.heads())
         is_owed = self._aging.is_overdue(priority)
-        self._aging.note(priority, ready - {Priority.BACKGROUND} if self._background else ready)
-        if priority is Priority.BACKGROUND:
-            self._background[item] = is_owed
+        if Priority.BACKGROUND in ready and Priority.BACKGROUND in map(self.priority, self.admitted):
+            ready.remove(Priority.BACKGROUND)  # it is not being passed over
+        self._aging.note(priority, ready)
+        self.admitted[item] = is_owed
         self._stop_waiting(item)
 
-    def evict(self, makes_room: Callable[[T, list[T]], bool]) -> list[T]:
-        """The newest Background items whose leaving makes room for the next item, if an Interactive one waits.
+    def suspend(self, item: T) -> None:
+        """It neither waits nor is admitted, but keeps its place for `requeue`."""
+        self._stop_waiting(item)
+        self.admitted.pop(item, None)
 
-        One that had waited out its turn is spared, or a steady flow of Interactive work would starve Background.
+    def requeue(self, item: T) -> None:
+        self.suspend(item)
+        insort(self.waiting, item, key=self.rank)
+
+    def evict(self, head: T, gives_way: Callable[[T], bool], makes_room: Callable[[T, list[T]], bool]) -> list[T]:
+        """Of the items that give way, the least urgent and newest whose leaving makes room for `head`.
+
+        One that had waited out its turn is spared, or a steady flow of urgent work would starve its priority.
         """
-        urgent = self.next()
-        if urgent is None or Priority.INTERACTIVE not in self.heads():
+        unowed = (item for item, is_owed in self.admitted.items() if not is_owed and item not in self.evicted)
+        candidates = sorted(filter(gives_way, unowed), key=self.priority, reverse=True)
+        if not candidates or not makes_room(head, [*self.evicted, *candidates]):
             return []
-        candidates = [item for item, is_owed in self._background.items() if not is_owed and item not in self.evicted]
         victims: list[T] = []
-        while not makes_room(urgent, [*self.evicted, *victims]):
-            if not candidates:
-                return []
+        while not makes_room(head, [*self.evicted, *victims]):
             victims.append(candidates.pop())
         self.evicted.update(victims)
         return victims
 
     def remove(self, item: T) -> None:
-        self._stop_waiting(item)
-        self._background.pop(item, None)
+        self.suspend(item)
         self.evicted.discard(item)
         place = self._places.pop(item)
         tenant, flow = place.tenant, self._flows[place.tenant]
@@ -139,4 +144,3 @@ class FairQueue(Generic[T]):
         index = bisect_left(self.waiting, self.rank(item), key=self.rank)
         if self.waiting[index : index + 1] == [item]:
             del self.waiting[index]
-            self._quota.give_back(self._places[item].tenant)

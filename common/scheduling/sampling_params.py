@@ -1,11 +1,14 @@
 """How a request's tokens are chosen, and when they end."""
 
-from typing import Annotated, Literal
+from collections.abc import Mapping
+from typing import Annotated, Literal, Self
 
 import msgspec
+import numpy as np
 from msgspec import Meta
 
 _GREEDY_BELOW = 1e-5
+_DENSE_FROM = 2048
 MAX_LOGPROBS = 20
 _Token = Annotated[int, Meta(ge=0)]
 
@@ -15,6 +18,32 @@ class Logprobs(msgspec.Struct, frozen=True, array_like=True):
 
     chosen: float
     best: list[tuple[int, float]]
+
+
+class LogitBias(msgspec.Struct, frozen=True, array_like=True):
+    """Packed, because it may name the whole vocabulary, and goes to the nodes with every choice."""
+
+    tokens: bytes
+    """uint32. If there are none, `values` has one for each token from the first on."""
+    values: bytes
+    """float32."""
+
+    def __post_init__(self) -> None:
+        if not self.values or len(self.values) % 4 or len(self.tokens) not in (0, len(self.values)):
+            raise ValueError("a bias needs one value for each token")
+
+    @classmethod
+    def of(cls, bias: Mapping[int, float]) -> Self:
+        tokens, values = np.fromiter(bias, np.uint32), np.fromiter(bias.values(), np.float32)
+        if len(bias) < _DENSE_FROM:
+            return cls(tokens.tobytes(), values.tobytes())
+        dense = np.zeros(int(tokens.max()) + 1, np.float32)
+        dense[tokens] = values
+        return cls(b"", dense.tobytes())
+
+    @property
+    def largest_token(self) -> int:
+        return int(np.frombuffer(self.tokens, np.uint32).max()) if self.tokens else len(self.values) // 4 - 1
 
 
 class SamplingParams(msgspec.Struct, frozen=True):
@@ -29,7 +58,7 @@ class SamplingParams(msgspec.Struct, frozen=True):
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
     repetition_penalty: Annotated[float, Meta(gt=0)] = 1.0
-    logit_bias: dict[_Token, float] = {}
+    logit_bias: LogitBias | None = None
     stop_token_ids: frozenset[int] = frozenset()
     allowed_tokens: tuple[_Token, ...] = ()
     """If there are any, no other token is chosen."""
@@ -44,9 +73,10 @@ class SamplingParams(msgspec.Struct, frozen=True):
         return self.temperature < _GREEDY_BELOW
 
     @property
-    def named_tokens(self) -> list[int]:
-        """Those that the sampler looks up in the logits."""
-        return [*self.logit_bias, *self.allowed_tokens, *self.banned_first_tokens]
+    def largest_token(self) -> int:
+        """Of those that the sampler looks up in the logits."""
+        biased = self.logit_bias.largest_token if self.logit_bias else 0
+        return max([biased, *self.allowed_tokens, *self.banned_first_tokens])
 
     def finish_reason(self, token: int, output_tokens: int) -> Literal["stop", "length"] | None:
         """Why the output ends with `token`, its nth. The router and the decode node both go by this."""

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from common.scheduling.blocks import blocks_for, embedding_pages
+from common.scheduling.blocks import BLOCK_TOKENS, blocks_for, embedding_pages
 from common.scheduling.duty import Duty
 from common.scheduling.prefix import BlockKeys
 from common.scheduling.tenant import DEFAULT_TENANT, Priority, Tenant
@@ -51,6 +51,10 @@ class Sequence:
     """Those whose embeddings this node may ask for."""
     computed: int = 0
     """Tokens whose KV exists: from the cache, from earlier steps or from a hand-off."""
+    overlaps: bool = True
+    """Whether its prompt is computed as embeddings arrive, or only once all have."""
+    is_partial: bool = False
+    """Whether its blocks are for only the beginning of its prompt, and go back once that is computed."""
     initial_length: int = field(init=False)
     """How many tokens it came with."""
     blocks: list[int] = field(default_factory=list)
@@ -79,16 +83,28 @@ class Sequence:
         return self.initial_length <= self.computed < len(self.tokens)
 
     @property
+    def awaits_encoder(self) -> bool:
+        return any(self.missing(self.computed))
+
+    @property
     def computable(self) -> int:
-        """How many tokens of its prompt this node can compute now: those before the first missing piece."""
+        """How many tokens of its prompt this node can compute now.
+
+        Before a missing piece it stops with a full block, which the cache can keep while the prompt waits.
+        """
         if not self.duty.prefills or self.computed >= self.initial_length:
             return 0
-        limit = next((piece.ranges[0].start for piece in self.missing(self.computed)), self.initial_length)
-        return max(0, limit - self.computed)
+        piece = next(self.missing(self.computed), None)
+        if piece is None:
+            return self.initial_length - self.computed
+        limit = piece.ranges[0].start // BLOCK_TOKENS * BLOCK_TOKENS
+        return max(0, limit - self.computed) if self.overlaps else 0
 
     @property
     def first_blocks(self) -> int:
-        """For the prompt and the first token. The last token never needs KV."""
+        """For the prompt and the first token, or for as much as can be computed. The last token never needs KV."""
+        if self.awaits_encoder:
+            return blocks_for(self.computed + self.computable)
         return blocks_for(min(self.initial_length + 1, self.final_length - 1))
 
     @property

@@ -59,7 +59,8 @@ def seconds(profile: StepProfile, size: float) -> float:
     return low_s + (high_s - low_s) * (size - low) / (high - low)
 
 
-def prefill_budget_tokens(prompt_profile: StepProfile) -> int:
-    """How many prompt tokens a node may add to a step that streams are waiting for."""
+def prefill_budget_tokens(prompt_profile: StepProfile, share: float = 1) -> int:
+    """How many prompt tokens a node with that share of its cores may add to a step that streams are waiting for."""
     size, step_s = prompt_profile[-1] if prompt_profile else (0, 0)
-    return max(_LEAST_PROMPT_TOKENS, int(_PREFILL_BUDGET_S * size / step_s) if step_s else 0)
+    tokens = max(_LEAST_PROMPT_TOKENS, _PREFILL_BUDGET_S * size / step_s if step_s else 0)
+    return max(1, int(share * tokens))

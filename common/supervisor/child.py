@@ -17,6 +17,11 @@ _STABLE_AFTER_S = 60
 _GROUP_GRACE_S = 5
 _POLL_S = 0.02
 _MAX_ERROR_BYTES = 2000
+_FROZEN_AFTER_LIMITS = 3  # of silence. By then routers have given it up, and a short pause has had time to end.
+_LONGEST_LOOK_S = 1  # after a longer one this process was stopped too, as by a laptop's sleep
+
+BEAT, NO_MORE_BEATS = b"\0", b"\1"
+"""What a child writes to its pipe, besides why it failed."""
 
 
 class ChildProcess(msgspec.Struct):
@@ -26,13 +31,17 @@ class ChildProcess(msgspec.Struct):
     """Its own process group keeps the terminal's Ctrl-C from it, and ends together with it."""
     pid: int | None = None
     pipe: int | None = None
-    """The other end is its stdin. The child ends when this closes, and may write here why it failed."""
+    """The other end is its stdin. The child ends when this closes, and may write here."""
     exit_status: int | None = None
     error: str | None = None
     """Why it is not running, until it is started again."""
     started_at_s: float = 0
     restart_at_s: float = 0
     restart_delay_s: float = 0
+    written: bytes = b""
+    silent_s: float | None = None
+    """None until its first heartbeat."""
+    looked_at_s: float = 0
 
     def __post_init__(self) -> None:
         if self.pipe is not None:  # handed over. A later child that inherited it would keep this one alive.
@@ -44,7 +53,6 @@ class ChildProcess(msgspec.Struct):
 
     def start(self, command: list[str], environment: dict[str, str]) -> None:
         """A failure leaves `pid` at None, and sets `error`."""
-        # Not its own session: on Linux that is also a scheduling group, and `nice` would not rank it against others.
         group: dict[str, Any] = {"setpgroup": 0} if self.has_own_group else {}
         self.started_at_s = time.monotonic()
         ours, theirs = socket.socketpair()
@@ -63,6 +71,19 @@ class ChildProcess(msgspec.Struct):
         if self.pid:
             with suppress(ProcessLookupError):
                 os.kill(self.pid, number)
+
+    def kill_if_frozen(self, silence_limit_s: float) -> bool:
+        """Call this several times a second."""
+        now_s = time.monotonic()
+        if self.silent_s is not None:
+            self.silent_s += min(_LONGEST_LOOK_S, now_s - self.looked_at_s)
+        self.looked_at_s = now_s
+        self._read_pipe()
+        if self.silent_s is None or self.silent_s < _FROZEN_AFTER_LIMITS * silence_limit_s:
+            return False
+        self.written, self.silent_s = f"it was frozen for {self.silent_s:.0f} s".encode(), None
+        self.send_signal(signal.SIGKILL)
+        return True
 
     def reap(self) -> bool:
         """Whether it has ended since the last call. If so, clean up after it and set the time of its restart."""
@@ -92,13 +113,18 @@ class ChildProcess(msgspec.Struct):
                 self.send_signal(signal.SIGKILL)
             time.sleep(_POLL_S)
 
+    def _read_pipe(self) -> None:
+        with suppress(OSError):  # it has nothing more
+            while self.pipe is not None and (data := os.read(self.pipe, _MAX_ERROR_BYTES)):
+                self.silent_s = None if data.endswith(NO_MORE_BEATS) else 0
+                self.written = (self.written + data.translate(None, BEAT + NO_MORE_BEATS))[:_MAX_ERROR_BYTES]
+
     def _close_pipe(self) -> str:
         """Returns what the child wrote there."""
-        pipe, self.pipe, written = self.pipe, None, b""
-        if pipe is not None:
-            with suppress(OSError):
-                written = os.read(pipe, _MAX_ERROR_BYTES)
-            os.close(pipe)
+        self._read_pipe()
+        if self.pipe is not None:
+            os.close(self.pipe)
+        written, self.pipe, self.written, self.silent_s = self.written, None, b"", None
         return written.decode(errors="replace")
 
 

@@ -9,6 +9,7 @@ from common.config.checkpoint import WEIGHT_FILES, Checkpoint
 from common.config.resources import free_memory_bytes, usable_memory_bytes
 from common.config.settings import EmbeddingSettings, KvSettings, NodeSettings
 from common.errors import StartupError
+from common.supervisor.abort import aborting_after
 
 _RESERVE_SHARE = 0.03
 _WATCH_PERIOD_S = 0.05
@@ -35,20 +36,11 @@ async def aborting_on_low_memory() -> AsyncIterator[None]:
     async def watch() -> None:
         while free_memory_bytes() > _RESERVE_SHARE * usable_memory_bytes():  # noqa: ASYNC110
             await asyncio.sleep(_WATCH_PERIOD_S)
-        limit.reschedule(0)
 
     former = _swap_oom_score("1000")
-    try:
-        async with asyncio.timeout(None) as limit:
-            watcher = asyncio.create_task(watch())
-            try:
-                yield
-            finally:
-                watcher.cancel()
-    except TimeoutError:
-        if not limit.expired():  # a download's, say
-            raise
-        raise StartupError("it does not fit: memory ran low while it was loading") from None
+    error = StartupError("it does not fit: memory ran low while it was loading")
+    async with aborting_after(watch, error):
+        yield
     _swap_oom_score(former)
 
 

@@ -1,9 +1,11 @@
 """How every Triptych process logs, starts and ends."""
 
+import asyncio
 import gc
 import logging
 import os
 import signal
+import socket
 import sys
 import threading
 from collections.abc import Awaitable, Callable
@@ -14,7 +16,8 @@ import uvloop
 
 from common.config.resources import allow_many_files
 from common.config.settings import Settings
-from common.errors import StartupError
+from common.errors import FatalError
+from common.supervisor.child import BEAT, NO_MORE_BEATS
 from common.telemetry.logs import LOG_VARIABLE, log_handler
 
 LAUNCHER_VARIABLE = "_TRIPTYCH_LAUNCHED_AS"
@@ -22,17 +25,19 @@ LAUNCHER_VARIABLE = "_TRIPTYCH_LAUNCHED_AS"
 CHILD_MODEL_VARIABLE = "_TRIPTYCH_CHILD_MODEL"
 """The id of the model that a node has started this child process for."""
 HANDOVER_VARIABLE = "_TRIPTYCH_HANDOVER"
-"""The desired state and the children of a node that has unloaded its own model by `execve`."""
+"""The descriptor of a file with the state of a node that has unloaded its own model by `execve`."""
 
 log = logging.getLogger(__name__)
 
 # With Python's 700, collections take a quarter of the imports' time, and several start in each step of 1,000 streams.
-_YOUNG_OBJECTS = 20_000
+# The other two keep a collection of the middle generation short while a backlog builds up.
+_GC_THRESHOLDS = 20_000, 2, 50
+_BEAT_S = 0.5
 
 
 def set_up_process(name: str, settings: Settings) -> None:
     signal.signal(signal.SIGINT, signal.SIG_DFL)
-    gc.set_threshold(_YOUNG_OBJECTS)
+    gc.set_threshold(*_GC_THRESHOLDS)
     allow_many_files()
     if LAUNCHER_VARIABLE in os.environ:
         name = os.environ[LAUNCHER_VARIABLE]
@@ -52,7 +57,7 @@ def run_to_exit(main: Callable[[], Awaitable[None]]) -> NoReturn:
         try:
             await main()
             status = 0
-        except StartupError as error:
+        except FatalError as error:
             log.error("error: %s", error)
             _tell_parent(str(error))
         except Exception as error:
@@ -66,6 +71,19 @@ def run_to_exit(main: Callable[[], Awaitable[None]]) -> NoReturn:
     raise AssertionError("unreachable")
 
 
+def send_heartbeats() -> None:
+    """From now on, a supervising parent ends this process if its event loop stops turning."""
+    if LAUNCHER_VARIABLE in os.environ:
+        _signal_parent(BEAT)
+        asyncio.get_running_loop().call_later(_BEAT_S, send_heartbeats)
+
+
+def announce_exec() -> None:
+    """The new program will be silent while it starts."""
+    if LAUNCHER_VARIABLE in os.environ:
+        _signal_parent(NO_MORE_BEATS)
+
+
 def triptych_command(*arguments: str) -> list[str]:
     return [sys.executable, "-P", "-m", "triptych", *arguments]
 
@@ -74,6 +92,15 @@ def with_settings(environment: dict[str, str], values: dict[str, Any]) -> dict[s
     """An environment that gives a command these settings and no others."""
     kept = {name: value for name, value in environment.items() if not name.startswith("TRIPTYCH_")}
     return kept | {f"TRIPTYCH_{name.upper()}": str(value) for name, value in values.items() if value is not None}
+
+
+def _signal_parent(sign: bytes) -> None:
+    with suppress(OSError):  # the parent is not reading
+        pipe = socket.socket(fileno=0)
+        try:
+            pipe.send(sign, socket.MSG_DONTWAIT)
+        finally:
+            pipe.detach()
 
 
 def _tell_parent(error: str) -> None:

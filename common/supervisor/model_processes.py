@@ -47,6 +47,7 @@ class ModelProcesses:
                 child = self.by_model[model] = ModelProcess(entry=entry)
             child.entry = entry
         for model, child in list(self.by_model.items()):
+            child.kill_if_frozen(self._settings.silence_limit_s)
             if child.reap() and model in wanted:
                 log.warning("%s: %s", model, child.error)
             if model in wanted:

@@ -4,6 +4,7 @@ import asyncio
 import logging
 import os
 import signal
+import tempfile
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -16,7 +17,7 @@ from common.config.settings import NodeSettings
 from common.identity import ModelId
 from common.rpc.desired_models import DesiredModels, ModelEntry, ModelState
 from common.rpc.protocol import Models, Role
-from common.supervisor.lifecycle import HANDOVER_VARIABLE, triptych_command, with_settings
+from common.supervisor.lifecycle import HANDOVER_VARIABLE, announce_exec, triptych_command, with_settings
 from common.supervisor.model_processes import ModelProcess, ModelProcesses
 
 log = logging.getLogger(__name__)
@@ -31,7 +32,10 @@ class _Handover(msgspec.Struct):
 
 class ModelSupervisor:
     def __init__(self, role: Role, settings: NodeSettings, on_change: Callable[[], None]) -> None:
-        handover = msgspec.json.decode(os.environ.pop(HANDOVER_VARIABLE, "{}"), type=_Handover)
+        handover = _Handover()
+        if descriptor := os.environ.pop(HANDOVER_VARIABLE, None):
+            with os.fdopen(int(descriptor), "rb") as file:
+                handover = msgspec.json.decode(file.read(), type=_Handover)
         self._environment = dict(os.environ)  # before an engine adds to it
         self.desired = DesiredModels()
         self.desired.merge(handover.desired)
@@ -99,10 +103,13 @@ class ModelSupervisor:
             with suppress(psutil.Error):
                 rank.terminate()
         psutil.wait_procs(ranks, timeout=1)
-        pipes = {child.pipe for child in children}
+        handover = tempfile.TemporaryFile()  # noqa: SIM115
+        handover.write(msgspec.json.encode(_Handover(self.desired.shared, children)))
+        handover.seek(0)
+        inherited = {handover.fileno(), *(child.pipe for child in children)}
         for descriptor in map(int, os.listdir("/dev/fd")):  # noqa: PTH208
             with suppress(OSError):
-                os.set_inheritable(descriptor, descriptor <= 2 or descriptor in pipes)
-        handover = msgspec.json.encode(_Handover(self.desired.shared, children)).decode()
+                os.set_inheritable(descriptor, descriptor <= 2 or descriptor in inherited)
+        announce_exec()
         command, environment = triptych_command(self._role), with_settings(self._environment, dict(self._settings))
-        os.execve(command[0], command, environment | {HANDOVER_VARIABLE: handover})
+        os.execve(command[0], command, environment | {HANDOVER_VARIABLE: str(handover.fileno())})

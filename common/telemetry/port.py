@@ -26,17 +26,15 @@ async def serve_metrics(
     listener: socket,
     metrics: Callable[[], Awaitable[bytes]],
     readiness_error: Callable[[], Awaitable[str | None]],
-    liveness_error: Callable[[], str | None] = lambda: None,
 ) -> None:
-    """`readiness_error` says why the process is not ready, and `liveness_error` why it should be restarted."""
+    """`readiness_error` says why the process is not ready."""
     require_names("uvicorn", uvicorn.Server, "capture_signals")
 
     async def get_metrics(_: Request) -> Response:
         return Response(await metrics(), media_type=MEDIA_TYPE)
 
     async def get_health(_: Request) -> Response:
-        reason = liveness_error()
-        return JSONResponse({"status": reason or "alive"}, 503 if reason else 200)
+        return JSONResponse({"status": "alive"})
 
     async def get_ready(_: Request) -> Response:
         reason = await readiness_error()

@@ -6,6 +6,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
+from zmq import ZMQError
+
 from common.device.copies import Copy
 from common.rpc.address import Address
 from common.rpc.link import Link
@@ -98,14 +100,13 @@ class Inbox:
 
     def _dial(self, address: Address) -> Link | None:
         """An address that may not be dialled fails like one that cannot be reached, so the router tries other nodes."""
+        on_message, on_lost = partial(self._receive, address), partial(self._lose, address)
         try:
             self._peer_policy.check_peer(address.host)
-        except ValueError as error:
-            self._loop.call_soon(self._lose, address, f"was not dialled: {error}")
+            return Link(address, on_message, on_lost, peer_policy=self._peer_policy)
+        except (ValueError, ZMQError) as error:  # the second when this process has no descriptor left
+            self._loop.call_soon(on_lost, f"was not dialled: {error}")
             return None
-        return Link(
-            address, partial(self._receive, address), partial(self._lose, address), peer_policy=self._peer_policy
-        )
 
     def _hang_up_on_idle(self) -> None:
         oldest = sorted(self._sources.items(), key=lambda item: item[1].used_s)[:-_KEPT_SOURCES]

@@ -3,6 +3,7 @@
 The consumer unlinks a segment when it reads it, and the producer again when its request ends.
 """
 
+import asyncio
 import os
 import re
 import secrets
@@ -16,7 +17,7 @@ from common.wire import ShmTensorHandle, Tensor
 
 _FOLDER = Path("/dev/shm")
 _NAME = re.compile(r"triptych-(\d+)-[0-9a-f]{16}")
-ABANDONED_AFTER_S = 60
+_ABANDONED_AFTER_S, _SWEEP_PERIOD_S = 60, 10
 
 
 def publish(tensor: Tensor) -> ShmTensorHandle:
@@ -50,6 +51,12 @@ def discard(handle: ShmTensorHandle) -> None:
     (_FOLDER / handle.shm_name).unlink(missing_ok=True)
 
 
+def keep_sweeping() -> None:
+    """A segment is too young to tell from a live one when its dead producer's successor starts."""
+    sweep()
+    asyncio.get_running_loop().call_later(_SWEEP_PERIOD_S, keep_sweeping)
+
+
 def sweep(dead_pids: Collection[int] = ()) -> None:
     """Remove what crashed producers left. Unlinking cannot harm a reader that has the segment open."""
     for pid in dead_pids:
@@ -58,5 +65,5 @@ def sweep(dead_pids: Collection[int] = ()) -> None:
     for path in _FOLDER.glob("triptych-*"):
         with suppress(OSError):  # taken meanwhile, or another user's
             name = _NAME.fullmatch(path.name)
-            if name and (int(name[1]) in dead_pids or path.stat().st_mtime < time.time() - ABANDONED_AFTER_S):
+            if name and (int(name[1]) in dead_pids or path.stat().st_mtime < time.time() - _ABANDONED_AFTER_S):
                 path.unlink()

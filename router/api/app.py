@@ -32,7 +32,7 @@ from router.telemetry.record import NATIVE_ROUTE
 
 
 def create_app(service: Service, keyring: Keyring, settings: ServingSettings) -> ASGIApp:
-    admission, catalog = BodyLimits(settings), service.catalog
+    admission, catalog = BodyLimits(settings, service.resources), service.catalog
     endpoints: dict[str, Endpoint[Any]] = {
         "/v1/chat/completions": ChatCompletions(service, admission),
         "/v1/completions": Completions(service, admission),

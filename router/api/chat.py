@@ -12,7 +12,6 @@ from router.api.replies import (
     ChoiceHead,
     ErrorBody,
     MessageReply,
-    TokenLogprob,
     ToolCallReply,
 )
 from router.api.schema import ChatCompletionBody
@@ -48,7 +47,7 @@ class _ChatWriter(Writer):
             message: MessageReply = {"role": "assistant", **self._message(own)}
             for call in message.get("tool_calls", ()):
                 del call["index"]
-            choices.append({**self._choice_head(own), "message": message, "logprobs": self._logprobs(own)})
+            choices.append({**self._choice_head(own), "message": message, "logprobs": None})
         reply = ChatCompletion(
             id=self.id,
             created=self.created,
@@ -71,10 +70,14 @@ class _ChatWriter(Writer):
             self._opened += 1
         delta = self._message([step])
         if any(delta.values()) or step.finish_reason or step.logprobs or self.with_ids:
-            chunks.append(
-                self._chunk({**self._choice_head([step]), "delta": delta, "logprobs": self._logprobs([step])})
-            )
+            chunks.append(self._chunk({**self._choice_head([step]), "delta": delta, "logprobs": self.logprobs(step)}))
         return chunks
+
+    def logprobs(self, step: Step) -> ChatLogprobs | None:
+        if step.logprobs is None:
+            return None
+        best = [self.logprob(*each) for each in step.logprobs.best]
+        return {"content": [{**self.logprob(step.token, step.logprobs.chosen), "top_logprobs": best}]}
 
     def empty_chunk(self) -> ChatCompletionChunk:
         return self._chunk()
@@ -112,11 +115,3 @@ class _ChatWriter(Writer):
         if self.with_ids:
             head["token_ids"] = [step.token for step in steps]
         return head
-
-    def _logprobs(self, steps: list[Step]) -> ChatLogprobs | None:
-        content: list[TokenLogprob] = [
-            {**self.logprob(step.token, odds.chosen), "top_logprobs": [self.logprob(*each) for each in odds.best]}
-            for step in steps
-            if (odds := step.logprobs)
-        ]
-        return {"content": content} if content else None

@@ -54,6 +54,21 @@ class _TextWriter(Writer):
         has_news = choice["text"] or step.finish_reason or step.logprobs or self.with_ids
         return [self._chunk(choice)] if has_news else []
 
+    def logprobs(self, step: Step) -> TextLogprobs | None:
+        if step.logprobs is None:
+            return None
+        chosen, length = self.logprob(step.token, step.logprobs.chosen), self._lengths[step.index]
+        best = [*(self.logprob(*each) for each in step.logprobs.best), chosen]
+        table = TextLogprobs(
+            tokens=[chosen["token"]],
+            token_logprobs=[chosen["logprob"]],
+            top_logprobs=[{each["token"]: each["logprob"] for each in best}],
+            text_offset=[length.characters],
+        )
+        if step.token not in self.choices.model.control_tokens:
+            length.add(bytes(chosen["bytes"]))
+        return table
+
     def empty_chunk(self) -> TextCompletion:
         return self._chunk()
 
@@ -68,7 +83,7 @@ class _TextWriter(Writer):
         choice: TextChoice = {
             "index": index,
             "text": (self._prompt(index) if self._echoes and is_first else "") + "".join(step.text for step in steps),
-            "logprobs": None if self.request.logprobs is None else self._logprobs(steps),
+            "logprobs": self.logprobs(steps[0]),
             "finish_reason": steps[-1].finish_reason,
         }
         if self.with_ids:
@@ -80,17 +95,3 @@ class _TextWriter(Writer):
     def _prompt(self, index: int) -> str:
         prompt = self.request.texts[index // self.request.n]
         return prompt if isinstance(prompt, str) else str(self.choices.model.tokenizer.decode(prompt))
-
-    def _logprobs(self, steps: list[Step]) -> TextLogprobs:
-        table: TextLogprobs = {"tokens": [], "token_logprobs": [], "top_logprobs": [], "text_offset": []}
-        for step in steps:
-            assert step.logprobs
-            chosen = self.logprob(step.token, step.logprobs.chosen)
-            best = [*(self.logprob(*each) for each in step.logprobs.best), chosen]
-            table["tokens"].append(chosen["token"])
-            table["token_logprobs"].append(chosen["logprob"])
-            table["top_logprobs"].append({each["token"]: each["logprob"] for each in best})
-            table["text_offset"].append(self._lengths[step.index].characters)
-            if step.token not in self.choices.model.control_tokens:
-                self._lengths[step.index].add(bytes(chosen["bytes"]))
-        return table

@@ -2,23 +2,24 @@
 
 import asyncio
 from abc import ABC, abstractmethod
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Callable
 from contextlib import ExitStack, suppress
-from typing import Any, ClassVar, Generic, TypeVar
+from typing import ClassVar, Generic, TypeVar
 
-import msgspec
 from pydantic import BaseModel
 from starlette.requests import ClientDisconnect, Request
 from starlette.types import Message, Receive, Scope, Send
 
 from router.api.body_limits import BodyLimits
 from router.api.errors import error_response
+from router.api.qos import presumed_tenant
+from router.budget import Claim
 from router.drain import STRAGGLER_S, cut_short
-from router.errors import RequestError
 from router.service import Service
 from router.telemetry.record import CLIENT_LEFT, recording
 
 Body = TypeVar("Body", bound=BaseModel)
+T = TypeVar("T")
 
 
 class Endpoint(ABC, Generic[Body]):
@@ -33,7 +34,15 @@ class Endpoint(ABC, Generic[Body]):
 
     async def read(self, request: Request, held: ExitStack) -> Body:
         """Reads the whole body. `held` closes when the request ends."""
-        return self.body_type.model_validate(parse_json(await self.admission.read_json(request, held)))
+        with self.admission.place(request.state.claim):
+            body = await self.admission.read_json(request)
+        request.state.effort_bytes = body.effort_bytes
+        fields = await self.offload(request, body.parse)  # apart, so that the event loop has a turn between the two
+        return await self.offload(request, lambda: self.body_type.model_validate(fields))
+
+    async def offload(self, request: Request, work: Callable[[], T]) -> T:
+        """For work that grows with a JSON body."""
+        return await self.service.resources.offload(request.state.claim.tenant, request.state.effort_bytes, work)
 
     @abstractmethod
     async def answer(self, body: Body, request: Request, send: Send) -> None:
@@ -56,20 +65,12 @@ class Endpoint(ABC, Generic[Body]):
 
         try:
             if self.service.drain.has_begun:
-                await _discard_body(request)
+                await discard_body(request)
             self.service.drain.check()
+            request.state.claim = claim = Claim(presumed_tenant(request))
             with self.service.drain.holding() as is_over, ExitStack() as held:
-                with self.admission.place(request.state.caller.tenant(None)):
-                    body = await self.read(request, held)
-                work = asyncio.create_task(self.answer(body, request, reply))
-                disconnect = asyncio.create_task(_disconnected(request.receive))
-                try:
-                    await asyncio.wait([work, disconnect, is_over], return_when=asyncio.FIRST_COMPLETED)
-                finally:
-                    disconnect.cancel()
-                    work.cancel()
-                with suppress(asyncio.CancelledError):
-                    await work
+                async with claim.held():
+                    await self._answer_unless_over(await self.read(request, held), request, reply, is_over)
                 if is_over.done() and not has_replied:
                     raise cut_short()
         except ClientDisconnect:
@@ -78,15 +79,22 @@ class Endpoint(ABC, Generic[Body]):
             await error_response(error)(request.scope, request.receive, reply)
         return has_ended
 
+    async def _answer_unless_over(
+        self, body: Body, request: Request, send: Send, is_over: asyncio.Future[None]
+    ) -> None:
+        work = asyncio.create_task(self.answer(body, request, send))
+        disconnect = asyncio.create_task(_disconnected(request.receive))
+        try:
+            await asyncio.wait([work, disconnect, is_over], return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            disconnect.cancel()
+            if work.cancel():
+                await asyncio.wait([work])
+        if not work.cancelled():
+            work.result()
 
-def parse_json(text: str | bytearray) -> Any:
-    try:  # this holds the event loop half as long as pydantic's parser
-        return msgspec.json.decode(text)
-    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
-        raise RequestError(f"the message is not valid JSON: {error}") from error
 
-
-async def _discard_body(request: Request) -> None:
+async def discard_body(request: Request) -> None:
     """To close on a client that is still sending would reset the connection, and lose the reply."""
     with suppress(TimeoutError):
         async with asyncio.timeout(STRAGGLER_S):

@@ -1,5 +1,6 @@
 """Errors in OpenAI's shape, and in the native one."""
 
+import errno
 import logging
 
 from pydantic import ValidationError
@@ -9,13 +10,14 @@ from starlette.responses import JSONResponse
 from common.api.native import Failure, error_kind
 from common.errors import without_values
 from router.api.replies import ErrorBody
-from router.errors import RequestError
+from router.errors import RequestError, out_of_room
 from router.telemetry.record import current_record
 
 log = logging.getLogger(__name__)
 
 # OpenAI's clients would try again: with the whole deadline, and be late, or with a request that crashes nodes.
 _FINAL = ("deadline_unmeetable", "crashes_nodes")
+_MAX_LISTED = 20_000  # pydantic can only list all its errors at once
 
 
 def as_request_error(cause: Exception) -> RequestError:
@@ -30,6 +32,10 @@ def _explained(error: Exception) -> RequestError:
         return error
     if isinstance(error, HTTPException):
         return RequestError(error.detail, status=error.status_code)
+    if isinstance(error, OSError) and error.errno in (errno.EMFILE, errno.ENFILE):
+        return out_of_room(f"the router cannot open a file or socket: {error.strerror}")
+    if isinstance(error, ValidationError) and error.error_count() > _MAX_LISTED:
+        return RequestError(f"the body has {error.error_count():,} unknown fields or invalid values")
     if isinstance(error, ValidationError):
         problems = error.errors(include_input=False, include_url=False)
         problem = max(problems, key=lambda each: len(each["loc"]))  # of a union, the member that fitted best
@@ -55,8 +61,8 @@ def error_response(cause: Exception) -> JSONResponse:
         headers["Retry-After"] = str(error.retry_after_s)
     if error.code in _FINAL:
         headers["X-Should-Retry"] = "false"
-    if error.code == "draining":
-        headers["Connection"] = "close"  # so that the next try reaches another router
+    if error.code == "draining" or error.status == 408:
+        headers["Connection"] = "close"  # so that the next try reaches another router, or the trickle ends
     return JSONResponse(error_body(error), error.status, headers)
 
 

@@ -1,6 +1,7 @@
 """`POST /v1/execute`."""
 
 from contextlib import aclosing
+from functools import partial
 from typing import Any, ClassVar
 
 from starlette.requests import Request
@@ -8,12 +9,13 @@ from starlette.responses import JSONResponse
 from starlette.types import Send
 
 from common.api.execute import ExecuteBatch, ExecuteChunk, ExecuteMessage, ExecuteReply, ImageUrl, Text
+from common.api.fields import SplitText
 from common.wire import Modality
 from router.api.endpoint import Endpoint
 from router.api.errors import as_failure
 from router.api.events import LineStream
 from router.api.qos import http_qos
-from router.request import ChatMessage, ChatRequest, MediaRef
+from router.request import ChatMessage, ChatRequest, MediaRef, as_data_url
 
 
 class Execute(Endpoint[ExecuteBatch]):
@@ -29,7 +31,8 @@ class Execute(Endpoint[ExecuteBatch]):
         def failed(error: Exception) -> object:
             return chunk("", finish_reason="error", usage=choices.usage, error=as_failure(error))
 
-        async with self.service.chat(_request(body, request)) as choices, aclosing(choices.steps()) as steps:
+        chat = await self.offload(request, partial(_request, body, request))
+        async with self.service.chat(chat) as choices, aclosing(choices.steps()) as steps:
             step = await anext(steps)  # until the first token, a failure still gets its own status
             if body.stream:
                 async with LineStream(send, failed) as lines:
@@ -53,7 +56,7 @@ class Execute(Endpoint[ExecuteBatch]):
 
 def _request(body: ExecuteBatch, request: Request) -> ChatRequest:
     return ChatRequest(
-        qos=http_qos(request, body.priority, body.deadline_s, body.estimated_tokens),
+        qos=http_qos(request, body.priority, body.deadline_s, body.cache_salt, body.estimated_tokens),
         model=body.model,
         messages=[_message(message, index) for index, message in enumerate(body.messages)],
         max_tokens=body.sampling.max_tokens,
@@ -70,6 +73,6 @@ def _message(message: ExecuteMessage, index: int) -> ChatMessage:
         if isinstance(part, Text):
             parts.append(part.text)
         else:  # the content tells its type
-            url = part.url if isinstance(part, ImageUrl) else f"data:;base64,{part.data}"
+            url = SplitText.of(part.url) if isinstance(part, ImageUrl) else as_data_url(part.data)
             parts.append(MediaRef(Modality.IMAGE, url, False, f"messages[{index}].content[{number}]"))
     return ChatMessage(message.role, parts)

@@ -4,26 +4,29 @@ from typing import Annotated, Literal
 
 from pydantic import BaseModel, BeforeValidator, Field, ValidationInfo, field_validator
 
-from common.api.fields import Strict
+from common.api.fields import MAX_PARTS, MediaData, SplitText, Strict
 from common.wire import Modality
-from router.request import ChatMessage, MediaRef, ToolCall
+from router.request import ChatMessage, MediaRef, ToolCall, as_data_url
+
+_MAX_CALLS = 1024
 
 
 class MediaUrl(Strict):
-    url: str
+    url: MediaData
     detail: Literal["auto", "low", "high"] | None = None
 
     def ref(self, modality: Modality, where: str) -> MediaRef:
-        return MediaRef(modality, self.url, self.detail == "low", where)
+        return MediaRef(modality, SplitText.of(self.url), self.detail == "low", where)
 
 
 _UrlOrBare = Annotated[
-    MediaUrl, BeforeValidator(lambda value: {"url": value} if isinstance(value, str) else value, MediaUrl | str)
+    MediaUrl,
+    BeforeValidator(lambda value: {"url": value} if isinstance(value, str | SplitText) else value, MediaUrl | str),
 ]
 
 
 class InputAudio(Strict):
-    data: str
+    data: MediaData
     format: str | None = None
     """Ignored: the content tells."""
 
@@ -70,8 +73,14 @@ class Message(BaseModel):
     """Other keys are ignored, because clients send an earlier answer back with all its empty fields."""
 
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: list[Part] = Field(None, validate_default=True, description="Only an assistant may leave it out.")
-    tool_calls: list[EarlierCall] | None = None
+    content: list[Part] = Field(
+        None,
+        validate_default=True,
+        max_length=MAX_PARTS,
+        fail_fast=True,
+        description="Only an assistant may leave it out.",
+    )
+    tool_calls: Annotated[list[EarlierCall], Field(max_length=_MAX_CALLS, fail_fast=True)] | None = None
 
     @field_validator("content", mode="before", json_schema_input_type=str | list[Part] | None)
     @classmethod
@@ -103,4 +112,4 @@ def _part(part: Part, where: str) -> str | MediaRef:
         case AudioPart():
             return part.audio_url.ref(Modality.AUDIO, where)
         case InputAudioPart(input_audio=InputAudio(data=data)):
-            return MediaRef(Modality.AUDIO, data if data.startswith("data:") else f"data:;base64,{data}", False, where)
+            return MediaRef(Modality.AUDIO, as_data_url(data), False, where)

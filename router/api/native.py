@@ -1,9 +1,11 @@
 """The WebSocket `/v1/native`. Many requests share a connection, and each gets exactly one last event."""
 
 import asyncio
-from contextlib import ExitStack, aclosing, nullcontext, suppress
+from collections.abc import Callable
+from contextlib import aclosing, nullcontext, suppress
 from dataclasses import dataclass, field
-from typing import Any
+from functools import partial
+from typing import Any, TypeVar
 
 import msgspec
 from starlette.websockets import WebSocket, WebSocketDisconnect
@@ -11,10 +13,11 @@ from starlette.websockets import WebSocket, WebSocketDisconnect
 from common.api.fields import Usage
 from common.api.native import DEFAULT_MAX_TOKENS, Failure, Inference, ModelRef, Tokens
 from router.api.body_limits import BodyLimits
-from router.api.endpoint import parse_json
 from router.api.errors import as_failure
+from router.api.json_body import JsonBody
 from router.api.qos import qos_of
 from router.auth.keys import Caller
+from router.budget import Claim
 from router.cluster.loader import ProgressStream
 from router.errors import RequestError
 from router.generation.choices import Choices
@@ -22,13 +25,18 @@ from router.request import ChatMessage, ChatRequest
 from router.service import Service
 from router.telemetry.record import NATIVE_ROUTE, recording
 
+T = TypeVar("T")
+
 _MAX_OPEN = 4096  # a client that reads nothing must not pile up answers
+_CHUNK_CHARACTERS = 256 << 10
 _KINDS = "Inference, DescribeFleet, LoadModel, UnloadModel or Cancel"
 
 
 @dataclass
 class _Open:
     id: int
+    size_bytes: int
+    claim: Claim
     work: asyncio.Task[object] = field(init=False)
     """Its result is the last event."""
     told: asyncio.Task[None] = field(init=False)
@@ -64,7 +72,7 @@ class NativeConnection:
         """The refusal of a frame that has no usable id has the id null."""
         id_ = None
         try:
-            fields = parse_json(text) if text is not None else None
+            fields = None if text is None else await self._offload(len(text), partial(_parsed, text))
             if not isinstance(fields, dict) or type(fields.get("id")) is not int or not 0 <= fields["id"] < 2**64:
                 raise RequestError("a message is a text frame with a JSON object, whose id is a u64")
             if fields["id"] in self._open:
@@ -79,8 +87,8 @@ class NativeConnection:
                 self._service.drain.check()
         except RequestError as error:
             return await self._send(id_, _last(Usage(), error=as_failure(error)))
-        request = self._open[id_] = _Open(id_)
-        request.work = asyncio.create_task(self._last_event(request, fields["kind"], len(text or "")))
+        request = self._open[id_] = _Open(id_, len(text or ""), Claim(self._caller.tenant(None)))
+        request.work = asyncio.create_task(self._last_event(request, fields["kind"]))
         request.told = asyncio.create_task(self._tell_end(request))
 
     async def _tell_end(self, request: _Open) -> None:
@@ -92,14 +100,14 @@ class NativeConnection:
             await self._send(request.id, event)
         del self._open[request.id]
 
-    async def _last_event(self, request: _Open, kind: Any, size_bytes: int) -> object:
+    async def _last_event(self, request: _Open, kind: Any) -> object:
         """An exception that waited to be told would keep the whole frame in memory."""
         socket, is_inference = self._socket, isinstance(kind, dict) and "Inference" in kind
         id_ = f"{socket.state.id}:{request.id}"
         with recording(self._service.traces, NATIVE_ROUTE, id_, socket.headers) if is_inference else nullcontext():
             try:
-                with ExitStack() as held:
-                    self._admission.buffer(held, size_bytes)
+                async with request.claim.held():
+                    self._admission.buffer(request.claim, "body", request.size_bytes)
                     return await self._work(request, kind)
             except Exception as error:
                 return _last(request.usage, error=as_failure(error))
@@ -108,7 +116,8 @@ class NativeConnection:
         loader = self._service.loader
         match [*kind.items()] if isinstance(kind, dict) else [(kind, None)]:
             case [("Inference", fields)]:
-                return await self._infer(request, Inference.model_validate(fields, strict=True))
+                translate = partial(_translated, fields, self._caller, request.claim)
+                return await self._infer(request, *await self._offload(request.size_bytes, translate))
             case [("DescribeFleet", None)]:
                 return {"FleetDescription": await self._service.describe_fleet()}
             case [("LoadModel" | "UnloadModel" as verb, fields)]:
@@ -123,11 +132,11 @@ class NativeConnection:
                 raise RequestError(f"kind: it must be one of {_KINDS}")
         return _last(Usage(), finish_reason="stop")
 
-    async def _infer(self, request: _Open, inference: Inference) -> object:
-        chat, text = _request(inference, self._caller), ""
+    async def _infer(self, request: _Open, chat: ChatRequest, is_streamed: bool) -> object:
+        text = ""
         async with self._service.chat(chat) as request.choices, aclosing(request.choices.steps()) as steps:
             async for step in steps:
-                if not inference.stream:
+                if not is_streamed:
                     text += step.text
                 elif step.text:
                     await self._send(request.id, {"Tokens": {"text": step.text, "finished": False}})
@@ -138,9 +147,19 @@ class NativeConnection:
             async for progress in updates:
                 await self._send(request.id, {"Progress": progress.model_dump()} if progress else "Accepted")
 
+    async def _offload(self, frame_bytes: int, work: Callable[[], T]) -> T:
+        return await self._service.resources.offload(self._caller.tenant(None), frame_bytes // 8, work)
+
     async def _send(self, id_: int | None, event: object) -> None:
         with suppress(WebSocketDisconnect, RuntimeError):  # it has closed, which `serve` will see
             await self._socket.send_text(msgspec.json.encode({"id": id_, "event": event}).decode())
+
+
+def _parsed(text: str) -> Any:
+    body = JsonBody()
+    for start in range(0, len(text), _CHUNK_CHARACTERS):
+        body.feed(text[start : start + _CHUNK_CHARACTERS].encode())
+    return body.parse()
 
 
 def _last(usage: Usage, error: Failure | None = None, **fields: Any) -> object:
@@ -149,10 +168,13 @@ def _last(usage: Usage, error: Failure | None = None, **fields: Any) -> object:
     }
 
 
-def _request(inference: Inference, caller: Caller) -> ChatRequest:
+def _translated(fields: object, caller: Caller, claim: Claim) -> tuple[ChatRequest, bool]:
+    """The request, and whether it is streamed."""
+    inference = Inference.model_validate(fields, strict=True)
     deadline, prompt, sampling = inference.deadline, inference.prompt, inference.sampling
-    return ChatRequest(
-        qos=qos_of(caller, inference.priority, deadline.secs + deadline.nanos / 1e9 if deadline else None),
+    deadline_s = deadline.secs + deadline.nanos / 1e9 if deadline else None
+    chat = ChatRequest(
+        qos=qos_of(caller, claim, inference.priority, deadline_s, inference.cache_salt),
         model=inference.model.name,
         revision=inference.model.revision,
         messages=[ChatMessage(message.role.lower(), [message.content]) for message in prompt.Chat or ()],
@@ -162,3 +184,4 @@ def _request(inference: Inference, caller: Caller) -> ChatRequest:
         sampling=sampling.model_dump(include={"temperature", "top_p", "seed"}, exclude_none=True),
         stop=sampling.stop,
     )
+    return chat, inference.stream

@@ -1,13 +1,14 @@
 """The bodies of OpenAI's completion requests, with the extensions that vLLM's clients send."""
 
 from dataclasses import replace
+from itertools import islice
 from typing import Annotated, Any, Literal
 
-from pydantic import Field, field_validator
+from pydantic import Field, ValidatorFunctionWrapHandler, field_validator
 from starlette.requests import Request
 
-from common.api.fields import MaxTokens, Penalty, Stops, Strict, Temperature, TopP
-from common.scheduling.sampling_params import MAX_LOGPROBS
+from common.api.fields import MAX_MESSAGES, MaxTokens, Penalty, Stops, Strict, Temperature, TopP
+from common.scheduling.sampling_params import MAX_LOGPROBS, LogitBias
 from router.api.messages import Message
 from router.api.qos import Urgency, http_qos
 from router.api.timeline import TimelineOption
@@ -22,14 +23,16 @@ _SAMPLING_FIELDS = {
     "presence_penalty",
     "frequency_penalty",
     "repetition_penalty",
-    "logit_bias",
 }
 _MAX_CHOICES = 128
+_MAX_VOCABULARY = 2**21
+_BIAS_SLICE = 10_000
 _TEXT_MAX_TOKENS = 16
 _TIERS = {"flex": "background", "priority": "interactive"}
 
 _TopCount = Annotated[int, Field(ge=0, le=MAX_LOGPROBS)]
 _TokenIds = Annotated[list[Annotated[int, Field(ge=0, strict=True)]], Field(min_length=1, fail_fast=True)]
+_Bias = dict[Annotated[int, Field(ge=0, lt=_MAX_VOCABULARY)], Annotated[float, Field(ge=-100, le=100)]]
 _Several = Field(min_length=1, max_length=_MAX_CHOICES)
 
 
@@ -96,7 +99,7 @@ class GenerationBody(Urgency, TimelineOption):
     presence_penalty: Penalty | None = None
     frequency_penalty: Penalty | None = None
     repetition_penalty: float | None = Field(None, ge=0.01, le=100)
-    logit_bias: dict[Annotated[int, Field(ge=0)], Annotated[float, Field(ge=-100, le=100)]] | None = None
+    logit_bias: _Bias | None = None
     ignore_eos: bool | None = None
     response_format: Annotated[TextFormat | JsonObjectFormat | JsonSchemaFormat, Field(discriminator="type")] | None = (
         None
@@ -111,6 +114,17 @@ class GenerationBody(Urgency, TimelineOption):
     def _bare_stop(cls, value: object) -> object:
         return ([value] if value else []) if isinstance(value, str) else value
 
+    @field_validator("logit_bias", mode="wrap")
+    @classmethod
+    def _in_slices(cls, value: object, validate: ValidatorFunctionWrapHandler) -> object:
+        """Other threads can run between two."""
+        if not isinstance(value, dict):
+            return validate(value)
+        bias, entries = dict[int, float](), iter(value.items())
+        while part := dict(islice(entries, _BIAS_SLICE)):
+            bias |= validate(part)
+        return bias
+
     @field_validator("top_k")
     @classmethod
     def _all_tokens(cls, value: int) -> int:
@@ -120,12 +134,17 @@ class GenerationBody(Urgency, TimelineOption):
         schema = {"type": "object"} if isinstance(self.response_format, JsonObjectFormat) else None
         if isinstance(self.response_format, JsonSchemaFormat):
             schema = self.response_format.json_schema.schema_
+        sampling = self.model_dump(include=_SAMPLING_FIELDS, exclude_none=True)
+        if self.logit_bias:
+            sampling["logit_bias"] = LogitBias.of(self.logit_bias)
         return ChatRequest(
-            qos=http_qos(request, self.priority or _TIERS.get(self.service_tier or ""), self.deadline_s),
+            qos=http_qos(
+                request, self.priority or _TIERS.get(self.service_tier or ""), self.deadline_s, self.cache_salt
+            ),
             model=self.model,
             messages=[],
             max_tokens=self.max_tokens,
-            sampling=self.model_dump(include=_SAMPLING_FIELDS, exclude_none=True),
+            sampling=sampling,
             stop=self.stop or [],
             ignore_eos=bool(self.ignore_eos),
             n=self.n or 1,
@@ -134,7 +153,7 @@ class GenerationBody(Urgency, TimelineOption):
 
 
 class ChatCompletionBody(GenerationBody):
-    messages: list[Message] = Field(min_length=1)
+    messages: list[Message] = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
     max_completion_tokens: MaxTokens | None = None
     logprobs: bool | None = None
     top_logprobs: _TopCount | None = None
@@ -142,7 +161,7 @@ class ChatCompletionBody(GenerationBody):
     tool_choice: Literal["none", "auto", "required"] | NamedTool | None = None
     parallel_tool_calls: bool | None = None
     mm_processor_kwargs: dict[str, Any] | None = None
-    modalities: list[Literal["text"]] | None = None
+    modalities: Annotated[list[Literal["text"]], Field(max_length=16)] | None = None
     # These do not change the result.
     metadata: dict[str, Any] | None = None
     store: bool | None = None
@@ -175,7 +194,9 @@ class ChatCompletionBody(GenerationBody):
 
 
 class CompletionBody(GenerationBody):
-    prompt: str | _TokenIds | Annotated[list[str], _Several] | Annotated[list[_TokenIds], _Several]
+    prompt: str | _TokenIds | Annotated[list[str], _Several] | Annotated[list[_TokenIds], _Several] = Field(
+        union_mode="left_to_right"
+    )
     logprobs: _TopCount | None = None
     echo: bool | None = None
     best_of: int | None = None

@@ -3,20 +3,21 @@
 import secrets
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import aclosing
 from functools import partial
-from typing import ClassVar, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 from msgspec.structs import replace
 from starlette.requests import Request
-from starlette.responses import JSONResponse
 from starlette.types import Send
 
 from router.api.endpoint import Endpoint
 from router.api.events import EventStream
-from router.api.replies import ChatCompletionChunk, CompletionUsage, TextCompletion, TopLogprob
+from router.api.replies import ChatCompletionChunk, CompletionUsage, TextCompletion, TopLogprob, WithTimeline
 from router.api.schema import GenerationBody
+from router.api.whole_reply import EncodedList, encode_reply, send_reply
 from router.generation.choices import Choices, Step
 from router.request import ChatRequest
 
@@ -24,6 +25,7 @@ Body = TypeVar("Body", bound=GenerationBody)
 Chunk = ChatCompletionChunk | TextCompletion
 
 _LEAST_LOGPROB = -9999.0  # JSON has no infinity
+_STEP_BYTES = 150  # in memory
 
 
 class Writer(ABC):
@@ -40,8 +42,12 @@ class Writer(ABC):
         """Whether the chunks between a choice's first and last differ only in their text."""
 
     @abstractmethod
-    def whole(self, steps: list[list[Step]]) -> Mapping[str, object]:
-        """`steps` has a list for each choice."""
+    def whole(self, steps: list[list[Step]]) -> Mapping[str, Any]:
+        """`steps` has a list for each choice. Their logprobs are left out."""
+
+    @abstractmethod
+    def logprobs(self, step: Step) -> Mapping[str, Any] | None:
+        """Lists with one item each. Call this once for each step, in order."""
 
     @abstractmethod
     def chunks(self, step: Step) -> Sequence[Chunk]: ...
@@ -72,15 +78,11 @@ class GenerationEndpoint(Endpoint[Body]):
     def writer(self, body: Body, request: ChatRequest, choices: Choices) -> Writer: ...
 
     async def answer(self, body: Body, request: Request, send: Send) -> None:
-        chat, timeline = body.to_request(request), body.start_timeline()
+        chat, timeline = await self.offload(request, partial(body.to_request, request)), body.start_timeline()
         async with self.service.chat(chat) as choices, aclosing(choices.steps()) as steps:
             writer = self.writer(body, chat, choices)
             if not body.stream:
-                each: list[list[Step]] = [[] for _ in choices.each]
-                async for step in steps:
-                    each[step.index].append(step)
-                whole = {**writer.whole(each), **timeline()}
-                return await JSONResponse(whole)(request.scope, request.receive, send)
+                return await self._reply_whole(writer, steps, timeline, send)
             options = body.stream_options if body.stream_options and body.stream_options.include_usage else None
             latest: Step | None = await anext(steps)  # until the first token, a failure still gets its own status
             tells_usage, is_single = bool(options and options.continuous_usage_stats), len(choices.each) == 1
@@ -100,3 +102,30 @@ class GenerationEndpoint(Endpoint[Body]):
                     latest = await anext(steps, None)
                 if last := {**({"usage": writer.usage()} if options else {}), **timeline()}:
                     events.add({**writer.empty_chunk(), **last})
+
+    async def _reply_whole(
+        self, writer: Writer, steps: AsyncIterator[Step], timeline: Callable[[], WithTimeline], send: Send
+    ) -> None:
+        each: list[list[Step]] = [[] for _ in writer.choices.each]
+        tables = [defaultdict[str, EncodedList](EncodedList) for _ in each]
+        claim, size_bytes = writer.request.qos.claim, 0
+        if writer.request.logprobs is not None:
+            self.admission.admit_large_reply(claim)
+        async for step in steps:
+            for name, (item,) in (writer.logprobs(step) or {}).items():
+                size_bytes += tables[step.index][name].append(item)
+            each[step.index].append(replace(step, logprobs=None) if step.logprobs else step)
+            size_bytes += _STEP_BYTES
+            self.admission.buffer(claim, "reply", size_bytes)
+        spans = timeline()
+
+        def encode() -> list[bytes | bytearray]:
+            whole = writer.whole(each)
+            for choice, table in zip(whole["choices"], tables, strict=True):
+                choice["logprobs"] = dict(table) or None
+            return encode_reply({**whole, **spans})
+
+        tokens = sum(
+            len(choice.answer.prompt.token_ids) // 10 + len(choice.answer.token_ids) for choice in writer.choices.each
+        )
+        await send_reply(await self.service.resources.offload(claim.tenant, tokens, encode), send)

@@ -19,8 +19,8 @@ from router.api.events import EventStream
 from router.api.qos import Urgency, http_qos
 from router.api.replies import ErrorBody, Transcript, TranscriptDelta, TranscriptDone, WithTimeline
 from router.api.timeline import TimelineOption
-from router.errors import RequestError
-from router.media.files import no_room
+from router.errors import RequestError, cannot_store
+from router.media.files import close_later
 from router.request import SpeechRequest
 from router.service import Service
 
@@ -61,18 +61,19 @@ class Transcriptions(Endpoint[TranscriptionBody]):
             raise RequestError("the body must be multipart/form-data, with the fields file and model")
         parser = MultiPartParser(request.headers, self.admission.upload(request), max_files=1, max_fields=_MAX_FIELDS)
         try:
-            form = await parser.parse()
+            with self.admission.place(request.state.claim):
+                form = await parser.parse()
         except (MultiPartException, FormParserError) as error:
             raise RequestError(f"the form cannot be read: {str(error)[:200]}") from error
         except OSError as error:
-            raise no_room(error) from error
+            raise cannot_store(error) from error
         if not isinstance(upload := form.get("file"), UploadFile):
             raise RequestError("file: an uploaded file is required", param="file")
-        held.callback(upload.file.close)
+        held.callback(close_later, upload.file)
         return TranscriptionBody.model_validate({name: value for name, value in form.items() if value != ""})
 
     async def answer(self, body: TranscriptionBody, request: Request, send: Send) -> None:
-        qos, timeline = http_qos(request, body.priority, body.deadline_s), body.start_timeline()
+        qos, timeline = http_qos(request, body.priority, body.deadline_s, body.cache_salt), body.start_timeline()
         speech = SpeechRequest(
             qos, body.model, body.file.file, self._task, body.language, body.prompt, body.temperature, body.seed
         )

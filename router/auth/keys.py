@@ -4,6 +4,7 @@ import secrets
 from dataclasses import dataclass, replace
 from typing import Annotated, Literal
 
+import msgspec
 from blake3 import blake3
 from pydantic import BeforeValidator, Field
 
@@ -19,6 +20,7 @@ class Key(Table):
     key: str = Field(min_length=1)
     weight: float = Field(default=1, ge=1e-3, le=1e6)
     admin: bool = False
+    private_cache: bool = False
     max_priority: Annotated[
         Literal["background", "normal", "interactive"], BeforeValidator(lambda name: str(name).lower())
     ] = "interactive"
@@ -33,6 +35,13 @@ class Caller:
     weight: float = 1
     is_admin: bool = True
     max_priority: Priority = Priority.INTERACTIVE
+    own_salt: bytes = b""
+
+    def salt(self, cache_salt: str | None) -> bytes:
+        """No `cache_salt` leads into, or out of, the caches of a key that has its own."""
+        if not (self.own_salt or cache_salt):
+            return b""
+        return blake3(msgspec.msgpack.encode((self.own_salt, cache_salt))).digest()
 
     def tenant(self, priority: Priority | None) -> Tenant:
         priority = min(Priority.NORMAL, self.max_priority) if priority is None else priority
@@ -57,7 +66,8 @@ class Keyring:
             if _digest(key.key.encode()) in self._callers:
                 raise StartupError(f"the key {name} is the same as another")
             own = limits(key.requests_per_minute, key.tokens_per_minute)
-            caller = Caller(name, own, key.weight, key.admin, Priority[key.max_priority.upper()])
+            salt = f"key {name}".encode() if key.private_cache else b""
+            caller = Caller(name, own, key.weight, key.admin, Priority[key.max_priority.upper()], salt)
             self._callers[_digest(key.key.encode())] = caller
 
     @property

@@ -19,9 +19,9 @@ from common.rpc.protocol import Models
 from router.cluster.fleet import Fleet
 from router.cluster.load_progress import LoadProgress, is_anywhere, load_progress
 from router.errors import RequestError
-from router.media.resources import MediaResources
 from router.prompt.chat_model import ChatModel
 from router.prompt.speech_model import SpeechModel
+from router.resources import SharedResources
 from router.settings import ServingSettings
 
 log = logging.getLogger(__name__)
@@ -33,11 +33,11 @@ _TICK_S = 1
 
 
 class Catalog:
-    def __init__(self, fleet: Fleet, settings: ServingSettings) -> None:
+    def __init__(self, fleet: Fleet, settings: ServingSettings, resources: SharedResources) -> None:
         self.desired = DesiredModels()
         self._fleet = fleet
         self._settings = settings
-        self._media = MediaResources(settings)
+        self._resources = resources
         self._thread = ThreadPoolExecutor(1, "models")  # transformers' lazy imports are not thread-safe
         self._opened: dict[ModelId, asyncio.Future[ServedModel]] = {}
         self._users: Counter[ModelId] = Counter()
@@ -146,6 +146,7 @@ class Catalog:
         for entry in live.values():
             self.open(entry)
         self._opened = {model: opened for model, opened in self._opened.items() if model in live or self._users[model]}
+        self._fleet.note_unloaded(self._users.keys() - live.keys())
         message = Models(self.desired.shared, list(dict.fromkeys([*(e.model for e in self.serving()), *self._users])))
         for parent in self._fleet.parents:
             parent.tell(message)
@@ -164,4 +165,4 @@ class Catalog:
 
     def _served(self, checkpoint: Checkpoint) -> ServedModel:
         kind = SpeechModel if checkpoint.transcribes else ChatModel
-        return kind(checkpoint, self._settings, self._media)
+        return kind(checkpoint, self._settings, self._resources)

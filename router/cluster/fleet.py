@@ -3,16 +3,17 @@
 import asyncio
 import logging
 import socket
-from collections.abc import Collection, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
+
+from zmq import ZMQError
 
 from common.identity import ModelId
 from common.rpc.address import Address
 from common.rpc.link import REFUSED
 from common.rpc.peer_policy import DEFAULT_POLICY, PeerPolicy
-from common.rpc.protocol import STATUS_DELAY_S, PauseBackground, Role, Stage, YieldCores
-from common.scheduling.tenant import Priority
+from common.rpc.protocol import STATUS_DELAY_S, Stage
 from router.cluster.groups import NodeGroup, Serving, describe_kinds, form_groups, mismatches
+from router.cluster.neighbours import Neighbourhoods
 from router.cluster.node import Node
 from router.errors import RequestError
 
@@ -33,14 +34,16 @@ class Fleet:
     def __init__(self, names: list[Address], node_wait_s: float, peer_policy: PeerPolicy = DEFAULT_POLICY) -> None:
         self._peer_policy = peer_policy
         self._closed: RequestError | None = None
-        self._refusing: set[Address] = set()
+        self._hung_up: set[Address] = set()
+        self._refusing: set[Address] = set()  # those that have hung up twice in a row
         self._resolved: dict[Address, set[Address]] = {name: set() for name in names}
         self._node_wait_s = node_wait_s
         self._is_due = False
         self._nodes: dict[Address, Node] = {}
         self._groups: dict[ModelId, list[NodeGroup]] = {}
         self._warnings: dict[ModelId, list[str]] = {}
-        self._by_device: dict[object, list[Node]] = {}
+        self._unloaded: set[ModelId] = set()
+        self._neighbourhoods = Neighbourhoods()
         self.changed = asyncio.Event()
         """Set, and replaced, when a node comes, goes or changes its models."""
 
@@ -53,25 +56,6 @@ class Fleet:
     @property
     def parents(self) -> list[Node]:
         return [node for node in self.nodes if node.parent is None]
-
-    @contextmanager
-    def throttling_neighbours(self, busy: Collection[Node], priority: Priority) -> Iterator[None]:
-        """Until a first token that depends on these nodes, tell those that share a device with one of them."""
-        encoders = [node for node in busy if node.status.role is Role.ENCODE and node.status.device == "cpu"]
-        signals: list[tuple[Node, type[PauseBackground | YieldCores]]] = []
-        if priority is Priority.INTERACTIVE:
-            signals += [(node, PauseBackground) for node in self._neighbours(busy)]
-        if priority is not Priority.BACKGROUND and encoders:
-            signals += [
-                (node, YieldCores) for node in self._neighbours(encoders) if node.status.role.can_do(Stage.DECODE)
-            ]
-        for node, kind in signals:
-            node.signal(kind, +1)
-        try:
-            yield
-        finally:
-            for node, kind in signals:
-                node.signal(kind, -1)
 
     async def refresh(self) -> None:
         """Get the present figures of those nodes that send theirs only now and then."""
@@ -89,38 +73,44 @@ class Fleet:
         """Follow the addresses of every name, for ever."""
         await asyncio.gather(self._keep_reconciling(), *map(self._follow, self._resolved))
 
-    def group(self, model: ModelId, needs_encoder: bool) -> NodeGroup:
-        """Raises a 503 that says what is missing."""
-        if group := self._group(model, needs_encoder):
+    def group(self, model: ModelId, needs_encoder: bool, variant: str | None = None) -> NodeGroup:
+        """With that dtype and those weights, if `variant` names them. Raises a 503 that says what is missing."""
+        if group := self._group(model, needs_encoder, variant):
             return group
-        raise RequestError(self._explain(model, needed_stages(needs_encoder)), status=503, code="no_nodes")
+        if self._group(model, needs_encoder, None):
+            message = f"the answer began on {variant}, and the nodes that are left differ in dtype or weights"
+        else:
+            message = self._explain(model, needed_stages(needs_encoder))
+        raise RequestError(message, status=503, code="no_nodes")
 
     def warnings(self, model: ModelId) -> list[str]:
         self._form_groups(model)
         return self._warnings[model]
 
-    async def wait_for_group(self, model: ModelId, needs_encoder: bool) -> NodeGroup:
-        if not self._closed and (group := self._group(model, needs_encoder)):
+    async def wait_for_group(self, model: ModelId, needs_encoder: bool, variant: str | None = None) -> NodeGroup:
+        if not self._closed and (group := self._group(model, needs_encoder, variant)):
             return group
         with suppress(TimeoutError):
             async with asyncio.timeout(self._node_wait_s):
-                while not self._closed:
+                while not (self._closed or model in self._unloaded or self._group(model, needs_encoder, variant)):
                     await self.changed.wait()
-                    if not self._closed and (group := self._group(model, needs_encoder)):
-                        return group
         if self._closed:
             raise self._closed
-        return self.group(model, needs_encoder)
+        if model in self._unloaded and not self._group(model, needs_encoder, variant):
+            message = f"{model} is being unloaded, and a node that this request needs has gone"
+            raise RequestError(message, status=503, code="no_nodes")
+        return self.group(model, needs_encoder, variant)
 
-    def _neighbours(self, busy: Collection[Node]) -> set[Node]:
-        if not self._by_device:
-            for node in self.nodes:
-                self._by_device.setdefault(node.device_id, []).append(node)
-        return {other for node in busy for other in self._by_device.get(node.device_id, ()) if other is not node}
+    def note_unloaded(self, models: set[ModelId]) -> None:
+        """No new node will load these, so nobody waits for one."""
+        if models != self._unloaded:
+            self._unloaded = models
+            self._warnings = {model: each for model, each in self._warnings.items() if model not in models}
+            self.note_change()
 
-    def _group(self, model: ModelId, needs_encoder: bool) -> NodeGroup | None:
+    def _group(self, model: ModelId, needs_encoder: bool, variant: str | None) -> NodeGroup | None:
         self._form_groups(model)
-        return _first_complete(self._groups[model], needs_encoder)
+        return _first_complete([each for each in self._groups[model] if variant in (None, each.variant)], needs_encoder)
 
     def _form_groups(self, model: ModelId) -> None:
         """Once after each change in the fleet."""
@@ -202,9 +192,15 @@ class Fleet:
             elif node.is_wanted != is_wanted:  # or under load it would never be without attempts
                 node.is_wanted = is_wanted
                 self.note_change()
+        self._hung_up &= wanted.keys()
         self._refusing &= wanted.keys()
         for address in sorted(wanted.keys() - self._nodes.keys()):
-            self._nodes[address] = Node(address, wanted[address], self._on_status, self._on_lost, self._peer_policy)
+            callbacks = self._on_status, self._neighbourhoods.on_busy, self._on_lost
+            try:
+                self._nodes[address] = Node(address, wanted[address], *callbacks, self._peer_policy)
+            except ZMQError as error:  # as when this process has no descriptor left. The next round tries again.
+                log.warning("cannot connect to %s: %s", address, error)
+        self._neighbourhoods.regroup(self.nodes)
         doublings = ((len(self._nodes) - 1) // _EAGER_NODES).bit_length() if self._nodes else 0
         period_s = STATUS_DELAY_S * 2**doublings if doublings else 0
         for node in self._nodes.values():
@@ -213,25 +209,32 @@ class Fleet:
 
     def _on_status(self, node: Node) -> None:
         log.debug("%s is %s", node, node.status.state)
-        self._refusing.discard(node.address)
+        self._forget_refusals(node.address)
         if node.status.children:
             self._reconcile()
+        else:
+            self._reconcile_soon(_RECONNECT_DELAY_S)  # so that its neighbours hear of it
         self.note_change()
 
     def _on_lost(self, node: Node, reason: str) -> None:
         if node.has_answered:
             log.log(logging.INFO if node.is_draining else logging.WARNING, "%s %s", node, reason)
         elif reason != REFUSED:
-            self._refusing.discard(node.address)  # a frozen node that is killed hangs up too, but only once
+            self._forget_refusals(node.address)
+        elif node.address not in self._hung_up:
+            self._hung_up.add(node.address)  # a frozen node that is killed hangs up too, but only once
         elif node.address not in self._refusing:
             self._refusing.add(node.address)
             log.warning("%s %s", node.address, reason)
         self.note_change()
         self._reconcile_soon(_RECONNECT_DELAY_S)
 
+    def _forget_refusals(self, address: Address) -> None:
+        self._hung_up.discard(address)
+        self._refusing.discard(address)
+
     def note_change(self) -> None:
         self._groups.clear()
-        self._by_device.clear()
         self.changed.set()
         self.changed = asyncio.Event()
 

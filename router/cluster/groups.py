@@ -1,7 +1,7 @@
 """Which nodes can serve a model together."""
 
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from common.rpc.protocol import HostedModel, Role, Stage
@@ -45,9 +45,10 @@ class NodeGroup:
     pools: dict[Stage, Pool]
     """A worker may be in two."""
     max_tokens: int
+    variant: str
 
     @classmethod
-    def of(cls, nodes: list[Node], max_tokens: int) -> "NodeGroup":
+    def of(cls, nodes: list[Node], max_tokens: int, variant: str) -> "NodeGroup":
         """A stage goes to the nodes whose duty it is. While there are none, it goes to any worker."""
 
         def pool(stage: Stage) -> Pool:
@@ -55,7 +56,7 @@ class NodeGroup:
             on_duty = [node for node in able if node.status.duty in (None, Duty.BOTH, stage.value)]
             return Pool({node.status.id: node for node in on_duty or able})
 
-        return cls({stage: pool(stage) for stage in Stage}, max_tokens)
+        return cls({stage: pool(stage) for stage in Stage}, max_tokens, variant)
 
     def nodes(self, stage: Stage) -> dict[str, Node]:
         return self.pools[stage].nodes
@@ -78,7 +79,7 @@ class NodeGroup:
             fewest = min((suspicions[id_] for id_ in nodes), default=0)
             return Pool({id_: node for id_, node in nodes.items() if suspicions[id_] == fewest})
 
-        return NodeGroup({stage: best(self.nodes(stage)) for stage in Stage}, self.max_tokens) if suspicions else self
+        return replace(self, pools={stage: best(self.nodes(stage)) for stage in Stage}) if suspicions else self
 
     @cached_property
     def _downstream(self) -> list[Pool]:
@@ -97,10 +98,12 @@ def form_groups(serving: Serving) -> list[NodeGroup]:
     for members in groups.values():
         variant = members[0][1].variant
         members += [(node, hosted) for node, hosted in encoders if hosted.variant == variant]
-    return [
-        NodeGroup.of([node for node, _ in members], min(each.max_tokens for _, each in members if each.max_tokens))
-        for members in sorted(groups.values(), key=len, reverse=True)
-    ]
+    return [_group(members) for members in sorted(groups.values(), key=len, reverse=True)]
+
+
+def _group(members: Serving) -> NodeGroup:
+    max_tokens = min(hosted.max_tokens for _, hosted in members if hosted.max_tokens)
+    return NodeGroup.of([node for node, _ in members], max_tokens, members[0][1].variant)
 
 
 def mismatches(serving: Serving, in_use: list[NodeGroup]) -> list[str]:

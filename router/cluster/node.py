@@ -2,7 +2,6 @@
 
 import asyncio
 import time
-from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 from weakref import WeakKeyDictionary
@@ -16,16 +15,17 @@ from common.rpc.peer_policy import PeerPolicy
 from common.rpc.protocol import (
     DRAINING,
     AttemptMessage,
+    Busy,
     HostedModel,
     Message,
     Models,
-    PauseBackground,
+    Neighbours,
     Stage,
     Status,
     Subscribe,
     Tokens,
-    YieldCores,
 )
+from common.scheduling.cores import Demand
 from common.scheduling.sampling_params import Logprobs
 from common.wire import Frame
 
@@ -52,6 +52,7 @@ class Node:
         address: Address,
         parent: Address | None,
         on_status: Callable[["Node"], None],
+        on_busy: Callable[["Node"], None],
         on_lost: Callable[["Node", str], None],
         peer_policy: PeerPolicy,
     ) -> None:
@@ -71,9 +72,12 @@ class Node:
         self._avoid_until_s = WeakKeyDictionary[Node, float]()
         self.status_period_s = 0.0
         self._next_status: asyncio.Future[None] | None = None
-        self._signals = Counter[type]()
+        self.demand: Demand | None = None
+        self.neighbours: Neighbours | None = None
+        """What it was last told."""
         self._told: Models | None = None
         self._on_status = on_status
+        self._on_busy = on_busy
         self._on_lost = on_lost
         self._link = Link(address, self._receive, self._lose, peer_policy=peer_policy, watch=True)
 
@@ -103,12 +107,10 @@ class Node:
             return peers
         return {id_: peer for id_, peer in peers.items() if self._avoid_until_s.get(peer, 0) <= now_s}
 
-    def signal(self, kind: type[PauseBackground | YieldCores], change: int) -> None:
-        """It is on for as long as any request wants it."""
-        was_on = bool(self._signals[kind])
-        self._signals[kind] += change
-        if was_on != bool(self._signals[kind]):
-            self._link.send(kind(not was_on))
+    def tell_neighbours(self, neighbours: Neighbours) -> None:
+        if neighbours != self.neighbours:
+            self.neighbours = neighbours
+            self._link.send(neighbours)
 
     def subscribe(self, period_s: float) -> asyncio.Future[None]:
         """Done at the next status, which the node sends at once."""
@@ -145,6 +147,7 @@ class Node:
                 {"name": m.id.name, "revision": m.id.public_revision, "variant": m.variant, "kv_format": m.kv_format}
                 for m in status.models
             ],
+            "kv_tokens": status.stats.kv_tokens,
             "longest_step_s": max((step_s for _, step_s in profile), default=None),
             **msgspec.structs.asdict(status.load),
         }
@@ -167,6 +170,9 @@ class Node:
                 self._next_status = None
             if is_news:
                 self._on_status(self)
+        elif isinstance(message, Busy):
+            self.demand = message.demand
+            self._on_busy(self)
         elif isinstance(message, AttemptMessage) and message.attempt in self.attempts:
             self.attempts[message.attempt].on_message(self, message)
 

@@ -169,7 +169,7 @@ class Attempt:
 
     def _offer(self, need: protocol.Need) -> None:
         needed, work = set(need.pieces), self._work
-        qos = {name: getattr(work, name) for name in ("tenant", "is_resumed", "request_id", "is_traced")}
+        qos = {name: getattr(work, name) for name in ("tenant", "is_resumed", "request_id", "is_traced", "salt")}
         for index, (room, placed) in enumerate(self._by_room.items()):
             if index in needed and self.state is not AttemptState.ENDED:  # as it does if an encoder is lost
                 piece = placed.piece

@@ -4,11 +4,13 @@ import asyncio
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from dataclasses import dataclass
+from functools import partial
 from typing import Literal
 
 import msgspec
 
 from common.api.fields import Usage
+from common.engine.grammar import GrammarKey
 from common.scheduling.sampling_params import Logprobs, SamplingParams
 from router.deadlines.policy import Reservation
 from router.errors import RequestError
@@ -19,6 +21,7 @@ from router.prompt.tools import OPEN
 from router.request import ChatRequest
 
 _CONTEXT_TOKENS = 4
+_HEAVY_TOKENS = 1000
 
 
 class Step(msgspec.Struct, frozen=True, gc=False):
@@ -60,6 +63,10 @@ class Choices:
             cached_tokens=sum(answer.cached_tokens for answer in firsts),
         )
 
+    @property
+    def prompt_tokens(self) -> int:
+        return sum(len(choice.answer.prompt.token_ids) for choice in self.each[:: self._request.n])
+
     def steps(self) -> AsyncGenerator[Step, None]:
         """Closing this cancels the work on every node."""
         return self._steps(self.each[0]) if len(self.each) == 1 else self._merged()
@@ -72,8 +79,9 @@ class Choices:
         arrival_ns = request.qos.arrival_ns + choice.index
         async with aclosing(self._generator.tokens(answer, sampling, arrival_ns, choice.reservation)) as tokens:
             async for token, logprobs in tokens:
+                request.qos.claim.begin_answer()
                 reason = sampling.finish_reason(token, len(answer.token_ids))
-                text = "" if reason == "stop" else detokenizer.add(token)
+                text = "" if reason == "stop" or token in model.control_tokens else detokenizer.add(token)
                 if reason:
                     text = stops.add(text + detokenizer.flush(), last=True)
                 elif request.stop:
@@ -85,9 +93,10 @@ class Choices:
         model.admission.release(choice.reservation)
         if not request.ignore_eos:
             model.admission.note_length(len(answer.token_ids), was_cut=step.finish_reason == "length")
-        constraint = model.grammars.constraint(sampling.grammar, sampling.stop_token_ids)
+        constraint = model.grammars.constraint(GrammarKey.of(sampling, answer.prompt.salt))
         if reason == "stop" and constraint:  # a node whose matcher gives up can only end the answer
-            rejection_reason = await asyncio.to_thread(constraint.rejection_reason, answer.token_ids[:-1])
+            check = partial(constraint.rejection_reason, answer.token_ids[:-1])
+            rejection_reason = await model.offload_grammar(request, len(sampling.grammar or ""), check)
             if rejection_reason:
                 raise RequestError(f"the answer could not be held to its schema: {rejection_reason[:400]}")
         yield step  # after the nodes were told, so that a slow reader holds nothing of theirs
@@ -95,10 +104,14 @@ class Choices:
     async def _merged(self) -> AsyncGenerator[Step, None]:
         n, queue = self._request.n, asyncio.Queue[Step | Exception](len(self.each))
         are_cached = [asyncio.Event() for _ in self.each[::n]]
+        starting = asyncio.Lock()
 
         async def pump(choice: Choice) -> None:
             if choice.index % n:  # it will find the first one's prompt in the cache
                 await are_cached[choice.index // n].wait()
+            if _is_heavy(choice):  # these start in turns of the event loop of their own
+                async with starting:
+                    await asyncio.sleep(0)
             try:
                 async with aclosing(self._steps(choice)) as steps:
                     async for step in steps:
@@ -118,3 +131,9 @@ class Choices:
             for task in tasks:
                 task.cancel()
             await asyncio.wait(tasks)
+
+
+def _is_heavy(choice: Choice) -> bool:
+    """Whether its message to a node is large."""
+    sampling = choice.sampling
+    return bool(sampling.logit_bias or sampling.grammar) or len(choice.answer.prompt.token_ids) > _HEAVY_TOKENS

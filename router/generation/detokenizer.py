@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 
 _INCOMPLETE = "\ufffd"
+_MAX_WINDOW, _KEPT_TOKENS = 64, 8
 
 
 class Detokenizer:
@@ -19,7 +20,7 @@ class Detokenizer:
         self._tokens.append(token)
         text = self._decode(self._tokens)
         if text.endswith(_INCOMPLETE) or len(text) <= len(self._told_text):
-            return ""
+            return self._shrink_window(text) if len(self._tokens) > _MAX_WINDOW else ""
         new_text = text[len(self._told_text) :]
         del self._tokens[: self._told_tokens]
         self._told_tokens, self._told_text = len(self._tokens), self._decode(self._tokens)
@@ -28,6 +29,13 @@ class Detokenizer:
     def flush(self) -> str:
         """What was held back in the hope that the next token would complete a character."""
         return self._decode(self._tokens)[len(self._told_text) :]
+
+    def _shrink_window(self, text: str) -> str:
+        """Tokens that never complete a character would make each decode longer than the last."""
+        new_text = text.removesuffix(_INCOMPLETE)[len(self._told_text) :]
+        del self._tokens[:-_KEPT_TOKENS]
+        self._told_tokens, self._told_text = 0, self._decode(self._tokens).removesuffix(_INCOMPLETE)
+        return new_text
 
 
 class StopFilter:

@@ -1,17 +1,20 @@
 """How often a request is resumed: through any run of other people's faults, but not until it has crashed the fleet."""
 
+import asyncio
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 from common.rpc.protocol import Role
 from router.cluster.groups import NodeGroup
 from router.cluster.node import Node
 from router.errors import RequestError
 
-_PROGRESS_TOKENS = 8  # prefill gives one even to a request that crashes decode
+PROGRESS_TOKENS = 8  # prefill gives one even to a request that crashes decode
 _MAX_IN_A_ROW, _MAX_IN_ALL = 6, 20
 _MAX_DEATHS = 3
 _DELAY_S = 0.05
+_HEAD_START_S = 2
 
 
 class Retries:
@@ -28,7 +31,7 @@ class Retries:
 
     def count(self, reason: str, suspects: Sequence[Node], tokens: int) -> None:
         """For an attempt that was interrupted after so many tokens. Raises a 503 if it was the last."""
-        if tokens >= _PROGRESS_TOKENS:
+        if tokens >= PROGRESS_TOKENS:
             self._dead.clear()
             self._in_a_row = 0
         if any(node.lost and node.is_draining for node in suspects):
@@ -51,3 +54,33 @@ class Retries:
                     f"{count} {role} nodes in a row died or froze while they ran this request, so it is not tried again"
                 )
                 raise RequestError(message, status=503, code="crashes_nodes")
+
+
+class HeadStart:
+    """After a fault, the streams that it interrupted resume before the requests that had made no progress.
+
+    If one of those was the cause, the streams have by then gone on far enough not to be blamed for its next crash.
+    """
+
+    def __init__(self) -> None:
+        self._streams: dict[Retries, asyncio.Future[None]] = {}
+
+    def begin(self, stream: Retries) -> None:
+        self._streams.setdefault(stream, asyncio.get_running_loop().create_future())
+
+    def end(self, stream: Retries) -> None:
+        if has_gone_on := self._streams.pop(stream, None):
+            has_gone_on.set_result(None)
+
+    @contextmanager
+    def ending(self, stream: Retries) -> Iterator[None]:
+        try:
+            yield
+        finally:
+            self.end(stream)
+
+    async def wait(self) -> bool:
+        """Whether there was any stream to wait for."""
+        if streams := list(self._streams.values()):
+            await asyncio.wait(streams, timeout=_HEAD_START_S)
+        return bool(streams)

@@ -11,11 +11,12 @@ from common.rpc.protocol import Generation
 from common.scheduling.sampling_params import SamplingParams
 from common.scheduling.tenant import Priority
 from router.cluster.fleet import Fleet
+from router.cluster.groups import NodeGroup
 from router.deadlines.policy import Reservation
 from router.generation.attempt import Attempt, InterruptedAttemptError, PreemptedError
-from router.generation.retries import Retries
+from router.generation.retries import PROGRESS_TOKENS, HeadStart, Retries
 from router.generation.token_queue import SampledToken
-from router.placement.routing import Routing
+from router.placement.routing import Route, Routing
 from router.request import Prompt
 from router.settings import ServingSettings
 from router.telemetry.latency import LatencyRecorder
@@ -40,6 +41,7 @@ class Generator:
         self.routing = Routing(settings.local_prefill_tokens)
         self._fleet = fleet
         self._settings = settings
+        self._head_start = HeadStart()
 
     async def tokens(
         self, answer: Answer, sampling: SamplingParams, arrival_ns: int, reservation: Reservation
@@ -48,45 +50,61 @@ class Generator:
 
         Preemption and failover are one operation: submit the prompt and the output so far again.
         """
-        prompt, output, settings = answer.prompt, answer.token_ids, self._settings
-        retries, recorder, tenant = Retries(), LatencyRecorder(reservation.tenant.priority), reservation.tenant
+        prompt, output, tenant = answer.prompt, answer.token_ids, reservation.tenant
+        retries, recorder = Retries(), LatencyRecorder(tenant.priority)
+        variant, is_suspect = None, False
+        with self._head_start.ending(retries):
+            for number in count():
+                # What has been said so far would be a stranger's words to other weights.
+                group = await self._fleet.wait_for_group(prompt.model, bool(prompt.pieces), variant if output else None)
+                retries.check(group)
+                if is_suspect and await self._head_start.wait():
+                    group = await self._fleet.wait_for_group(prompt.model, bool(prompt.pieces), group.variant)
+                variant, before, is_suspect = group.variant, len(output), False
+                work = Generation(
+                    *(secrets.randbits(63), prompt.model, prompt.token_ids + output, len(prompt.token_ids), sampling),
+                    arrival_ns=arrival_ns,
+                    tenant=tenant,
+                    is_resumed=number > 0,
+                    request_id=recorder.record.id,
+                    is_traced=bool(recorder.record.timeline),
+                    salt=prompt.salt,
+                )
+                route = self._route(group.least_suspect(retries.suspicions), answer, sampling, reservation)
+                recorder.begin_attempt(answer.choice, number)
+                attempt = Attempt(work, prompt, route, self.routing, self._settings, recorder)
+                try:
+                    attempt.start()
+                    sampled = await attempt.tokens.take()
+                    if not output:
+                        answer.cached_tokens = attempt.cached_tokens
+                    while True:
+                        output.append(sampled[0])
+                        reservation.produced += 1
+                        answer.has_more = attempt.tokens.has_token
+                        if len(output) - before == PROGRESS_TOKENS:
+                            self._head_start.end(retries)
+                        yield sampled
+                        sampled = await attempt.tokens.take()
+                except PreemptedError:
+                    recorder.end_attempt(preempted="for memory")
+                except InterruptedAttemptError as error:
+                    recorder.end_attempt(interrupted=str(error))
+                    is_suspect = len(output) - before < PROGRESS_TOKENS
+                    if is_suspect:
+                        self._head_start.end(retries)
+                    else:
+                        self._head_start.begin(retries)
+                    await asyncio.sleep(retries.delay_s)
+                    retries.count(str(error), error.suspects, len(output) - before)
+                    recorder.on_failover(error.suspects, error.kind)
+                    log.warning("resuming a request: %s", error, extra=recorder.record.about())
+                finally:
+                    recorder.end_attempt()
+                    attempt.close()
+
+    def _route(self, group: NodeGroup, answer: Answer, sampling: SamplingParams, reservation: Reservation) -> Route:
         # Background prompts must not slow streams down, and a deadline was forecast for the way through prefill.
-        may_be_local = tenant.priority is not Priority.BACKGROUND and reservation.due_s is None
-        for number in count():
-            group = await self._fleet.wait_for_group(prompt.model, needs_encoder=bool(prompt.pieces))
-            retries.check(group)
-            group, before = group.least_suspect(retries.suspicions), len(output)
-            route = self.routing.route(group, prompt, output, before + 1 < sampling.max_tokens, may_be_local)
-            work = Generation(
-                *(secrets.randbits(63), prompt.model, prompt.token_ids + output, len(prompt.token_ids), sampling),
-                arrival_ns=arrival_ns,
-                tenant=tenant,
-                is_resumed=number > 0,
-                request_id=recorder.record.id,
-                is_traced=bool(recorder.record.timeline),
-            )
-            recorder.begin_attempt(answer.choice, number)
-            attempt = Attempt(work, prompt, route, self.routing, settings, recorder)
-            try:
-                attempt.start()
-                with self._fleet.throttling_neighbours(route.ttft_nodes, tenant.priority):
-                    sampled = await attempt.tokens.take()
-                if not output:
-                    answer.cached_tokens = attempt.cached_tokens
-                while True:
-                    output.append(sampled[0])
-                    reservation.produced += 1
-                    answer.has_more = attempt.tokens.has_token
-                    yield sampled
-                    sampled = await attempt.tokens.take()
-            except PreemptedError:
-                recorder.end_attempt(preempted="for memory")
-            except InterruptedAttemptError as error:
-                recorder.end_attempt(interrupted=str(error))
-                await asyncio.sleep(retries.delay_s)
-                retries.count(str(error), error.suspects, len(output) - before)
-                recorder.on_failover(error.suspects, error.kind)
-                log.warning("resuming a request: %s", error, extra=recorder.record.about())
-            finally:
-                recorder.end_attempt()
-                attempt.close()
+        may_be_local = reservation.tenant.priority is not Priority.BACKGROUND and reservation.due_s is None
+        has_decode = len(answer.token_ids) + 1 < sampling.max_tokens
+        return self.routing.route(group, answer.prompt, answer.token_ids, has_decode, may_be_local)

@@ -15,7 +15,7 @@ class AttemptState(Enum):
     PROPOSED = auto()
     """The decode node was asked to compute the prompt itself."""
     QUEUED = auto()
-    """The prompt waits for memory on the node that prefills."""
+    """The prompt waits for memory or for its first embedding, on the node that prefills."""
     PREFILLING = auto()
     SHARING_KV = auto()
     """Still prefilling, and the decode node has been told where the KV lies."""
@@ -40,7 +40,7 @@ TRANSITIONS: dict[tuple[AttemptState, Event], AttemptState] = {
     (AttemptState.NEW, Event.SUBMIT): AttemptState.QUEUED,
     (AttemptState.PROPOSED, Event.DECLINED): AttemptState.NEW,
     (AttemptState.PROPOSED, Event.ADMITTED): AttemptState.PREFILLING,
-    (AttemptState.QUEUED, Event.NEED): AttemptState.QUEUED,  # vLLM takes blocks only when it can compute
+    (AttemptState.QUEUED, Event.NEED): AttemptState.QUEUED,  # a prompt takes blocks only when it can be computed
     (AttemptState.QUEUED, Event.ADMITTED): AttemptState.PREFILLING,
     (AttemptState.PREFILLING, Event.NEED): AttemptState.PREFILLING,
     (AttemptState.PREFILLING, Event.HANDOFF): AttemptState.SHARING_KV,

@@ -55,7 +55,7 @@ class Transcription:
         try:
             for index in range(sound.windows):
                 for ahead in range(index + len(running), min(index + _WINDOWS_IN_FLIGHT, sound.windows)):
-                    piece = self._model.piece(sound.window(ahead))
+                    piece = self._model.piece(sound.window(ahead), self._request.qos.salt)
                     running.append(self._start(piece, ahead, reservations[ahead % _WINDOWS_IN_FLIGHT]))
                 task, texts = running[0]
                 while (text := await texts.get()) is not None:
@@ -82,10 +82,11 @@ class Transcription:
         if np.abs(np.frombuffer(piece.features.data, np.float32)).max() < _SILENT_BELOW:
             return
         prompts, request, language = self._model.prompts, self._request, self._language
+        self.used_tokens += piece.rows  # now, because the request may be cancelled while this is encoded
         if language is None:  # the transcription then finds the audio in prefill's cache
             (language,) = [token async for token in self._tokens(piece, arrival_ns, reservation, *prompts.detection())]
         work = prompts.transcription(language, request.task, request.hint, request.temperature, self._seed)
-        self.used_tokens += len(work[0])
+        self.used_tokens += len(work[0]) - piece.rows
         self.input_tokens += len(work[0])
         detokenizer = Detokenizer(prompts.text)
         async with aclosing(self._tokens(piece, arrival_ns, reservation, *work)) as tokens:
@@ -98,9 +99,10 @@ class Transcription:
     ) -> AsyncGenerator[int, None]:
         if len(token_ids) + sampling.max_tokens > self._max_tokens:
             raise RequestError("a node's --kv-cache-size is too small for one window of sound", status=500)
-        answer = Answer(Prompt(self._model.id, token_ids, [(0, piece)]))
+        answer = Answer(Prompt(self._model.id, token_ids, [(0, piece)], salt=self._request.qos.salt))
         async with aclosing(self._generator.tokens(answer, sampling, arrival_ns, reservation)) as tokens:
             async for token, _ in tokens:
+                self._request.qos.claim.begin_answer()
                 self.used_tokens += 1
                 yield token
                 if sampling.finish_reason(token, len(answer.token_ids)):

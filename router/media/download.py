@@ -11,37 +11,48 @@ from urllib.parse import unquote_to_bytes
 
 import httpx
 
+from common.api.fields import SplitText
+from common.fair_semaphore import FairSemaphore
 from router.media.destinations import Destinations
 from router.media.files import MediaFile
 
 _MAX_REDIRECTS = 5
 _MIN_BYTES_PER_S = 256 << 10
 _MAX_HEADER_CHARACTERS = 1000
-_CHUNK_CHARACTERS = 256 << 10  # about a millisecond of the event loop
+_CONNECTIONS, _DECODERS = 256, 4
+_PARTS_PER_TURN = 8  # about a millisecond of the event loop
 
 
 class Downloader:
     def __init__(self, timeout_s: float, destinations: Destinations) -> None:
         self._destinations = destinations
         self._timeout_s = timeout_s
+        self._connections, self._decoders = FairSemaphore(_CONNECTIONS), FairSemaphore(_DECODERS)
         # Compression is refused, because a small body could inflate past the limit in one chunk.
         headers = {"User-Agent": "triptych", "Accept-Encoding": "identity"}
-        self._http = httpx.AsyncClient(headers=headers, timeout=None, limits=httpx.Limits(max_connections=256))
+        self._http = httpx.AsyncClient(
+            headers=headers, timeout=None, limits=httpx.Limits(max_connections=None, max_keepalive_connections=20)
+        )
         self._http.cookies.jar.set_policy(DefaultCookiePolicy(allowed_domains=[]))  # requests share nothing
 
-    async def get(self, url: str, into: MediaFile) -> None:
+    async def get(self, url: SplitText, into: MediaFile) -> None:
         """Raises ValueError with the cause."""
-        if url[:5].lower() == "data:":
-            return await _read_data_url(url, into)
-        if not url[:8].lower().startswith(("http://", "https://")):
+        first, tenant = url.parts[0], into.claim.tenant
+        if first[:5].lower() == "data:":
+            async with self._decoders.place(tenant):
+                return await _read_data_url(url, into)
+        if not first[:8].lower().startswith(("http://", "https://")):
             raise ValueError("the URL must start with data:, http:// or https://")
+        if len(url.parts) > 1:
+            raise ValueError("the URL is too long")
         try:
-            async with asyncio.timeout(self._timeout_s) as limit:
-                await self._download(url, into, limit)
+            async with self._connections.place(tenant), asyncio.timeout(self._timeout_s) as limit:
+                await self._download(first, into, limit)
         except TimeoutError:
             limits = f"stalled for {self._timeout_s:g} s, or fell that far behind {_MIN_BYTES_PER_S >> 10} KiB/s"
             raise ValueError(f"the download {limits} (the server's --media-timeout-s)") from None
         except (httpx.HTTPError, httpx.InvalidURL, OverflowError, ExceptionGroup) as error:
+            socket.socket().close()  # raises OSError if the cause is that we have no descriptor left
             raise ValueError(f"the download failed: {str(error) or type(error).__name__}") from error
 
     async def _download(self, url: str, into: MediaFile, limit: asyncio.Timeout) -> None:
@@ -89,21 +100,21 @@ class Downloader:
             limit.reschedule(min(earned, loop.time() + self._timeout_s))
 
 
-async def _read_data_url(url: str, into: MediaFile) -> None:
-    header, comma, _ = url[:_MAX_HEADER_CHARACTERS].partition(",")
+async def _read_data_url(url: SplitText, into: MediaFile) -> None:
+    header, comma, _ = url.parts[0][:_MAX_HEADER_CHARACTERS].partition(",")
     if not comma or not header.lower().endswith(";base64"):
         raise ValueError("a data URL must have the form data:TYPE;base64,DATA")
-    start, rest = len(header) + 1, b""
-    while start < len(url):
-        end = start + _CHUNK_CHARACTERS
-        if (escape := url.find("%", end - 2, end)) >= 0:
-            end = escape + 3
-        text = rest + unquote_to_bytes(url[start:end]).translate(None, b" \t\r\n=")
-        whole = len(text) if end >= len(url) else len(text) // 4 * 4
+    quoted, rest = "", b""  # the beginnings of a %-escape and of a group of four
+    for number, part in enumerate([url.parts[0][len(header) + 1 :], *url.parts[1:]], start=1):
+        is_last, quoted = number == len(url.parts), quoted + part
+        end = len(quoted) if is_last or "%" not in quoted[-2:] else quoted.find("%", -2)
+        text, quoted = rest + unquote_to_bytes(quoted[:end]).translate(None, b" \t\r\n="), quoted[end:]
+        whole = len(text) if is_last else len(text) // 4 * 4
         try:
             data = base64.b64decode(text[:whole] + b"=" * (-whole % 4), altchars=b"-_", validate=True)
         except binascii.Error as error:
             raise ValueError(f"the data is not valid base64: {error}") from error
         into.write(data)
-        start, rest = end, text[whole:]
-        await asyncio.sleep(0)
+        rest = text[whole:]
+        if number % _PARTS_PER_TURN == 0:
+            await asyncio.sleep(0)

@@ -1,11 +1,13 @@
 """Media on its way to a media worker. It lies in unnamed temporary files, so a long clip takes no memory."""
 
+import asyncio
 import tempfile
 from dataclasses import dataclass
+from typing import IO
 
 from blake3 import blake3
 
-from router.errors import RequestError
+from router.budget import Budget, Claim
 
 
 @dataclass
@@ -19,19 +21,25 @@ class Allowance:
             raise ValueError("the request's media exceeds the server's --max-media-size")
 
 
-def no_room(error: OSError) -> RequestError:
-    return RequestError(f"the router cannot store the media: {error.strerror}", status=503, code="overloaded")
+def close_later(file: IO[bytes]) -> None:
+    """Freeing a large file's pages takes the kernel too long for the event loop."""
+    asyncio.get_running_loop().run_in_executor(None, file.close)
 
 
 class MediaFile:
-    def __init__(self, allowance: Allowance) -> None:
+    def __init__(self, allowance: Allowance, disk: Budget, claim: Claim) -> None:
         self.allowance = allowance
+        self.claim = claim
         self.file = tempfile.TemporaryFile()  # noqa: SIM115
+        self._disk = disk
+        self._size_bytes = 0
         self._hash = blake3()
 
     def write(self, chunk: bytes) -> None:
         self.allowance.check(len(chunk))
         self.allowance.left_bytes -= len(chunk)
+        self._size_bytes += len(chunk)
+        self._disk.hold(self.claim, self, self._size_bytes)
         self._hash.update(chunk)
         self.file.write(chunk)
 
@@ -41,4 +49,5 @@ class MediaFile:
         return self._hash.digest()
 
     def close(self) -> None:
-        self.file.close()
+        self._disk.release(self.claim, self)
+        close_later(self.file)

@@ -1,7 +1,7 @@
 """Turns the media URLs of a chat into items."""
 
 import asyncio
-from contextlib import ExitStack, closing
+from contextlib import closing
 from typing import Any
 
 import msgspec
@@ -9,11 +9,11 @@ import msgspec
 from common.identity import ModelId
 from common.models.family import ProcessingSpec, Processor, TooManyRowsError
 from common.wire import Modality
-from router.errors import RequestError, too_long
-from router.media.files import Allowance, MediaFile, no_room
+from router.errors import RequestError, cannot_store, too_long
+from router.media.files import Allowance, MediaFile
 from router.media.preprocessor import Item, Preprocessor
-from router.media.resources import MediaResources
-from router.request import MediaRef
+from router.request import MediaRef, Qos
+from router.resources import SharedResources
 from router.settings import ServingSettings
 from router.telemetry import metrics
 
@@ -23,7 +23,7 @@ _VIDEO_SHARE = 0.75  # of the context, for all videos together
 
 class MediaIntake:
     def __init__(
-        self, model: ModelId, processor: Processor, resources: MediaResources, settings: ServingSettings
+        self, model: ModelId, processor: Processor, resources: SharedResources, settings: ServingSettings
     ) -> None:
         self._options = processor.options
         self._settings = settings
@@ -31,8 +31,9 @@ class MediaIntake:
         self._downloader = resources.downloader
         self._preprocessor = Preprocessor(model, processor, resources.workers, settings)
         self._store = resources.store
+        self._disk = resources.disk
 
-    async def load(self, refs: list[MediaRef], kwargs: dict[str, Any], max_tokens: int, held: ExitStack) -> list[Item]:
+    async def load(self, refs: list[MediaRef], kwargs: dict[str, Any], max_tokens: int, qos: Qos) -> list[Item]:
         """Stops at the first bad item, or as soon as the media alone exceeds `max_tokens`."""
         if len(refs) > (limit := self._settings.max_items):
             raise RequestError(f"{len(refs)} media items exceed the server's --max-items of {limit}", param="messages")
@@ -51,13 +52,13 @@ class MediaIntake:
             video_rows = int(_VIDEO_SHARE * max_tokens / videos) if ref.modality is Modality.VIDEO else 0
             async with slots:
                 key, item = await self._load(
-                    ref, ProcessingSpec(options, ref.low_detail, max_tokens, video_rows), allowance
+                    ref, ProcessingSpec(options, ref.low_detail, max_tokens, video_rows), allowance, qos
                 )
             rows += sum(piece.rows for piece in item.pieces)
             if rows > max_tokens:
                 raise too_long(f'the media needs more than the limit of {max_tokens} tokens; try detail "low"')
             sizes[key] = item.size_bytes
-            return held.enter_context(self._store.use(key, item, sum(sizes.values())))
+            return self._store.use(qos.claim, key, item, sum(sizes.values()))
 
         tasks = [asyncio.create_task(load_one(ref)) for ref in refs]
         try:
@@ -66,16 +67,19 @@ class MediaIntake:
             for task in tasks:
                 task.cancel()
 
-    async def _load(self, ref: MediaRef, spec: ProcessingSpec, allowance: Allowance) -> tuple[bytes, Item]:
+    async def _load(self, ref: MediaRef, spec: ProcessingSpec, allowance: Allowance, qos: Qos) -> tuple[bytes, Item]:
         try:
-            with closing(MediaFile(allowance)) as media:
+            with closing(MediaFile(allowance, self._disk, qos.claim)) as media:
                 await self._downloader.get(ref.url, media)
-                key = msgspec.msgpack.encode((self._model, media.finish(), ref.modality, spec))
+                key = msgspec.msgpack.encode((self._model, media.finish(), ref.modality, spec, qos.salt))
                 known = self._store.get(key)
                 metrics.media_items.labels("hit" if known else "miss").inc()
-                return key, known or await self._preprocessor.process(ref.modality, media.file, spec)
+                if known:
+                    return key, known
+                self._store.buffer.check(qos.claim)
+                return key, await self._preprocessor.process(ref.modality, media.file, spec, qos)
         except ValueError as error:
             code = "context_length_exceeded" if isinstance(error, TooManyRowsError) else f"invalid_{ref.kind}"
             raise RequestError(f"{ref.where}: {error}", code=code, param=ref.where) from error
         except OSError as error:
-            raise no_room(error) from error
+            raise cannot_store(error) from error

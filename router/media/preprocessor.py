@@ -13,11 +13,11 @@ from common.models.family import Clip, ProcessedItem, ProcessingSpec, Processor
 from common.wire import Modality
 from router.media.workers.messages import Job, MediaLimits, OpenVideo, ReadAudio, ReadFrames, ReadImage, VideoInfo
 from router.media.workers.pool import MediaWorker, MediaWorkerPool
-from router.request import Piece
+from router.request import Piece, Qos
 from router.settings import ServingSettings
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Item:
     modality: Modality
     text: str
@@ -37,9 +37,11 @@ class Preprocessor:
         self._workers = workers
         self._settings = settings
 
-    async def process(self, modality: Modality, file: IO[bytes], spec: ProcessingSpec) -> Item:
+    async def process(self, modality: Modality, file: IO[bytes], spec: ProcessingSpec, qos: Qos) -> Item:
         """Raises ValueError with the cause."""
-        return await self._workers.run(self._job(modality), file, partial(self._item, modality, spec))
+        return await self._workers.run(
+            qos.tenant, self._job(modality), file, partial(self._item, modality, spec, qos.salt)
+        )
 
     def _job(self, modality: Modality) -> Job:
         limits = MediaLimits(self._settings.max_pixels, self._settings.max_duration_s)
@@ -47,12 +49,12 @@ class Preprocessor:
             return ReadAudio(limits, self._processor.sample_rate, self._processor.window_samples)
         return OpenVideo(limits) if modality is Modality.VIDEO else ReadImage(limits)
 
-    def _item(self, modality: Modality, spec: ProcessingSpec, worker: MediaWorker) -> Item:
+    def _item(self, modality: Modality, spec: ProcessingSpec, salt: bytes, worker: MediaWorker) -> Item:
         try:
             processed = self._process(modality, spec, worker)
         except (RuntimeError, ArithmeticError) as error:
             raise ValueError(f"the model's processor cannot take it: {error}") from error
-        key = partial(piece_key, self._model, modality)
+        key = partial(piece_key, self._model, modality, salt=salt)
         return Item(
             modality,
             processed.text,

@@ -34,12 +34,6 @@ class Route:
     local_tokens: int | None
     """What the decode node probably lacks, if it should prefill that itself."""
 
-    @property
-    def ttft_nodes(self) -> set[Node]:
-        """Those on which the first token may depend."""
-        local = [self.decode] if self.decode and self.local_tokens else []
-        return {self.prefill, *self.encoders, *local}
-
 
 @dataclass(frozen=True, slots=True)
 class _Query:
@@ -146,7 +140,7 @@ def _is_cheaper(decode: Node, own_tokens: int, prefill: Node, remote_tokens: int
 def _keys(prompt: Prompt, output: list[int]) -> list[int]:
     if not output:
         return prompt.prefix_keys
-    return prefix_keys(prompt.model, prompt.token_ids + output, prompt.piece_keys, prompt.prefix_keys)
+    return prefix_keys((prompt.model, prompt.salt), prompt.token_ids + output, prompt.piece_keys, prompt.prefix_keys)
 
 
 def _affinity(prompt: Prompt) -> bytes:

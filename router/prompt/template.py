@@ -5,6 +5,7 @@ as the reference does, by a tokenizer that knows each control token only under a
 tokens from the template are swapped for their aliases; typed ones are hidden from that swap.
 """
 
+import math
 import re
 import secrets
 from collections.abc import Iterable, Sequence
@@ -22,6 +23,9 @@ from router.media.preprocessor import Item
 from router.prompt.tools import OPEN
 from router.prompt.tools.prompt import as_plain_messages
 from router.request import ChatMessage, Tool, ToolCall
+
+_SLICE_CHARACTERS, _USUAL_TOKEN_CHARACTERS = 100_000, 5
+_TOKENS_PER_CUT, _SLACK = 32, 2  # a cut adds tokens, and so does a control token that is counted as text
 
 
 class ChatTemplate:
@@ -61,7 +65,20 @@ class ChatTemplate:
         if messages + characters / self._longest_token > max_tokens:
             raise too_long(f"the prompt is longer than the limit of {max_tokens} tokens")
 
-    def token_ids(self, messages: list[ChatMessage], items: list[Item], tools: Sequence[Tool] = ()) -> list[int]:
+    def check_tokens(self, text: str, max_tokens: float) -> None:
+        """Refuse a long text once a part is too much. Tokenizing it whole takes a hundred times its size."""
+        if len(text) <= max(_SLICE_CHARACTERS, _USUAL_TOKEN_CHARACTERS * max_tokens):
+            return
+        tokens = 0
+        for start in range(0, len(text), _SLICE_CHARACTERS):
+            (encoding,) = self._tokenizer.encode_batch_fast([text[start : start + _SLICE_CHARACTERS]])
+            tokens += len(encoding) - _TOKENS_PER_CUT
+            if tokens > _SLACK * max_tokens:
+                raise too_long(f"the prompt is longer than the limit of {max_tokens} tokens")
+
+    def token_ids(
+        self, messages: list[ChatMessage], items: list[Item], tools: Sequence[Tool] = (), max_tokens: float = math.inf
+    ) -> list[int]:
         """The prompt, with each marker replaced by its item's text."""
         if not self.has_tagged_calls:
             messages, tools = as_plain_messages(messages, tools), ()
@@ -73,6 +90,7 @@ class ChatTemplate:
         # A processor lets the tokenizer add its BOS token, unless the template has written one.
         adds_tokens = bool(self._markers) and not text.startswith(self._renderer.bos_token or self._secret)
         text = self._control.sub(lambda match: self._aliases[match[0]], text).replace(self._break, "")
+        self.check_tokens(text, max_tokens)
         (encoding,) = self._tokenizer.encode_batch_fast([text], add_special_tokens=adds_tokens)  # releases the GIL
         return [self._real_ids.get(id_, id_) for id_ in encoding.ids]
 

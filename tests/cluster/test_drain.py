@@ -95,9 +95,9 @@ def test_a_drain_that_runs_out_of_time_tells_every_request(cluster, router):
 def test_nodes_free_what_a_killed_router_owned(cluster, router):
     doomed = router()
     with frozen(cluster.node("encode")), doomed.abandoned(user(picture(86))):
-        eventually(lambda: cluster.node("prefill")["kv_blocks_used"])
+        eventually(lambda: cluster.node("prefill")["embedding_pages_used"])
         psutil.Process(doomed.processes[0].pid).kill()
-        eventually(lambda: not cluster.node("prefill")["kv_blocks_used"] + cluster.node("decode")["kv_blocks_used"])
+        eventually(lambda: not cluster.node("prefill")["embedding_pages_used"] + cluster.node("prefill")["running"])
 
 
 def test_a_stalled_reader_holds_no_node_and_loses_its_place_in_the_end(cluster, router, reference):

@@ -14,7 +14,7 @@ from common.rpc import protocol
 from common.rpc.rooms import new_room
 from common.scheduling.sampling_params import SamplingParams
 from support import tiny
-from support.cluster import ALWAYS_HAND_OFF, Cluster, eventually, frozen
+from support.cluster import ALWAYS_HAND_OFF, HELD, Cluster, eventually, frozen
 from support.hanging_up import UNDER_WAY, tokens_after_hanging_up
 from support.media import data_url, image_part, picture, saved, user
 from support.session import session
@@ -32,10 +32,8 @@ def test_a_disconnect_stops_decoding(cluster, stream):
 def test_a_disconnect_frees_nodes_that_wait_for_an_encoder(cluster):
     with frozen(cluster.node("encode")):
         with cluster.abandoned(user(picture(80))):
-            eventually(lambda: cluster.node("prefill")["kv_blocks_used"])
-            if cluster.engine == "torch":  # vLLM's decode node hears of a request only when its prompt is done
-                eventually(lambda: cluster.node("prefill")["rooms"] == 8 and cluster.node("decode")["kv_blocks_used"])
-        eventually(lambda: not cluster.node("prefill")["kv_blocks_used"] + cluster.node("decode")["kv_blocks_used"])
+            eventually(lambda: cluster.node("prefill")["embedding_pages_used"])
+        eventually(lambda: not any(cluster.node("prefill")[name] for name in HELD))
 
 
 def test_a_disconnect_frees_kv_that_decode_never_took(cluster):
@@ -131,7 +129,7 @@ def test_a_request_outlives_a_frozen_encoder_and_a_dead_prefill_node(cluster, re
         cluster.settle()
         with frozen(cluster.node("encode")):
             answer = pool.submit(router.chat, messages)
-            eventually(lambda: cluster.node("prefill")["kv_blocks_used"])
+            eventually(lambda: cluster.node("prefill")["embedding_pages_used"])
             os.kill(cluster.node("prefill")["pid"], signal.SIGKILL)
             eventually(lambda: not router.nodes("encode"))
         reference.check(answer.result(), messages, 16)

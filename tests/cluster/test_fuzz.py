@@ -17,14 +17,15 @@ from common.rpc import protocol
 from common.rpc.address import Address
 from common.rpc.rooms import Ack, Ask, Fail, Part, Ticket, new_room
 from common.scheduling.prefix import media_span
-from common.scheduling.sampling_params import SamplingParams
+from common.scheduling.sampling_params import LogitBias, SamplingParams
 from support import tiny
 from support.media import picture, user
 from support.mutation import mutated
 from support.session import session
 
 ROLES = ("encode", "prefill", "decode")
-SAMPLING = SamplingParams(4, 0.5, 0.9, 5, 1, True, 0.1, 0.1, 1.1, {7: 1.0}, frozenset([3]), (7, 8, 9), (8,), None, 2)
+BIAS = LogitBias.of({7: 1.0})
+SAMPLING = SamplingParams(4, 0.5, 0.9, 5, 1, True, 0.1, 0.1, 1.1, BIAS, frozenset([3]), (7, 8, 9), (8,), None, 2)
 TARGETS = ["offer", "features", "prefill", "inputs", "decode", "location", "start", "room", "local"]
 
 

@@ -98,10 +98,10 @@ def test_a_timeline_accounts_for_the_whole_request(cluster):
 def test_gauges_show_the_work_that_waits(cluster):
     with frozen(cluster.node("prefill")):
         assert {sample.labels["role"] for sample in scrape(cluster).samples} == {"router", "encode", "decode"}
-    with frozen(cluster.node("encode")), cluster.abandoned(user(picture(703))):
-        eventually(lambda: cluster.node("decode")["kv_blocks_used"])
-        node, now = cluster.node("decode"), scrape(cluster)
-    assert now.total("kv_usage_ratio", role="decode") == node["kv_blocks_used"] / node["kv_blocks_total"]
+    with frozen(cluster.node("decode")), cluster.stream(user(picture(703))):  # its KV stays on prefill
+        eventually(lambda: (node := cluster.node("prefill"))["kv_blocks_used"] and not node["embedding_pages_used"])
+        node, now = cluster.node("prefill"), scrape(cluster)
+    assert now.total("kv_usage_ratio", role="prefill") == node["kv_blocks_used"] / node["kv_blocks_total"] > 0
     assert now.total("requests_in_progress") == now.total("running", role="prefill") == now.total("ready") == 1
 
 

@@ -3,6 +3,7 @@
 import os
 import signal
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 
 import pytest
 
@@ -55,39 +56,40 @@ def test_a_request_is_timed_and_counted_on_the_worker_and_no_kv_moves(cluster):
     assert {span["role"] for span in answer["timeline"] if span["name"] == "transfer"} == {"encode"}
 
 
-def test_a_chat_is_answered_while_photos_wait_for_their_encoder(cluster, reference):
-    photos = [user("Look. " * 9, picture(801 + number)) for number in range(3)]
+def test_a_backlog_of_photos_holds_no_block_that_a_chat_needs(cluster, reference):
+    photos = [user(f"{number} " + "a " * 450, picture(801 + number)) for number in range(7)]
+    chat, before = user("Meanwhile " + "b " * 1700), cluster.count("worker", "preemptions")
     with ThreadPoolExecutor(1) as pool:
         with frozen(cluster.node("encode")):
-            answers = pool.submit(cluster.chat_at_once, photos, 16)
-            eventually(lambda: (node := cluster.node("worker"))["running"] + node["waiting"] == 3)
-            reference.check(cluster.chat(user("Meanwhile"), 60), user("Meanwhile"), 60)
+            answers = pool.submit(cluster.chat_at_once, photos, 16, priority="interactive")
+            eventually(lambda: (node := cluster.node("worker"))["running"] == 7 and not node["kv_blocks_used"])
+            reference.check(cluster.chat(chat, 60, priority="background"), chat, 60)
+            assert cluster.count("worker", "preemptions") == before
         for messages, completion in zip(photos, answers.result(), strict=True):
             reference.check(completion, messages, 16)
 
 
-def test_interactive_work_takes_the_memory_of_background_work_which_resumes_with_the_same_text(cluster):
-    messages = [user(f"{number} " + "a " * 450, picture(810 + number)) for number in range(3)]
-    before = cluster.count("worker", "preemptions")
-    with ThreadPoolExecutor(1) as pool:
-        with frozen(cluster.node("encode")):
-            background = pool.submit(cluster.chat_at_once, messages, 30, priority="background", **SAMPLED)
-            eventually(lambda: cluster.node("worker")["kv_blocks_used"] > cluster.node("worker")["kv_blocks_total"] / 2)
-            cluster.chat(user("b " * 1500), 8, priority="interactive")
-        resumed = [each["choices"][0]["token_ids"] for each in background.result()]
-    assert resumed == [cluster.tokens(each, 30, **SAMPLED) for each in messages]
+def test_interactive_work_takes_the_memory_of_a_background_stream_which_resumes_with_the_same_text(cluster):
+    messages, before, worker = user("a " * 900), cluster.count("worker", "preemptions"), cluster.node("worker")
+    with ExitStack() as stack:
+        chunks = stack.enter_context(cluster.stream(messages, 1000, priority="background", **SAMPLED))
+        with frozen(worker):
+            urgent = stack.enter_context(cluster.abandoned(user("b " * 1700), 8, priority="interactive"))
+            eventually(lambda: Scrape(cluster.http.get("/metrics")).total("requests_in_progress") == 2)
+        assert urgent.recv(12) == b"HTTP/1.1 200"
+        resumed = [token for chunk in chunks for token in chunk["choices"][0].get("token_ids", [])]
+    assert resumed == cluster.tokens(messages, 1000, **SAMPLED)
     assert cluster.count("worker", "preemptions") > before
 
 
 def test_interactive_prompts_that_cannot_finish_side_by_side_take_turns(cluster):
-    """Each prompt takes almost half the pool, and has hardly begun when the other is considered."""
+    """Each prompt takes almost half the pool."""
     unpadded = cluster.chat(user(picture(815), "a"), 1)["usage"]["prompt_tokens"]
     messages = [user(picture(816 + number), "a " * (1210 - unpadded)) for number in range(2)]
     with ThreadPoolExecutor(1) as pool:
         with frozen(cluster.node("encode")):
             answers = pool.submit(cluster.chat_at_once, messages, 200, priority="interactive", ignore_eos=True)
-            eventually(lambda: (node := cluster.node("worker"))["running"] and node["running"] + node["waiting"] == 2)
-            assert cluster.node("worker")["running"] == 1
+            eventually(lambda: cluster.node("worker")["running"] == 2)
         assert [answer["usage"]["completion_tokens"] for answer in answers.result()] == [200, 200]
 
 

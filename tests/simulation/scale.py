@@ -13,6 +13,7 @@ from rich.table import Table
 from common.rpc.protocol import read_message
 from router.request import Prompt
 from simulation import model
+from simulation.loop import current_process
 from simulation.network import Socket
 from simulation.world import World
 
@@ -67,7 +68,8 @@ async def measure(world, census, rate, duration_s):
 def run(nodes, options):
     counts, census = [nodes - 2 * (nodes // 3), nodes // 3, nodes // 3], Census()
     world = World(0, counts, options.routers, kv_cache_size=400, embedding_cache_size=64 * 200, encode_batch=8)
-    with patch.object(Socket, "deliver", lambda socket, frames: census.deliver(socket, frames)):
+    own_hosts = patch("common.node.base.memory_domain", lambda: current_process().name)
+    with own_hosts, patch.object(Socket, "deliver", lambda socket, frames: census.deliver(socket, frames)):
         return world.run(measure(world, census, options.rate, options.seconds))
 
 

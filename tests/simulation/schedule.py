@@ -9,9 +9,11 @@ from common.scheduling.tenant import Priority, Tenant
 from router.errors import RequestError
 from router.request import Prompt
 from simulation import model
+from simulation.loop import current_process
 from simulation.world import World
 
 _TRAFFIC_S, _PATIENCE_S, _QUIET_S = 2, 600, 12
+_FLOOD_REQUESTS = 16
 _FAULTS = ["kill", "kill", "drain", "freeze", "isolate", "cut", "reset", "kill router"]
 
 
@@ -24,13 +26,20 @@ class Schedule:
         if rng.random() < 0.6:  # workers alone, or with nodes of either or both roles
             counts[1:] = rng.choice([(0, 0), (0, 0), (1, 0), (0, 1), (1, 1)])
             workers = rng.choices(["both", "both", "prefill", "decode"], k=rng.randint(1, 3))
+        self._has_flood = rng.random() < 0.3
+        encode_s = rng.choice([0.03, 0.5]) if self._has_flood else 0.03
+
+        def step_s(rng):
+            usual_s = encode_s if current_process().name.startswith("encode") else 0.03
+            return rng.random() * (busy_s if rng.random() < 0.02 else usual_s)
+
         self.world = World(
             seed,
             counts,
             workers,
             routers=rng.randint(1, 2),
             delay_s=lambda rng: lag_s * rng.random() ** 4,
-            step_s=lambda rng: rng.random() * (busy_s if rng.random() < 0.02 else 0.03),
+            step_s=step_s,
             kv_cache_size=rng.choice([12, 14, 40]),
             embedding_cache_size=64 * rng.choice([9, 30]),
             chunk_tokens=rng.choice([7, 32, 200]),
@@ -49,6 +58,7 @@ class Schedule:
         rng, world = self._rng, self.world
         faults = rng.choices(_FAULTS, k=rng.choice([0, 1, 2, 3, 5]))
         parts = [self._request(random.Random(rng.random())) for _ in range(rng.randint(3, 12))]
+        parts += self._flood(random.Random(rng.random())) if self._has_flood else []
         parts += [self._fault(kind, random.Random(rng.random())) for kind in faults]
         async with asyncio.timeout(_PATIENCE_S):
             await asyncio.gather(*parts)
@@ -62,6 +72,7 @@ class Schedule:
         assert not world.leftovers(), world.leftovers()
         assert faults or not world.log, "a node that was only busy was given up"
         self.tally["messages"] += world.network.messages
+        self.tally["stream steps"] += world.stalls.checked_tokens
         self.tally["resumptions"] += sum("resuming" in line for line in world.log)
         for name in ("preemptions", "local_prefills", "tokens_not_pulled"):
             self.tally[name] += sum(world.processes[node].server.counters[name] for node in world.nodes)
@@ -88,14 +99,32 @@ class Schedule:
             if output != expected[: len(output)]:
                 self.world.errors.append(f"a wrong answer: {output}, not {expected}")
 
-    async def _request(self, rng):
+    def _flood(self, rng):
+        """New photos or long texts of one priority, which need several times what the pools hold, and two streams."""
+        priority, clients, has_photos = rng.choice(list(Priority)), rng.choice(["f", "fghijklm"]), rng.random() < 0.7
+        kinds = rng.choice([3, _FLOOD_REQUESTS])  # a prompt may find that its twin has computed it meanwhile
+        self.tally["floods"] += 1
+
+        def prompt(number):
+            pieces = [(20 + 33 * index, model.piece(3 + 2 * number + index, 33)) for index in range(2 * has_photos)]
+            return Prompt(model.MODEL, [2 + number] * 90, pieces)
+
+        flood = [
+            (prompt(n % kinds), rng.choice([1, 3]), Tenant(rng.choice(clients), 1, priority))
+            for n in range(_FLOOD_REQUESTS)
+        ]
+        streams = [
+            (Prompt(model.MODEL, [500 + n] * 9, []), 90, Tenant("s", 1, rng.choice(list(Priority)))) for n in range(2)
+        ]
+        return [self._request(random.Random(rng.random()), each) for each in flood + streams]
+
+    async def _request(self, rng, given=None):
         await asyncio.sleep(_TRAFFIC_S * rng.random() ** 3)
         router = self.world.processes[rng.choice(self.world.routers)]
-        options = {
-            "tenant": Tenant(rng.choice("ab"), 1, rng.choice(list(Priority))),
-            "pause_s": rng.choice([0, 0, 0.1]),
-        }
-        task = self.world.spawn(router.name, self._compare(self._prompt(rng), rng.choice([1, 2, 9, 60]), **options))
+        tenant = Tenant(rng.choice("ab"), 1, rng.choice(list(Priority)))
+        prompt, max_tokens, tenant = given or (self._prompt(rng), rng.choice([1, 2, 9, 60]), tenant)
+        options = {"tenant": tenant, "pause_s": rng.choice([0, 0, 0.1])}
+        task = self.world.spawn(router.name, self._compare(prompt, max_tokens, **options))
         if rng.random() < 0.25:
             self.world.loop.call_later(rng.random() ** 3, task.cancel)
         while not (task.done() or router.is_dead):

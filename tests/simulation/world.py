@@ -8,6 +8,7 @@ from functools import partial
 from types import SimpleNamespace
 from unittest.mock import patch
 
+from common.errors import FatalError
 from common.rpc.address import Address
 from common.rpc.protocol import Role
 from common.rpc.rooms import Transport
@@ -19,6 +20,7 @@ from router.generation.retry_loop import Answer, Generator
 from simulation import model
 from simulation.loop import Loop, Process, current_process
 from simulation.network import Network, Socket
+from simulation.stalls import StallCheck
 from triptych.nodes import SERVERS
 from triptych.settings import DutyChoice, UpSettings
 
@@ -32,7 +34,9 @@ class World(logging.Handler):
         super().__init__()
         self.loop, self.network = Loop(step_s), Network(seed, delay_s)
         self.log, self.errors = [], []
+        self.stalls = StallCheck(self.errors)
         self.processes = {}
+        self.weights_digest = ""
         self.settings = _SETTINGS.model_copy(update=settings)
         self._duties = {f"worker-{number}": DutyChoice(duty) for number, duty in enumerate(workers)}
         roles = zip(("encode", "prefill", "decode"), counts, strict=True)
@@ -102,7 +106,7 @@ class World(logging.Handler):
             server = self.processes[name].server
             load = server._status().load
             held = load.running, load.waiting, load.rooms, load.kv_blocks_used, load.embedding_pages_used
-            if any(held) or server._owners or any(server.throttle._askers.values()):
+            if any(held) or server._owners or server.share._demand:
                 found.append(f"{name} still holds {load}")
         for name in self.routers:
             nodes = [node for node in self.processes[name].fleet.nodes if node.status.state == "ready"]
@@ -129,11 +133,18 @@ class World(logging.Handler):
             own = {"port": 1 + self.nodes.index(process.name), "duty": self._duties.get(process.name)}
             settings = self.settings.model_copy(update=own)
             process.server = SERVERS[Role(process.name.partition("-")[0])](settings)
-            work = process.server.serve()
+            work = self._serve(process)
         self._chores.append(self.spawn(process.name, work))
 
+    async def _serve(self, process):
+        try:
+            await process.server.serve()
+        except FatalError as error:
+            self.note(str(error))
+            self.kill(process.name)
+
     async def _wind_up(self):
-        errors = self.errors + [task.exception() for task in self._chores if task.done()]
+        errors = self.errors + [task.exception() for task in self._chores if task.done() and task.exception()]
         log, tasks = list(self.log), asyncio.all_tasks() - {asyncio.current_task()}
         for task in tasks:
             task.cancel()
@@ -152,11 +163,13 @@ class World(logging.Handler):
             ),
             "common.node.server.fetch_checkpoint": lambda *_, **__: model.CHECKPOINT,
             "encode_node.runner.family_of": lambda _: model.FAMILY,
-            "common.node.server.Weights": lambda *_: SimpleNamespace(digest=""),
+            "common.node.server.Weights": lambda *_: SimpleNamespace(digest=self.weights_digest),
             "common.node.server.Compute.choose": lambda *_: model.COMPUTE,
             "common.supervisor.models.ModelSupervisor._reconcile": lambda _: None,
             "common.transfer.pages.memory_domain": lambda: None,
-            "common.transfer.segments.sweep": lambda: None,
+            "common.transfer.segments.keep_sweeping": lambda: None,
+            "common.node.server.usable_cores": lambda: 2,
+            **self.stalls.replacements(),
             "gc.freeze": lambda: None,
             "time.monotonic": self.loop.time,
             "secrets.randbits": lambda bits: current_process().rng.getrandbits(bits),

@@ -80,10 +80,11 @@ def frozen(*nodes):
 
 
 class Cluster:
-    def __init__(self, model, api_key=None, prints_log=True, engine="torch", hosts=None, patient=True):
+    def __init__(self, model, api_key=None, prints_log=True, engine="torch", hosts=None, patient=True, descriptors=0):
         """Its processes never give a frozen peer up, unless `patient` is false or their flags set a limit."""
         self._hosts, self._secret = hosts, None
         self._variables = {"TRIPTYCH_SILENCE_LIMIT_S": str(PATIENT.silence_limit_s)} if patient else {}
+        self._variables |= {"TEST_DESCRIPTORS": str(descriptors)} if descriptors else {}
         if hosts:  # before the test enters one of them, where the servers would stay
             for each in {"torch", engine}:
                 _server_for(each)

@@ -6,6 +6,7 @@ from functools import cache
 
 import numpy as np
 
+from common.scheduling.tenant import DEFAULT_TENANT
 from router.media.workers.messages import MediaLimits, OpenVideo, ReadAudio, ReadFrames, ReadImage
 from router.media.workers.pool import MediaWorkerPool
 from support.clips import RATE
@@ -20,7 +21,7 @@ def _run(job, data, read):
     with tempfile.TemporaryFile() as file:
         file.write(data)
         file.flush()
-        return asyncio.run(_pool().run(job, file, read))
+        return asyncio.run(_pool().run(DEFAULT_TENANT, job, file, read))
 
 
 def _limits(pixels=10**7, duration_s=1000):

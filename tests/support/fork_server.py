@@ -4,6 +4,7 @@ import ctypes
 import gc
 import json
 import os
+import resource
 import runpy
 import signal
 import sys
@@ -75,6 +76,8 @@ def run(arguments, log_path, environment, host_pid):
     for name in _INHERITED - environment.keys():
         os.environ.pop(name, None)
     os.environ |= environment
+    if limit := int(environment.get("TEST_DESCRIPTORS", 0)):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (limit, limit))
     for kind in ("net", "ipc", "mnt") if host_pid else ():
         assert ctypes.CDLL(None).setns(os.open(f"/proc/{host_pid}/ns/{kind}", os.O_RDONLY), 0) == 0
     if arguments[0].endswith(".py"):

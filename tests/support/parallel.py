@@ -21,7 +21,7 @@ def set_up_worker():
     """Call this before torch is imported."""
     # OpenMP's threads would spin while they wait for one that the other worker keeps from its core.
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
-    # Linux shares the cores evenly between sessions, so `nice` ranks a cluster's nodes only against each other.
+    # Linux shares the cores evenly between sessions, so one worker's busy cluster cannot starve the other.
     os.setsid()
     assert ctypes.CDLL(None).unshare(_MOUNT_NAMESPACE) == 0, "parallel tests need root"
     subprocess.run(_MOUNT_OWN_SHM, shell=True, check=True)

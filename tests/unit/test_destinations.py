@@ -2,10 +2,13 @@
 
 import asyncio
 import socket
+from types import SimpleNamespace
 
 import pytest
 
+from common.api.fields import SplitText
 from common.rpc.peer_policy import PeerPolicy
+from router.budget import Claim
 from router.media.destinations import Destinations
 from router.media.download import Downloader
 from router.settings import ServingSettings
@@ -57,7 +60,8 @@ def test_a_name_that_changes_its_address_after_the_check_gets_no_request(monkeyp
     answers, resolve = iter(["127.0.0.2", "127.0.0.1"]), socket.getaddrinfo
     monkeypatch.setattr(socket, "getaddrinfo", lambda _, *rest, **options: resolve(next(answers), *rest, **options))
     with socket.create_server(("127.0.0.1", 0)) as server:
-        download = Downloader(5, Destinations("", "127.0.0.2")).get(f"http://a.test:{server.getsockname()[1]}/", None)
+        url, into = SplitText([f"http://a.test:{server.getsockname()[1]}/"]), SimpleNamespace(claim=Claim())
+        download = Downloader(5, Destinations("", "127.0.0.2")).get(url, into)
         with pytest.raises(ValueError, match="private"):
             asyncio.run(download)
         assert server.accept()[0].recv(1) == b""

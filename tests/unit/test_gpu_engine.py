@@ -11,7 +11,7 @@ from common.device.memory import gpu_pool_bytes
 from common.engine.sampler import Sampler
 from common.engine.torch.runner import choose_tokens
 from common.engine.torch.span import Span
-from common.scheduling.sampling_params import SamplingParams
+from common.scheduling.sampling_params import LogitBias, SamplingParams
 from support import tiny
 from support.devices import INTERPRET, ON_GPU, interprets, needs_gpu
 from support.engines import BLOCKS, GREEDY, TOKENS, load, logits_at
@@ -77,7 +77,9 @@ def test_a_nan_embedding_harms_no_other_request(llama, device):
 @needs_gpu
 def test_a_step_does_not_wait_for_the_device_before_it_has_chosen(llama):
     engine = load(llama, device="cuda", max_batch=4)
-    params = SamplingParams(9, top_p=0.9, top_k=40, presence_penalty=1, repetition_penalty=1.1, logit_bias={3: 1})
+    params = SamplingParams(
+        9, top_p=0.9, top_k=40, presence_penalty=1, repetition_penalty=1.1, logit_bias=LogitBias.of({3: 1})
+    )
     spans = [Span(TOKENS, 69, 70, BLOCKS, Sampler(params, 60)), Span(TOKENS, 4, 5, [1], GREEDY)]
     expected = engine.step(spans)
     torch.cuda.set_sync_debug_mode("error")

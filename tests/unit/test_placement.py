@@ -161,24 +161,6 @@ def test_a_large_fleet_reports_seldom_but_when_asked_and_keeps_few_idle_links():
     (world := World(0, [64, 1, 1])).run(scenario())
 
 
-@pytest.mark.parametrize(
-    ("stream", "media", "step_s", "yields"),
-    [(1, 1, 0.01, True), (2, 1, 0.01, False), (1, 0, 0.01, False), (1, 1, 0.5, False)],
-)
-def test_brisk_streams_yield_cores_while_media_waits(stream, media, step_s, yields):
-    async def scenario():
-        chat = world.ask(Prompt(model.MODEL, [1] * 9, []), 150, output := [], Tenant(priority=Priority(stream)))
-        chat = world.spawn("router-0", chat)
-        await asyncio.sleep(40 * step_s)
-        await turn(world, photo(0), tenant=Tenant(priority=Priority(media)))
-        lent = total(world, "decode", "lending_steps")
-        assert bool(lent) == yields and len(output) < 150
-        await chat
-        assert total(world, "decode", "lending_steps") == lent
-
-    (world := World(0, [1, 1, 1], step_s=lambda _: step_s if world.loop.time() >= 0.5 else 0.01)).run(scenario())
-
-
 def test_a_deadline_reckons_with_the_prompts_that_wait_on_a_decode_node():
     def check():
         group = world.processes["router-0"].fleet.group(model.MODEL, needs_encoder=False)

@@ -10,8 +10,9 @@ from common.scheduling.aging import STARVATION_LIMITS
 from common.scheduling.blocks import BlockPool
 from common.scheduling.duty import Duty
 from common.scheduling.fair_queue import FairQueue
+from common.scheduling.page_queue import PageQueue
 from common.scheduling.quota import Quota
-from common.scheduling.sequence import Sequence
+from common.scheduling.sequence import Piece, Sequence
 from common.scheduling.tenant import Priority, Tenant
 from encode_node.scheduler import EncodeScheduler
 
@@ -41,6 +42,7 @@ def language_scheduler(blocks, chunk_tokens=256, max_batch=0):
 
 
 def run_step(scheduler, **limits):
+    assert scheduler.grow() is None
     scheduler.plan(**limits)
     return [chunk.sequence for chunk in scheduler.apply()]
 
@@ -84,16 +86,31 @@ def test_a_flood_keeps_its_share_among_clients_that_send_one_at_a_time():
     assert len(served) == 4 and all(70 <= count <= 130 for count in served.values())
 
 
-def test_background_makes_room_also_when_normal_work_has_its_turn_before_interactive():
-    queue = FairQueue()
-    queue.add("holder", BACKGROUND, 1)
-    queue.admit("holder")
-    queue.add("normal", NORMAL, 1)
-    for number in range(9):
-        queue.add(number, INTERACTIVE, 1)
-    while queue.next() != "normal":
-        serve(queue)
-    assert queue.evict(lambda _, leaving: bool(leaving)) == ["holder"]
+@pytest.mark.parametrize(
+    ("holder", "newcomer", "gives_way"),
+    [
+        (BACKGROUND, NORMAL, True),
+        (NORMAL, INTERACTIVE, True),
+        (NORMAL, Tenant("other"), True),
+        (NORMAL, NORMAL, False),
+        (NORMAL, BACKGROUND, False),
+    ],
+)
+def test_a_backlog_leaves_embedding_pages_to_a_prompt_with_a_better_right(holder, newcomer, gives_way):
+    def photo(number, tenant):
+        sequence = prompt(number, 40, tenant)
+        sequence.pieces = [Piece(bytes([number]), [range(1, 33)])]
+        pages.want(sequence)
+        return sequence
+
+    pages = PageQueue(BlockPool(8))
+    backlog = [photo(number, holder) for number in range(9)]
+    assert list(pages.admit()) == backlog[:4] and not pages.evict()
+    backlog[3].pieces[0].arrived = True  # so it is about to give its pages back
+    new = photo(9, newcomer)
+    assert not pages.admit() and pages.evict() == [backlog[2]] * gives_way
+    pages.release(backlog[2])
+    assert list(pages.admit()) == [new if gives_way else backlog[4]]
 
 
 def test_each_priority_advances_under_a_flood_of_higher_ones():
@@ -106,9 +123,9 @@ def test_each_priority_advances_under_a_flood_of_higher_ones():
     assert served.count(BACKGROUND) < served.count(NORMAL) < served.count(INTERACTIVE)
 
 
-def test_a_full_queue_has_a_bounded_reserve_for_others():
+def test_a_full_queue_has_a_bounded_reserve_that_a_second_flood_cannot_use_up():
     quota, flood = Quota(), Tenant("flood")
-    for tenant, places in ((flood, 100), (BACKGROUND, 0), (Tenant("other"), 25), (INTERACTIVE, 0)):
+    for tenant, places in ((flood, 100), (BACKGROUND, 0), (Tenant("other"), 19), (INTERACTIVE, 6)):
         for _ in range(places):
             assert quota.has_room(tenant, 100)
             quota.take(tenant)
@@ -150,13 +167,6 @@ def test_on_decode_nobody_waits_for_work_that_is_itself_held_back():
         scheduler.add(each)
     assert scheduler.admit() == [first, normal]
 
-    scheduler = language_scheduler(12, max_batch=1)
-    scheduler.add(background := handed_off(1, 20, BACKGROUND))
-    scheduler.confirm(*scheduler.admit())
-    assert run_step(scheduler, least=Priority.NORMAL) == []
-    scheduler.add(handed_off(2, 20, NORMAL))
-    assert run_step(scheduler, least=Priority.NORMAL) == [background]
-
 
 def test_prompts_take_turns_and_yield_only_to_streams_that_matter():
     for tenant, budget in ((NORMAL, 10), (BACKGROUND, 256)):
@@ -172,37 +182,42 @@ def test_prompts_take_turns_and_yield_only_to_streams_that_matter():
         assert (urgent.computed, normal.computed) == (4 * budget, budget)
 
 
-def test_a_background_prompt_takes_a_quarter_of_the_budget_beside_a_stream_and_none_while_paused():
+def test_a_background_prompt_takes_a_quarter_of_the_budget_beside_a_stream():
     scheduler = language_scheduler(100, max_batch=9)
     scheduler.add(stream := handed_off(0, 99, NORMAL))
     scheduler.confirm(*scheduler.admit())
     scheduler.add(background := prompt(1, 500, BACKGROUND, Duty.BOTH))
     scheduler.admit()
-    assert run_step(scheduler, least=Priority.NORMAL, prefill_budget=40) == [stream]
-    stream.tokens.append(0)
     assert run_step(scheduler, prefill_budget=40) == [stream, background] and background.computed == 10
 
 
+@pytest.mark.parametrize("duty", list(Duty))
 @pytest.mark.parametrize(
     ("of_stream", "of_prompt", "gives_way"),
-    [(NORMAL, BACKGROUND, "prompt"), (INTERACTIVE, NORMAL, "prompt"), (NORMAL, NORMAL, "stream")],
+    [
+        (NORMAL, BACKGROUND, "prompt"),
+        (NORMAL, NORMAL, "prompt"),
+        (INTERACTIVE, INTERACTIVE, "prompt"),
+        (BACKGROUND, NORMAL, "stream"),
+    ],
 )
-def test_a_stream_takes_the_memory_of_a_less_urgent_prompt(of_stream, of_prompt, gives_way):
-    scheduler = language_scheduler(40, max_batch=9)
+def test_a_stream_takes_the_memory_of_work_with_no_token_unless_that_is_more_urgent(
+    of_stream, of_prompt, gives_way, duty
+):
+    scheduler = language_scheduler(40, chunk_tokens=4, max_batch=9)
     scheduler.add(stream := handed_off(0, 99, of_stream))
     scheduler.confirm(*scheduler.admit())
-    scheduler.add(long := prompt(1, 38 * 16 - 1, of_prompt, Duty.BOTH))
+    scheduler.add(long := prompt(1, 38 * 16 - 1, of_prompt, duty))
     assert scheduler.admit() == [long]
-    while not (preempted := scheduler.plan(prefill_budget=4)[1]):
-        assert scheduler.apply()[0].sequence is stream
+    while not (victim := scheduler.grow()):
+        assert run_step(scheduler)[0] is stream
         stream.tokens.append(0)
-    assert preempted == [{"prompt": long, "stream": stream}[gives_way]]
-    assert [chunk.sequence for chunk in scheduler.apply()] == [{"prompt": stream, "stream": long}[gives_way]]
+    assert victim is {"prompt": long, "stream": stream}[gives_way]
 
 
 @seeds
 @pytest.mark.parametrize("duty", [Duty.DECODE, Duty.BOTH])
-def test_every_priority_finishes_and_interactive_work_is_never_preempted(seed, duty):
+def test_every_priority_finishes_and_an_interactive_stream_is_never_preempted(seed, duty):
     rng, scheduler, live, preempted = random.Random(seed), language_scheduler(12, max_batch=5), {}, Counter()
     arrivals = [(number, rng.choice([BACKGROUND, NORMAL, INTERACTIVE])) for number in range(30)]
 
@@ -221,17 +236,20 @@ def test_every_priority_finishes_and_interactive_work_is_never_preempted(seed, d
             if duty is Duty.DECODE:
                 scheduler.confirm(sequence)
         evicted = scheduler.evict()
-        chunks, released = scheduler.plan()
+        for sequence in evicted:
+            scheduler.release(sequence)
+        while victim := scheduler.grow():
+            scheduler.release(victim)
+            evicted.append(victim)
+        chunks = scheduler.plan()
         held = Counter(block for sequence in scheduler.running for block in sequence.blocks)
         assert all(not sequence.needs_block and held[sequence.blocks[-1]] == 1 for sequence, _, _ in chunks)
         for sequence in [chunk.sequence for chunk in scheduler.apply() if chunk.samples]:
             sequence.tokens.append(0)
             if len(sequence.tokens) == sequence.final_length:
                 scheduler.release(live.pop(sequence.attempt))
-        for sequence in evicted:
-            scheduler.release(sequence)
-        for each in evicted + released:
-            preempted[each.tenant] += 1
+        for each in evicted:
+            preempted[each.tenant] += each.is_streaming
             submit(each.attempt, len(each.tokens), each.final_length, each.tenant, True)
         if not arrivals and not live:
             break

@@ -38,3 +38,14 @@ def test_a_mistake_in_the_registry_is_named(tmp_path, text, cause):
     (path := tmp_path / "triptych.toml").write_text(text, "utf-8-sig")
     with pytest.raises(StartupError, match=cause):
         read_registry(path)
+
+
+def test_only_the_latest_unloads_are_remembered_and_all_copies_agree_on_which():
+    entries = [ModelEntry(ModelId("m", str(n)), 10 + n, ModelState.GONE, "", False) for n in range(200)]
+    entries.append(ModelEntry(ModelId("kept", "1"), 5, ModelState.SERVING, "", False))
+    first, second = DesiredModels(), DesiredModels()
+    first.merge(entries)
+    for entry in reversed(entries):
+        second.merge([entry])
+    assert first.entries == second.entries == {entry.key: entry for entry in entries[-65:]}
+    assert not first.merge(entries)

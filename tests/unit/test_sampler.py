@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from common.engine.sampler import Sampler, score
-from common.scheduling.sampling_params import SamplingParams
+from common.scheduling.sampling_params import LogitBias, SamplingParams
 
 PROBABILITIES = torch.tensor([0.1, 0.4, 0.05, 0.3, 0.15])
 MIXED = [
@@ -10,7 +10,7 @@ MIXED = [
     {"seed": 1},
     {"top_k": 7, "temperature": 0.3},
     {"top_k": 2000, "top_p": 0.99},
-    {"top_p": 0.2, "logit_bias": {9: 3}},
+    {"top_p": 0.2, "logit_bias": LogitBias.of({9: 3})},
     {"top_p": 0.95, "repetition_penalty": 1.5},
     {"temperature": 0, "frequency_penalty": 1, "allowed_tokens": (6, 7)},
 ]
@@ -66,6 +66,8 @@ def test_noise_depends_on_the_seed_and_the_index_alone():
 
 def test_penalties_count_the_output_and_repetition_also_the_prompt():
     logits, tokens = torch.tensor([2.0, -2.0, 2.0, 2.0]), [0, 1, 1, 2]
-    additive = scores(logits, tokens, temperature=0, presence_penalty=0.5, frequency_penalty=1, logit_bias={3: 4})
+    additive = scores(
+        logits, tokens, temperature=0, presence_penalty=0.5, frequency_penalty=1, logit_bias=LogitBias.of({3: 4})
+    )
     assert additive.tolist() == [2, -4.5, 0.5, 6]
     assert scores(logits, tokens, temperature=0, repetition_penalty=2).tolist() == [1, -4, 1, 2]

@@ -28,14 +28,14 @@ class Traffic:
     def __init__(self, seed, duties):
         self.rng = rng = random.Random(seed)
         self.chunk_tokens = rng.randint(8, 64)
-        self.scheduler = Scheduler(BlockPool(16), BlockPool(3), self.chunk_tokens, max_batch=4)
+        self.scheduler = Scheduler(BlockPool(16), BlockPool(5), self.chunk_tokens, max_batch=4)
         self.arrivals = [(number, rng.choice(duties), rng.choice([b"cat", b"dog"])) for number in range(30)]
         self.live, self.images, self.histories, self.prefixes = set(), {}, {}, {}
         self.memory = [[None] * BLOCK_TOKENS for _ in range(16)]
         self.hits = self.preemptions = 0
 
     def submit(self, number, duty, image, tokens, output):
-        sequence = make_sequence(number, tokens, [Piece(image, [range(10, 37)])], duty, output if duty.decodes else 1)
+        sequence = make_sequence(number, tokens, [Piece(image, [range(20, 37)])], duty, output if duty.decodes else 1)
         self.live.add(sequence)
         self.images[number] = image
         self.scheduler.add(sequence)
@@ -48,7 +48,7 @@ class Traffic:
         """For each token, a number that stands for all that its KV depends on."""
         history = self.histories.setdefault(sequence, [])
         for position in range(len(history), len(sequence.tokens)):
-            image = self.images[sequence.attempt] if position >= 10 else None
+            image = self.images[sequence.attempt] if position >= 20 else None
             prefix = history[-1] if history else None, sequence.tokens[position], image
             history.append(self.prefixes.setdefault(prefix, len(self.prefixes)))
         return history
@@ -69,9 +69,12 @@ class Traffic:
     def transfer(self):
         rng = self.rng
         self.hits += sum(sequence.computed for sequence in self.scheduler.admit())
-        for sequence in list(self.scheduler.running):
+        self.scheduler.pages.admit()
+        for sequence in sorted(self.live, key=lambda each: each.attempt):
             for piece in sequence.missing(sequence.computed):
-                piece.arrived = rng.random() < 0.3
+                piece.arrived = bool(piece.pages) and rng.random() < 0.3
+                self.scheduler.wake(sequence)
+        for sequence in list(self.scheduler.running):
             if sequence.duty is Duty.PREFILL and sequence.computed == sequence.initial_length and rng.random() < 0.5:
                 self.end(sequence)
             if sequence.duty is Duty.DECODE and sequence.computed < sequence.initial_length and rng.random() < 0.5:
@@ -86,18 +89,22 @@ class Traffic:
             tokens = [0] * rng.randint(40, 60) + [rng.randint(1, 2)] * rng.randint(1, 20)
             self.submit(*self.arrivals.pop(0), tokens, rng.randint(60, 120))
         self.transfer()
-        chunks, preempted = scheduler.plan(prefill_budget=7)
+        while victim := scheduler.grow() or next(iter(scheduler.pages.evict()), None):
+            streams = [each for each in scheduler.running if each.is_streaming]
+            assert not victim.is_streaming or (victim.arrival_ns, len(streams)) == (
+                max(each.arrival_ns for each in streams),
+                len(scheduler.running),
+            )
+            self.end(victim)
+            left = victim.final_length - len(victim.tokens)
+            duty = victim.duty if left > 1 else Duty.PREFILL
+            self.submit(victim.attempt, duty, self.images[victim.attempt], victim.tokens, left)
+            self.preemptions += 1
+        chunks = scheduler.plan(prefill_budget=7)
+        assert all(each.computable or not each.awaits_encoder for each in scheduler.running)
         streams = [chunk.sequence for chunk in chunks if not chunk.is_prompt]
         assert sum(c.end - c.start for c in chunks if c.is_prompt) <= (7 if streams else self.chunk_tokens)
-        assert sum(sequence.duty.decodes for sequence in scheduler.running) <= 4
-        for each in preempted:
-            assert each.is_streaming and all(other.arrival_ns < each.arrival_ns for other in streams)
-            self.live.remove(each)
-            left = each.final_length - len(each.tokens)
-            self.submit(
-                each.attempt, each.duty if left > 1 else Duty.PREFILL, self.images[each.attempt], each.tokens, left
-            )
-            self.preemptions += 1
+        assert sum(sequence.duty.decodes and not sequence.is_partial for sequence in scheduler.running) <= 4
         if chunks and rng.random() < 0.01:  # a cancel, and whatever it admits, in the middle of the step
             self.end(rng.choice(chunks).sequence)
             self.transfer()
@@ -119,18 +126,51 @@ def test_every_sequence_is_computed_on_its_own_history_in_a_small_pool(seed, dut
             break
     assert not traffic.arrivals and not traffic.live and traffic.hits > 0
     assert traffic.preemptions > 0 or duties == [Duty.PREFILL]
-    assert traffic.scheduler.pool.used == traffic.scheduler.embeddings.used == 0
+    assert traffic.scheduler.pool.used == traffic.scheduler.pages.pool.used == 0
 
 
-def test_a_prompt_runs_as_far_as_embeddings_have_arrived():
-    pieces = [Piece(b"a", [range(4, 20)]), Piece(b"b", [range(22, 38)])]
-    scheduler = Scheduler(BlockPool(8), BlockPool(2), 100, 0)
-    scheduler.add(make_sequence(1, [0] * 40, pieces))
-    scheduler.admit()
-    pieces[0].arrived = True
-    scheduler.plan()
-    assert [(chunk.start, chunk.end) for chunk in scheduler.apply()] == [(0, 22)]
-    assert scheduler.plan() == ([], [])
+def run_until_parked(scheduler):
+    spans = []
+    while scheduler.admit() or scheduler.running:
+        if not scheduler.plan():
+            break
+        spans += [(chunk.start, chunk.end) for chunk in scheduler.apply()]
+    return spans
+
+
+def arrive(scheduler, sequence, index):
+    assert sequence.pieces[index].pages
+    sequence.pieces[index].arrived = True
+    scheduler.wake(sequence)
+
+
+def three_pieces():
+    pieces = [Piece(bytes([start]), [range(start, start + 32)]) for start in (4, 38, 72)]
+    scheduler = Scheduler(BlockPool(8), BlockPool(6), 200, 0)
+    scheduler.add(sequence := make_sequence(1, [0] * 110, pieces))
+    assert scheduler.pages.admit() == {sequence: [0, 1, 2]}
+    return scheduler, sequence
+
+
+def test_a_prompt_overlaps_its_encoding_and_holds_no_block_while_it_waits():
+    scheduler, sequence = three_pieces()
+    for index, spans in enumerate([[], [(0, 32)], [(32, 64)]]):
+        assert run_until_parked(scheduler) == spans and scheduler.pool.used == 0
+        arrive(scheduler, sequence, index)
+    assert run_until_parked(scheduler) == [(64, 110)]
+
+
+def test_a_prompt_whose_beginning_was_lost_from_the_cache_waits_for_all_its_pieces():
+    scheduler, sequence = three_pieces()
+    arrive(scheduler, sequence, 0)
+    assert run_until_parked(scheduler) == [(0, 32)]
+    scheduler.add(whole_pool := make_sequence(2, [1] * 128))
+    assert run_until_parked(scheduler) == [(0, 128)]
+    scheduler.release(whole_pool)
+    arrive(scheduler, sequence, 1)
+    assert run_until_parked(scheduler) == []
+    arrive(scheduler, sequence, 2)
+    assert run_until_parked(scheduler) == [(0, 110)]
 
 
 def test_a_short_prompt_does_not_wait_for_a_long_one():
@@ -138,7 +178,7 @@ def test_a_short_prompt_does_not_wait_for_a_long_one():
     scheduler.add(make_sequence(1, [1] * 1000))
     scheduler.add(make_sequence(2, [2] * 20))
     scheduler.admit()
-    assert {chunk.sequence.attempt: chunk.end for chunk in scheduler.plan()[0]} == {1: 44, 2: 20}
+    assert {chunk.sequence.attempt: chunk.end for chunk in scheduler.plan()} == {1: 44, 2: 20}
 
 
 @pytest.mark.parametrize("ranges", [[range(3, 3)], [range(-1, 2)], [range(5, 11)], [range(0, 4), range(3, 6)]])
@@ -155,13 +195,13 @@ def test_beside_a_stream_a_prompt_gets_fewer_tokens_the_longer_its_context():
     scheduler.confirm(stream)
     while prompt.computed < 300:
         stream.tokens.append(1)
-        (token, chunk), _ = scheduler.plan(prefill_budget=100)
+        token, chunk = scheduler.plan(prefill_budget=100)
         assert token.sequence is stream
         sizes.append(chunk.end - chunk.start)
         scheduler.apply()
     assert sizes == [100, 50, 40, 35, 31, 29, 26]
     scheduler.release(stream)
-    assert scheduler.plan(prefill_budget=100) == ([(prompt, 311, 400)], [])
+    assert scheduler.plan(prefill_budget=100) == [(prompt, 311, 400)]
 
 
 @seeds

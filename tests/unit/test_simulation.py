@@ -9,12 +9,14 @@ from pathlib import Path
 
 import pytest
 
+from common.engine.torch.scheduler import Scheduler
 from common.rpc.peer_policy import PeerPolicy
 from common.transfer.consumer import Consumer
 from common.transfer.producer import Producer
 from router.errors import RequestError
 from router.request import Prompt
 from simulation import model
+from simulation.loop import current_process
 from simulation.schedule import Schedule
 from simulation.world import World
 
@@ -45,7 +47,7 @@ def test_a_schedule_keeps_the_invariants(seed):
 def test_a_seed_replays_exactly():
     def replay(hash_seed):
         environment = os.environ | {"PYTHONHASHSEED": hash_seed, "PYTHONPATH": str(Path(__file__).parents[1])}
-        command = [sys.executable, "-m", "simulation", "--replay", "905"]
+        command = [sys.executable, "-m", "simulation", "--replay", "906"]
         return subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, text=True)
 
     first, second = (process.communicate()[0] for process in [replay("1"), replay("2")])
@@ -60,6 +62,25 @@ def test_the_simulation_finds_a_planted_flaw(flaw, monkeypatch):
         close = Consumer._close
         monkeypatch.setattr(Consumer, "_close", lambda self, room, _: close(self, room, None))
     with pytest.raises((AssertionError, RequestError, TimeoutError)):
+        for seed in range(300):
+            Schedule(seed).run()
+
+
+def keep_waiting_work(scheduler, ranked=Scheduler._by_right_to_stay):
+    return sorted(ranked(scheduler), key=lambda each: each.is_streaming)
+
+
+@pytest.mark.parametrize(
+    ("method", "flawed", "finding"),
+    [
+        ("_by_right_to_stay", keep_waiting_work, "a stream with room to grow got no token"),
+        ("_give_back_blocks", lambda *_: None, "a prompt holds blocks while it waits for an encoder"),
+    ],
+    ids=["streams give way to waiting work", "a prompt keeps its blocks"],
+)
+def test_the_simulation_finds_a_planted_stall(method, flawed, finding, monkeypatch):
+    monkeypatch.setattr(Scheduler, method, flawed)
+    with pytest.raises(AssertionError, match=finding):
         for seed in range(300):
             Schedule(seed).run()
 
@@ -88,17 +109,58 @@ def test_a_node_that_is_busy_with_a_long_step_is_not_taken_for_dead():
     (world := World(0, [1, 1, 1], step_s=lambda _: 60 * bool(world.loop.time() > 0.5))).run(scenario())
 
 
-def test_a_node_whose_step_hangs_asks_to_be_restarted():
-    async def scenario():
-        answer, server = ask(world), world.processes["prefill-0"].server
-        await asyncio.sleep(899)
-        assert isinstance(answer.exception(), RequestError) and server.liveness_error() is None
-        await asyncio.sleep(2)
-        assert (
-            "a step has run" in server.liveness_error() and world.processes["decode-0"].server.liveness_error() is None
-        )
+@pytest.mark.parametrize("role", ["encode", "prefill", "decode"])
+def test_a_node_whose_step_hangs_ends_and_its_request_goes_on_elsewhere(role):
+    def step_s(_):
+        name = current_process().name
+        if name.startswith(role) and busy(world, role) and not hung:
+            hung.append(name)
+            return 10_000
+        return 0.01
 
-    (world := World(0, [1, 1, 1], step_s=lambda _: 1000 * bool(world.loop.time() >= 0.5))).run(scenario())
+    async def scenario():
+        assert await ask(world) == model.answer(PHOTO, 60)
+        assert 300 < world.loop.time() < 303 and world.processes[hung[0]].is_dead
+        assert "--step-timeout-s" in world.log[0]
+
+    hung = []
+    (world := World(0, [2, 2, 2], step_s=step_s)).run(scenario())
+
+
+def test_a_request_that_makes_a_step_fail_costs_the_rest_of_its_batch_nothing(monkeypatch):
+    def step(runner, spans):
+        if any(span.tokens[0] == 7 for span in spans):
+            batches.append(len(spans))
+            raise MemoryError
+        return working_step(runner, spans)
+
+    async def scenario():
+        texts = [Prompt(model.MODEL, [number] * 5, []) for number in range(6)]
+        answers = [ask(world, text, 150) for text in texts]
+        await asyncio.sleep(0.1)
+        with pytest.raises(RequestError, match="MemoryError"):
+            await ask(world, Prompt(model.MODEL, [7], []))
+        assert await asyncio.gather(*answers) == [model.answer(text, 150) for text in texts]
+        assert batches.count(7) == len(world.errors) == 6 == 1 + sum("resuming" in line for line in world.log)
+        world.errors.clear()
+
+    batches, working_step = [], model.ModelRunner.step
+    monkeypatch.setattr(model.ModelRunner, "step", step)
+    (world := World(0, [0, 0, 0], ["both"], kv_cache_size=100)).run(scenario())
+
+
+def test_an_answer_is_not_resumed_on_other_weights():
+    async def scenario():
+        answer = ask(world, Prompt(model.MODEL, [1] * 9, []), 150, output := [])
+        await until(lambda: len(output) > 5)
+        world.kill("worker-0")
+        world.weights_digest = "fine-tuned"
+        world.start("worker-0")
+        with pytest.raises(RequestError, match="differ in dtype or weights"):
+            await answer
+        assert len(output) < 10 and await ask(world, Prompt(model.MODEL, [1] * 9, []), 3)
+
+    (world := World(0, [0, 0, 0], ["both"])).run(scenario())
 
 
 def test_without_a_node_a_request_waits_a_bounded_time():
@@ -112,6 +174,18 @@ def test_without_a_node_a_request_waits_a_bounded_time():
     (world := World(0, [1, 1, 1])).run(scenario())
 
 
+def test_a_request_does_not_wait_for_a_node_of_a_model_that_is_being_unloaded():
+    async def scenario():
+        answer = ask(world, output=(output := []))
+        await until(lambda: len(output) > 2)
+        world.processes[ROUTER].fleet.note_unloaded({model.MODEL})
+        world.kill("decode-0")
+        with pytest.raises(RequestError, match="being unloaded"):
+            await asyncio.wait_for(answer, 1)
+
+    (world := World(0, [1, 1, 1])).run(scenario())
+
+
 @pytest.mark.parametrize(("nodes", "survivors"), [(3, 1), (6, 3)])
 def test_a_request_that_crashes_nodes_cannot_take_the_fleet_down(nodes, survivors):
     async def scenario():
@@ -121,6 +195,25 @@ def test_a_request_that_crashes_nodes_cannot_take_the_fleet_down(nodes, survivor
         assert await ask(world) == model.answer(PHOTO, 60)
 
     (world := World(0, [1, 1, nodes])).run(scenario())
+
+
+def test_streams_outlive_a_prompt_that_keeps_crashing_their_node():
+    async def restart_for_ever():
+        while True:
+            await until(lambda: world.processes["worker-0"].is_dead)
+            world.start("worker-0")
+
+    async def scenario():
+        restarts = asyncio.create_task(restart_for_ever())
+        texts = [Prompt(model.MODEL, [number] * 5, []) for number in range(3)]
+        answers = [ask(world, text, 150) for text in texts]
+        await asyncio.sleep(0.3)
+        with pytest.raises(RequestError, match="not tried again"):
+            await ask(world, Prompt(model.MODEL, [model.POISON, 1], []))
+        assert await asyncio.gather(*answers) == [model.answer(text, 150) for text in texts]
+        restarts.cancel()
+
+    (world := World(0, [0, 0, 0], ["both"], kv_cache_size=100)).run(scenario())
 
 
 def test_a_stream_outlives_many_deaths_of_a_node_that_comes_back_on_its_address():
@@ -198,6 +291,17 @@ def test_a_draining_node_takes_no_new_work_and_finishes_or_hands_over(handover_a
         assert any("resuming" in line for line in world.log) == is_resumed
 
     (world := World(0, [1, 1, 2], handover_after_s=handover_after_s, kv_cache_size=40)).run(scenario())
+
+
+@pytest.mark.parametrize(("counts", "workers"), [([3, 1, 1], []), ([3, 0, 0], ["both"])])
+def test_pieces_that_a_twin_has_made_unnecessary_are_no_fault(counts, workers):
+    async def scenario():
+        photo = Prompt(model.MODEL, [1] * 120, [(1 + 16 * index, model.piece(index, 16)) for index in range(6)])
+        assert await asyncio.gather(*(ask(world, photo, 2) for _ in range(12))) == [model.answer(photo, 2)] * 12
+        assert not world.log
+
+    world = World(0, counts, workers, delay_s=lambda rng: 0.2 * rng.random() ** 4, embedding_cache_size=6 * 64)
+    world.run(scenario())
 
 
 def test_a_refused_piece_leaves_nothing_in_the_cache():

@@ -26,6 +26,25 @@ def template():
     return ChatTemplate(family.reference.tokenizer, family)
 
 
+@pytest.mark.parametrize("spelled", ["\xe4\xb8" * 300, "\xe4" * 600, "\xb8" * 600], ids=["cut", "leads", "trails"])
+def test_bytes_that_never_make_a_character_do_not_make_each_token_cost_more(processor, spelled):
+    def decode(tokens):
+        lengths.append(len(tokens))
+        return tokenizer.decode(tokens)
+
+    tokenizer, lengths = processor.tokenizer.backend_tokenizer, []
+    tokens = [*map(tokenizer.token_to_id, spelled), *tokenizer.encode("中文 again").ids]
+    detokenizer = Detokenizer(decode)
+    assert "".join(map(detokenizer.add, tokens)) + detokenizer.flush() == tokenizer.decode(tokens)
+    assert max(lengths) < 100
+
+
+def test_a_long_text_is_refused_from_its_beginning_only_if_it_cannot_fit(template):
+    template.check_tokens("information " * 30_000, 30_001)
+    with pytest.raises(RequestError, match="longer than the limit"):
+        template.check_tokens("a b " * 1_000_000, 30_001)
+
+
 @given(text=st.text() | st.text(" \n<|>a"))
 def test_ordinary_text_is_tokenized_as_the_reference_does(processor, template, text):
     messages = [{"role": "user", "content": [{"type": "text", "text": text}]}]

@@ -167,7 +167,7 @@ def test_a_request_that_crashes_workers_leaves_the_last():
 
 
 @pytest.mark.parametrize(("counts", "workers"), [([1, 1, 1], []), ([1, 0, 0], ["auto"])])
-def test_a_failed_step_costs_its_batch_a_resumption(counts, workers, monkeypatch):
+def test_a_step_that_fails_only_as_a_whole_batch_interrupts_nobody(counts, workers, monkeypatch):
     step, failures = model.ModelRunner.step, [MemoryError("once")]
 
     def failing_step(runner, spans):
@@ -177,7 +177,7 @@ def test_a_failed_step_costs_its_batch_a_resumption(counts, workers, monkeypatch
 
     async def scenario():
         await asyncio.gather(*(check(world, Prompt(model.MODEL, [n] * 9, [])) for n in range(3)))
-        assert sum("resuming" in line and "its step failed" in line for line in world.log) == 3
+        assert not failures and not any("resuming" in line for line in world.log)
         world.errors.clear()  # the node has logged it
 
     monkeypatch.setattr(model.ModelRunner, "step", failing_step)

@@ -16,6 +16,10 @@ class RefusedError(Exception):
     """The server does not expect to meet the deadline."""
 
 
+class OverloadedError(BenchError):
+    """The server has no room for the request."""
+
+
 @dataclass
 class Timing:
     sent_s: float
@@ -45,11 +49,16 @@ class Client:
     silent_tokens: list[int]
     """Tokens that print nothing. They are forbidden, because they would look like a stall."""
 
-    async def longest_steps_s(self) -> dict[str, float]:
-        """By role, from a Triptych router. Nothing from any other server."""
+    async def nodes(self) -> list[dict[str, Any]]:
+        """From a Triptych router. Nothing from any other server."""
         response = await self.http.get("/v1/fleet")
-        nodes = response.json()["nodes"] if response.is_success else []
-        return dict(sorted((node["role"], node["longest_step_s"]) for node in nodes if node.get("longest_step_s")))
+        return list(response.json()["nodes"]) if response.is_success else []
+
+    async def longest_steps_s(self) -> dict[str, float]:
+        """By role. A worker's counts as a prefill node's."""
+        nodes = await self.nodes()
+        steps_s = ((node["role"].replace("worker", "prefill"), node.get("longest_step_s")) for node in nodes)
+        return dict(sorted((role, step_s) for role, step_s in steps_s if step_s))
 
     async def stream(
         self,
@@ -81,7 +90,8 @@ class Client:
             if response.status_code == 429 and deadline_s:
                 raise RefusedError
             if response.status_code != 200:
-                raise BenchError(f"status {response.status_code}: {(await response.aread())[:300]!r}")
+                kind = OverloadedError if response.status_code in (429, 503) else BenchError
+                raise kind(f"status {response.status_code}: {(await response.aread())[:300]!r}")
             async for line in response.aiter_lines():
                 if not line.startswith("data:") or line.endswith("[DONE]"):
                     continue

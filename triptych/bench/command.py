@@ -24,6 +24,7 @@ class WorkloadName(StrEnum):
     PRIORITY = "priority"
     DEADLINE = "deadline"
     SWEEP = "sweep"
+    FLOOD = "flood"
 
 
 _SWEEP = "Sweep"

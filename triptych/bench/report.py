@@ -36,6 +36,14 @@ ROWS = {  # figure: title, format, whether more is better
     "deadline_refused": ("Deadline: refused", "{:.1%}", False),
     "deadline_met": ("Deadline: met, of admitted", "{:.1%}", True),
     "deadline_goodput": ("Deadline: met, of capacity", "{:.1%}", True),
+    "flood_photos": ("Flood: Background photos", "{:.0f}", True),
+    "flood_refused": ("Flood: refused", "{:.1%}", False),
+    "flood_worst_gap_s": ("Flood: worst gap of a stream", "{:.3g} s", False),
+    "flood_idle_chat_ttft_s": ("Flood: idle chat TTFT", "{:.3g} s", False),
+    "flood_step_s": ("Flood: a prefill step", "{:.3g} s", False),
+    "flood_chat_ttft_s": ("Flood: median chat TTFT", "{:.3g} s", False),
+    "flood_worst_chat_ttft_s": ("Flood: worst chat TTFT", "{:.3g} s", False),
+    "flood_photos_admitted": ("Flood: Interactive photos admitted", "{:.0%}", True),
 }
 
 

@@ -37,8 +37,6 @@ async def priority(client: Client, inputs: Inputs) -> dict[str, float]:
     await client.stream([inputs.chat(_DOCUMENT_WORDS)], 1)  # so that prefill has timed a whole chunk
     idle_chats, idle_photos = await probe(lambda: [inputs.chat()], _CHAT_PROBES), await probe(photo, _PHOTO_PROBES)
     steps_s = await client.longest_steps_s()
-    if "worker" in steps_s:
-        steps_s.setdefault("prefill", steps_s["worker"])
     floods = [flood(lambda: [inputs.chat()], 128) for _ in range(_BACKGROUND_CHATS)]
     floods += [flood(lambda: [inputs.chat(_DOCUMENT_WORDS)], 16) for _ in range(_BACKGROUND_DOCUMENTS)]
     floods += [flood(photo, _PHOTO_TOKENS) for _ in range(_BACKGROUND_PHOTOS)]

@@ -7,6 +7,7 @@ from statistics import median
 
 from triptych.bench import urgency
 from triptych.bench.client import Client, Timing
+from triptych.bench.flood import flood
 from triptych.bench.goodput import CHAT_TOKENS, PHOTO_TOKENS
 from triptych.bench.inputs import Inputs
 from triptych.bench.plan import Targets
@@ -103,4 +104,5 @@ WORKLOADS = {
     "mixed": Workload(_mixed, has_images=True),
     "priority": Workload(urgency.priority, has_images=True),
     "deadline": Workload(urgency.deadline, has_images=True),
+    "flood": Workload(flood, has_images=True),
 }

@@ -19,6 +19,7 @@ class Options(TypedDict, total=False):
     sampling: Sampling
     priority: PriorityName
     deadline_s: float | None
+    cache_salt: str | None
 
 
 class Client:
@@ -120,5 +121,6 @@ def _inference(model: str, prompt: str | Sequence[Message], stream: bool, option
         stream=stream,
         priority=options.get("priority"),
         deadline=None if deadline_s is None else Duration(secs=secs, nanos=nanos),
+        cache_salt=options.get("cache_salt"),
     )
     return {"Inference": inference.model_dump(exclude_none=True)}

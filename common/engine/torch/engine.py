@@ -1,8 +1,9 @@
 """The `torch` engine: joins the scheduler to the model runner, and both to a node."""
 
+import asyncio
 import logging
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 
 import numpy as np
@@ -10,22 +11,24 @@ import torch
 from numpy.typing import NDArray
 
 from common.config.checkpoint import Checkpoint
-from common.device.compute import Compute
+from common.device.compute import Compute, use_threads
 from common.device.copies import exit_if_faulted
+from common.engine.grammar import Constraint
 from common.engine.interface import Engine, EngineConfig, EngineHost, KvOffer, Report, Request, Step, StepLimits
 from common.engine.sampler import Sampler
 from common.engine.torch.runner import ModelRunner
 from common.engine.torch.scheduler import Chunk, Scheduler
 from common.engine.torch.span import Span
+from common.fair_semaphore import FairExecutor
 from common.models.weights import Weights
 from common.rpc.protocol import FailureKind, Load
 from common.rpc.rooms import Ticket
 from common.scheduling.blocks import BLOCK_TOKENS, BlockPool, blocks_for
 from common.scheduling.duty import Duty
 from common.scheduling.prefix import BlockKeys
+from common.scheduling.sampling_params import Logprobs
 from common.scheduling.sequence import Piece, Sequence
 from common.scheduling.step_profile import CALIBRATED_PROMPT_TOKENS, StepProfiler
-from common.scheduling.tenant import Priority
 from common.transfer.embeddings import EmbeddingPool, pool_pages
 from common.transfer.inbox import Destination, OnClosed
 from common.transfer.pages import Pages
@@ -34,6 +37,7 @@ from common.transfer.transports import Transports
 log = logging.getLogger(__name__)
 
 _CALIBRATED_BATCH = 8
+_MASKS_BUDGET_S = 0.04
 _DOUBLING_WIDTHS = 2  # attention has the layers' FLOP at a context of 6 hidden sizes, and a third of their rate
 
 
@@ -41,13 +45,24 @@ _DOUBLING_WIDTHS = 2  # attention has the layers' FLOP at a context of 6 hidden 
 class _Entry:
     request: Request
     sampler: Sampler
+    compiling: asyncio.Task[None] | None = None
+    """Until its grammar is compiled, the scheduler does not know of it."""
+    was_admitted: bool = False
     offered_blocks: int = 0
+
+
+@dataclass
+class _Outcome:
+    tokens: list[tuple[Sequence, int | None, Logprobs | None]] = field(default_factory=list)
+    errors: dict[Sequence, str] = field(default_factory=dict)
+    deferred: set[Sequence] = field(default_factory=set)
 
 
 class TorchEngine(Engine):
     def __init__(self, config: EngineConfig, host: EngineHost) -> None:
         super().__init__(config, host)
         self._entries: dict[Sequence, _Entry] = {}
+        self._compiler = FairExecutor(1, "grammars")
 
     def choose_compute(self, checkpoint: Checkpoint) -> Compute:
         return Compute.choose(self.config.settings, checkpoint)
@@ -64,7 +79,6 @@ class TorchEngine(Engine):
         self._runner = runner = await on_compute_thread(
             lambda: ModelRunner(checkpoint, weights, compute, config.settings, shares_kv=config.duty.prefills, **sizes)
         )
-        self._threads = await on_compute_thread(torch.get_num_threads)
         doubling_tokens = _DOUBLING_WIDTHS * runner.shape.hidden
         self._scheduler = Scheduler(
             BlockPool(runner.blocks), BlockPool(pages), self._chunk_tokens, config.max_batch, doubling_tokens
@@ -86,23 +100,21 @@ class TorchEngine(Engine):
 
     def add(self, request: Request) -> None:
         work, sequence = request.work, request.sequence
-        sequence.keys = BlockKeys(self.host.salt, request.media_spans)
-        self._entries[sequence] = _Entry(request, Sampler.of(work.sampling, work.prompt_tokens, self._runner.grammars))
-        self._scheduler.add(sequence)
-        admitted, report = self._scheduler.admit(), Report()
-        least = request.least_cached_tokens
-        if least is not None and (sequence not in admitted or sequence.computed < least):
-            self.remove(request)
-            report.declined.append(sequence.attempt)
-        self._note_admitted([each for each in admitted if each in self._entries], report)
-        self.host.report(report)
+        sequence.keys = BlockKeys(self.host.salt + work.salt, request.media_spans)
+        sampler = Sampler.of(work.sampling, work.prompt_tokens, self._runner.grammars, work.salt)
+        self._entries[sequence] = entry = _Entry(request, sampler)
+        if sampler.constraint:
+            entry.compiling = asyncio.create_task(self._schedule_once_compiled(request, sampler.constraint))
+        else:
+            self._schedule(request)
 
     def pull_embedding(self, request: Request, piece: Piece, ticket: Ticket, on_closed: OnClosed) -> None:
         def closed(failure: str | None) -> None:
             piece.arrived = failure is None
+            self._scheduler.wake(request.sequence)
             on_closed(failure)
 
-        destination = self._destination(self._embeddings, piece.pages, self._scheduler.embeddings, closed)
+        destination = self._destination(self._embeddings, piece.pages, self._scheduler.pages.pool, closed)
         self.host.inbox.pull(ticket, destination)
 
     def leave_embedding(self, ticket: Ticket, reason: str) -> None:
@@ -119,24 +131,26 @@ class TorchEngine(Engine):
             self._scheduler.confirm(request.sequence)
 
     def remove(self, request: Request) -> None:
-        if self._entries.pop(request.sequence, None):
+        entry = self._entries.pop(request.sequence, None)
+        if entry and entry.compiling:
+            entry.compiling.cancel()
+        elif entry:
             self._scheduler.release(request.sequence)
 
     async def step(self, limits: StepLimits) -> bool:
         scheduler = self._scheduler
-        if scheduler.queue.waiting:
-            report = Report()
-            self._note_admitted(scheduler.admit(), report)
-            report.preempted = [sequence.attempt for sequence in scheduler.evict()]
-            self.host.report(report)
-        chunks, preempted = scheduler.plan(limits.least_priority, limits.prefill_budget)
-        if preempted:
-            for sequence in preempted:
-                del self._entries[sequence]
-            self.host.report(Report(preempted=[sequence.attempt for sequence in preempted]))
-        if chunks:
-            self.host.report(await self._run(chunks, limits))
-        return bool(chunks or preempted)
+        while victim := scheduler.grow():
+            self._preempt([victim])
+        self._report_admitted(scheduler.admit())
+        while victims := scheduler.pages.evict() or scheduler.evict():
+            self._preempt(victims)
+            self._report_admitted(scheduler.admit())
+        if chunks := scheduler.plan(limits.prefill_budget):
+            self.host.report(await self._run(chunks, limits.threads))
+        return bool(chunks)
+
+    def active(self) -> list[Sequence]:
+        return [*self._scheduler.running, *self._scheduler.queue.heads().values()]
 
     def load(self) -> Load:
         pool = self._scheduler.pool
@@ -144,35 +158,72 @@ class TorchEngine(Engine):
             kv_blocks_used=pool.used,
             kv_blocks_cached=pool.cached,
             kv_blocks_total=pool.total,
-            embedding_pages_used=self._scheduler.embeddings.used,
+            embedding_pages_used=self._scheduler.pages.pool.used,
         )
 
-    async def _run(self, chunks: list[Chunk], limits: StepLimits) -> Report:
-        step = _describe(chunks, limits)
-        threads = max(1, self._threads // 2) if step.has_yielded_cores else self._threads
-        sampling = [chunk.sequence for chunk in chunks if chunk.samples]
+    async def _schedule_once_compiled(self, request: Request, constraint: Constraint) -> None:
+        work, output = request.work, request.sequence.tokens[request.work.prompt_tokens :]
         try:
-            tokens = await self.host.on_compute_thread(partial(self._compute, list(map(self._span, chunks)), threads))
+            await self._compiler.run(work.tenant, partial(constraint.allowed, output))
         except Exception as error:
-            log.exception("a step failed")
-            exit_if_faulted(self._runner.compute.device)
-            failure = FailureKind.STEP, f"its step failed: {error!r}"
-            return Report(failed={chunk.sequence.attempt: failure for chunk in self._scheduler.apply(succeeded=False)})
-        report = Report(step)
-        for chunk in self._scheduler.apply():
-            if chunk.sequence.duty is Duty.PREFILL:
+            self.host.report(Report(failed={work.attempt: (FailureKind.INVALID, f"its grammar failed: {error!r}")}))
+            return
+        self._entries[request.sequence].compiling = None
+        self._schedule(request)
+        self.host.changed()
+
+    def _schedule(self, request: Request) -> None:
+        sequence, least = request.sequence, request.least_cached_tokens
+        self._scheduler.add(sequence)
+        admitted = self._scheduler.admit()
+        if least is not None and (sequence not in admitted or sequence.computed < least):
+            self.host.report(Report(declined=[sequence.attempt]))
+        self._report_admitted([each for each in admitted if each in self._entries])
+
+    def _preempt(self, victims: list[Sequence]) -> None:
+        self.host.report(Report(preempted=[sequence.attempt for sequence in victims]))
+
+    async def _run(self, chunks: list[Chunk], threads: int) -> Report:
+        report, started_s = Report(), time.monotonic()
+        spans = {chunk.sequence: self._span(chunk) for chunk in chunks}
+        outcome = await self.host.on_compute_thread(partial(self._compute, spans, threads))
+        for sequence, error in outcome.errors.items():
+            report.failed[sequence.attempt] = FailureKind.STEP, f"its step failed: {error}"
+        undone = {*outcome.errors, *outcome.deferred}
+        report.step = _describe([chunk for chunk in chunks if chunk.sequence not in outcome.deferred], started_s)
+        for chunk in self._scheduler.apply(undone):
+            if chunk.sequence.duty is Duty.PREFILL and chunk.sequence not in undone:
                 self._offer_kv(chunk.sequence, report)
-        for sequence, token, logprobs in zip(sampling, tokens, self._runner.logprobs, strict=True):
+        for sequence, token, logprobs in outcome.tokens:
             if token is None:
                 report.failed[sequence.attempt] = FailureKind.INTERNAL, "the model's logits are not finite"
             elif sequence in self._entries:
                 report.tokens.append((sequence.attempt, token, logprobs))
         return report
 
-    def _compute(self, spans: list[Span], threads: int) -> list[int | None]:
-        if threads != torch.get_num_threads():
-            torch.set_num_threads(threads)
-        return self._runner.step(spans)
+    def _compute(self, spans: dict[Sequence, Span], threads: int) -> _Outcome:
+        """A batch that fails is run again in halves, so that only the sequence at fault fails."""
+        if self._runner.compute.device.type == "cpu":
+            use_threads(threads)
+        outcome = _Outcome(deferred=_prepare_masks(spans))
+        whole = [sequence for sequence in spans if sequence not in outcome.deferred]
+        batches = [whole]
+        while batches:
+            batch = batches.pop()
+            try:
+                tokens = self._runner.step([spans[sequence] for sequence in batch])
+            except Exception as error:
+                exit_if_faulted(self._runner.compute.device)
+                if batch is whole:
+                    log.exception("a step failed")
+                if len(batch) == 1:
+                    outcome.errors[batch[0]] = repr(error)
+                else:
+                    batches += [batch[len(batch) // 2 :], batch[: len(batch) // 2]]
+            else:
+                sampling = [sequence for sequence in batch if spans[sequence].sampler]
+                outcome.tokens += zip(sampling, tokens, self._runner.logprobs, strict=True)
+        return outcome
 
     def _span(self, chunk: Chunk) -> Span:
         sequence, start, end = chunk
@@ -191,16 +242,22 @@ class TorchEngine(Engine):
             sequence.tokens, start, end, sequence.blocks, sampler, media, positions, entry.request.position_delta
         )
 
-    def _note_admitted(self, sequences: list[Sequence], report: Report) -> None:
+    def _report_admitted(self, sequences: list[Sequence]) -> None:
+        """A prompt that overlaps its encoding is admitted several times. The node hears of the first."""
+        report = Report(needed={each.attempt: pieces for each, pieces in self._scheduler.pages.admit().items()})
         for sequence in sequences:
-            report.admitted[sequence.attempt] = sequence.computed
-            if needed := [index for index, piece in enumerate(sequence.pieces) if piece.pages]:
-                report.needed[sequence.attempt] = needed
+            entry = self._entries[sequence]
+            if not entry.was_admitted:
+                entry.was_admitted, report.admitted[sequence.attempt] = True, sequence.computed
             if sequence.duty is Duty.PREFILL:
                 self._offer_kv(sequence, report)
+        if report.admitted or report.needed or report.kv_offers:
+            self.host.report(report)
 
     def _offer_kv(self, sequence: Sequence, report: Report) -> None:
-        """Blocks go as they fill, so that the copy overlaps the rest of the prompt."""
+        """Blocks go as they fill, so that the copy overlaps the rest of the prompt, once all embeddings are here."""
+        if sequence.is_partial:
+            return
         entry, is_last = self._entries[sequence], sequence.computed == sequence.initial_length
         complete = len(sequence.blocks) if is_last else sequence.computed // BLOCK_TOKENS
         report.kv_offers[sequence.attempt] = KvOffer(sequence.blocks[entry.offered_blocks : complete], is_last)
@@ -219,13 +276,26 @@ class TorchEngine(Engine):
         return Destination(pool, pages, on_closed, on_settled, skipped)
 
 
-def _describe(chunks: list[Chunk], limits: StepLimits) -> Step:
-    step = Step(time.monotonic(), priority=max(chunk.sequence.priority for chunk in chunks))
+def _prepare_masks(spans: dict[Sequence, Span]) -> set[Sequence]:
+    """The cheapest first. Returns the sequences that sit this step out, so that a slow grammar slows only its own."""
+    samplers = ((sequence, span.sampler) for sequence, span in spans.items() if span.sampler)
+    constrained = [(sequence, each.constraint, each.prompt_tokens) for sequence, each in samplers if each.constraint]
+    deferred, spent_s = set(), 0.0
+    for sequence, constraint, prompt_tokens in sorted(constrained, key=lambda each: each[1].cost_s):
+        if spent_s < _MASKS_BUDGET_S:
+            constraint.allowed(spans[sequence].tokens[prompt_tokens:])
+            spent_s += constraint.cost_s
+        else:
+            constraint.cost_s /= 2  # so that its turn comes
+            deferred.add(sequence)
+    return deferred
+
+
+def _describe(chunks: list[Chunk], started_s: float) -> Step:
+    step = Step(started_s)
     for chunk in chunks:
         if chunk.is_prompt:
             step.prompts[chunk.sequence.attempt] = chunk.end - chunk.start
         else:
             step.streams.append(chunk.sequence.attempt)
-    # Such a step is bound by memory and a tower by arithmetic, so side by side they get more done than in turn.
-    step.has_yielded_cores = limits.may_yield_cores and not step.prompts and step.priority < Priority.INTERACTIVE
     return step

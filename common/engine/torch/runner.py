@@ -46,7 +46,8 @@ class ModelRunner:
     ) -> None:
         self.shape = shape = WhisperShape(checkpoint) if checkpoint.transcribes else TransformerShape(checkpoint)
         self.compute = compute
-        self.grammars = Grammars(checkpoint.folder, shape.vocabulary)
+        stop_tokens = frozenset() if checkpoint.transcribes else checkpoint.eos_token_ids
+        self.grammars = Grammars(checkpoint.folder, shape.vocabulary, stop_tokens)
         self.logprobs: list[Logprobs | None] = []
         """Beside each token of the last step."""
         self._model = (

@@ -1,13 +1,19 @@
-"""Decides which sequences hold memory, what the next step computes, and who gives way when the pool is full."""
+"""Decides which sequences hold memory, what the next step computes, and who gives way when the pool is full.
+
+A prompt holds KV blocks only while it has something to compute. When it comes to a missing embedding it is parked:
+its blocks go to the prefix cache, where it finds them again when the embedding has arrived.
+"""
 
 import math
 from collections import Counter
+from collections.abc import Container
 from typing import NamedTuple
 
 from common.scheduling.aging import PriorityAging, step_tokens
 from common.scheduling.blocks import BLOCK_TOKENS, BlockPool
 from common.scheduling.fair_queue import FairQueue
-from common.scheduling.memory import can_all_finish, preemption_order
+from common.scheduling.memory import can_all_finish, gives_way_to_prompt, preemption_order
+from common.scheduling.page_queue import PageQueue
 from common.scheduling.prefix import reusable_blocks
 from common.scheduling.sequence import Sequence
 from common.scheduling.tenant import Priority
@@ -40,10 +46,11 @@ class Scheduler:
     ) -> None:
         """A token that attends to `doubling_tokens` others takes twice as long as the first."""
         self.pool = pool
-        self.embeddings = embeddings
+        self.pages = PageQueue(embeddings)
         self.queue = FairQueue[Sequence]()
         self.running: dict[Sequence, None] = {}
-        """Sequences that hold blocks. Some wait for embeddings or KV, or for another node to take their KV."""
+        """Sequences that hold blocks. Some wait for KV, or for another node to take theirs."""
+        self.parked: set[Sequence] = set()
         self._chunk_tokens = chunk_tokens
         self._max_batch = max_batch
         self._doubling_tokens = doubling_tokens
@@ -52,16 +59,26 @@ class Scheduler:
 
     def add(self, sequence: Sequence) -> None:
         self.queue.add(sequence, sequence.tenant, sequence.cost, sequence.arrival_ns)
+        if sequence.pieces:
+            self._look_up(sequence)
+
+    def wake(self, sequence: Sequence) -> None:
+        """One of its embeddings has arrived."""
+        if sequence in self.parked and sequence.computable:
+            self.parked.remove(sequence)
+            self.queue.requeue(sequence)
 
     def admit(self) -> list[Sequence]:
-        """Give the next prompts all their blocks and embedding pages at once, so that none can stall halfway."""
+        """Give the next sequences all the blocks that they can use at once, so that none waits while it holds some."""
         admitted = []
-        while (sequence := self._next()) and self._has_room(sequence, []):
-            prefix = self._match(sequence)
+        while sequence := self._next():
+            prefix = self._look_up(sequence)
+            if sequence in self.parked:
+                continue
+            if not self._has_room(sequence, []):
+                break
             sequence.blocks = self.pool.take(sequence.first_blocks, prefix) or []
-            sequence.computed = len(prefix) * BLOCK_TOKENS
-            for piece in sequence.missing(sequence.computed):
-                piece.pages = self.embeddings.take(piece.page_count) or []
+            sequence.is_partial = sequence.awaits_encoder
             self.queue.admit(sequence)
             self.running[sequence] = None
             admitted.append(sequence)
@@ -72,86 +89,95 @@ class Scheduler:
         self._advance(sequence, sequence.initial_length)
 
     def evict(self) -> list[Sequence]:
-        """Background sequences that must give their place to an Interactive one. Their KV stays in the cache."""
-        return self.queue.evict(self._has_room)
+        """Sequences that must be released, so that a more urgent one can be admitted. Their KV stays in the cache."""
+        head = self._next()
+        if head is None:
+            return []
+        most_urgent = self.queue.waiting[0].priority
+        return self.queue.evict(
+            head, lambda each: gives_way_to_prompt(each.priority, each.is_streaming, most_urgent), self._has_room
+        )
 
-    def plan(
-        self, least: Priority = Priority.BACKGROUND, prefill_budget: float = math.inf
-    ) -> tuple[list[Chunk], list[Sequence]]:
-        """The next step, and the sequences that were released to make room for it.
+    def grow(self) -> Sequence | None:
+        """Find a block for each stream that needs one. Returns a sequence that must be released before the next call.
 
-        Every stream gets a token. Prompts share `prefill_budget` while any but Background is streaming, and
-        otherwise a whole chunk. Prompts below `least` wait. Streams do so only while all work is below it.
+        An Interactive stream that can take no other's block sits the step out.
         """
-        staying = [sequence for sequence in self.running if sequence not in self.queue.evicted]
-        streams = [sequence for sequence in staying if sequence.can_stream]
-        # After an eviction, an Interactive sequence is about to be admitted.
-        least_prompt = max(least, Priority.NORMAL) if self.queue.evicted else least
-        prompts = [sequence for sequence in staying if sequence.priority >= least_prompt and sequence.computable]
-        if not prompts and all(sequence.priority < least for sequence in (*streams, *self.queue.heads().values())):
-            return [], []
-        streams, preempted = self._grow(streams)
+        needy = [sequence for sequence in self.running if sequence.can_stream and sequence.needs_block]
+        if len(needy) > self.pool.available:
+            needy = sorted(needy, key=self._by_right_to_stay().index)
+        for sequence in needy:
+            if not self._is_safe(sequence, 1):
+                unstarted = [each for each in self.running if _is_protected(each) and not each.is_streaming]
+                if unstarted and self._is_safe(sequence, 1, without=unstarted):
+                    return unstarted[-1]
+            elif self.pool.available:
+                sequence.blocks += self.pool.take(1) or []
+            elif not (_is_protected(last := self._by_right_to_stay()[-1]) and last.is_streaming):
+                return last
+        return None
+
+    def plan(self, prefill_budget: float = math.inf) -> list[Chunk]:
+        """Every stream that has its block gets a token.
+
+        Prompts share `prefill_budget` while any but Background is streaming, and otherwise a whole chunk.
+        """
+        streams = [sequence for sequence in self.running if sequence.can_stream and not sequence.needs_block]
         chunks = [Chunk(sequence, sequence.computed, sequence.computed + 1) for sequence in streams]
-        if prompts := [sequence for sequence in prompts if sequence in self.running]:
+        if prompts := [sequence for sequence in self.running if sequence.computable]:
             has_streams = any(sequence.priority is not Priority.BACKGROUND for sequence in streams)
             budget = int(min(prefill_budget, self._chunk_tokens)) if has_streams else self._chunk_tokens
             chunks += self._share_out(prompts, budget, has_streams)
         self._in_step = {chunk.sequence: chunk for chunk in chunks}
-        return chunks, preempted
+        return chunks
 
-    def apply(self, succeeded: bool = True) -> list[Chunk]:
+    def apply(self, undone: Container[Sequence] = ()) -> list[Chunk]:
         """End the step. Returns the chunks whose sequences were not released meanwhile."""
         chunks, self._in_step = self._in_step, {}
+        kept = [chunk for sequence, chunk in chunks.items() if sequence in self.running]
         for sequence, chunk in chunks.items():
-            if succeeded:
+            if sequence not in undone:
                 self._advance(sequence, chunk.end)
             if sequence not in self.running:
                 self._free(sequence)
             elif sequence.computed == sequence.initial_length:
-                self._free_embeddings(sequence)
-        return [chunk for sequence, chunk in chunks.items() if sequence in self.running]
+                self.pages.release(sequence)
+            elif sequence.is_partial and not _held_computable(sequence):
+                self._give_back_blocks(sequence)
+        return kept
 
     def release(self, sequence: Sequence) -> None:
         self.queue.remove(sequence)
-        if sequence in self.running:
-            del self.running[sequence]
-            if sequence not in self._in_step:  # or the step is writing to its blocks, and `apply` frees them
-                self._free(sequence)
+        self.running.pop(sequence, None)
+        self.parked.discard(sequence)
+        if sequence not in self._in_step:  # or the step is using its memory, and `apply` frees it
+            self._free(sequence)
 
-    def _grow(self, streams: list[Sequence]) -> tuple[list[Sequence], list[Sequence]]:
-        """Find a block for each stream that needs one. Returns those that can run, and those that were released.
+    def _look_up(self, sequence: Sequence) -> list[int]:
+        """The cached blocks that a waiting sequence begins with. Parks it if a missing embedding comes next."""
+        prefix = self._match(sequence)
+        if len(prefix) * BLOCK_TOKENS < sequence.computed:  # in so full a pool, it could be lost after every piece
+            sequence.overlaps = False
+        sequence.computed = len(prefix) * BLOCK_TOKENS
+        self.pages.want(sequence)
+        if sequence.duty.prefills and not sequence.computable:
+            self.queue.suspend(sequence)
+            self.parked.add(sequence)
+        return prefix
 
-        A stream that can take no other's block gives up its own, or if it is Interactive sits the step out.
-        """
-        if sum(sequence.needs_block for sequence in streams) > self.pool.available:
-            streams = preemption_order(sorted(streams, key=lambda each: each.arrival_ns), lambda each: each.tenant)
-        batch, preempted = [], []
-        for sequence in streams:  # victims come off its end meanwhile
-            if sequence.needs_block and self._is_safe(sequence, 1):
-                while not self.pool.available and sequence not in preempted:
-                    victim = self._take_victim(sequence, streams)
-                    if victim is None:
-                        break
-                    preempted.append(victim)
-                    self.release(victim)
-                if sequence not in preempted:
-                    sequence.blocks += self.pool.take(1) or []
-            if not sequence.needs_block:
-                batch.append(sequence)
-        return batch, preempted
+    def _give_back_blocks(self, sequence: Sequence) -> None:
+        del self.running[sequence]
+        self.pool.release(sequence.blocks)
+        sequence.blocks = []
+        self.queue.suspend(sequence)
+        self.parked.add(sequence)
+        self.wake(sequence)
 
-    def _take_victim(self, needy: Sequence, streams: list[Sequence]) -> Sequence | None:
-        """The last of `streams`, or an unfinished prompt of a lower priority if that is no more urgent.
-
-        No prompt gives way to its own priority, so each has a token before it is preempted and makes progress.
-        """
-        prompts = (
-            each for each in reversed(self.running) if each.duty.prefills and each.computed < each.initial_length
-        )
-        prompt = min(prompts, key=lambda each: each.priority, default=None)
-        if prompt and prompt.priority < needy.priority and prompt.priority <= streams[-1].priority:
-            return prompt
-        return None if _is_protected(streams[-1]) else streams.pop()
+    def _by_right_to_stay(self) -> list[Sequence]:
+        """By priority, and within one, streams before sequences that have no token here yet."""
+        oldest_first = sorted(self.running, key=lambda each: each.arrival_ns)
+        ranked = preemption_order(oldest_first, lambda each: each.tenant)
+        return sorted(ranked, key=lambda each: (-each.priority, not each.is_streaming))
 
     def _share_out(self, prompts: list[Sequence], budget: int, has_streams: bool) -> list[Chunk]:
         """A step serves the prompts of one priority, so that less urgent tokens do not lengthen it.
@@ -161,7 +187,7 @@ class Scheduler:
         """
         priority = self._aging.take({sequence.priority for sequence in prompts})
         budget = step_tokens(budget, priority)
-        ready = {sequence: sequence.computable for sequence in prompts if sequence.priority is priority}
+        ready = {sequence: _held_computable(sequence) for sequence in prompts if sequence.priority is priority}
         in_order = sorted(ready, key=self.queue.rank)
         shortest_first = sorted(in_order, key=ready.__getitem__)
         shares, spent = Counter[Sequence](), 0.0
@@ -192,38 +218,39 @@ class Scheduler:
 
     def _has_room(self, sequence: Sequence, leaving: list[Sequence]) -> bool:
         """Each sequence that will grow keeps one block spare, so that admission preempts nobody."""
-        gone, prefix = set(leaving), self._match(sequence)
-        staying = [other for other in self.running if other.duty.decodes and other not in gone]
+        gone = set(leaving)
+        staying = [other for other in self.running if _will_stream(other) and other not in gone]
         spare = sum(other.blocks_to_come > 0 for other in staying)
-        released_blocks = [block for other in leaving for block in other.blocks]
-        released_pages = sum(len(piece.pages) for other in leaving for piece in other.pieces)
-        needed_pages = sum(piece.page_count for piece in sequence.missing(len(prefix) * BLOCK_TOKENS))
+        released = [block for other in leaving for block in other.blocks]
         return (
-            (len(staying) < self._max_batch or not sequence.duty.decodes)
-            and needed_pages <= self.embeddings.available + released_pages
-            and self.pool.fits(sequence.first_blocks + spare, prefix, released_blocks)
+            (len(staying) < self._max_batch or not sequence.duty.decodes or sequence.awaits_encoder)
+            and self.pool.fits(sequence.first_blocks + spare, self._match(sequence), released)
             and self._is_safe(sequence, sequence.first_blocks)
         )
 
-    def _is_safe(self, sequence: Sequence, count: int) -> bool:
+    def _is_safe(self, sequence: Sequence, count: int, without: Container[Sequence] = ()) -> bool:
         """Whether it may take so many more blocks. One that several share counts for each, to be on the safe side."""
-        if not _is_protected(sequence):
+        if sequence.priority is not Priority.INTERACTIVE or not sequence.duty.decodes or sequence.awaits_encoder:
             return True
         others = (other for other in self.running if _is_protected(other) and other is not sequence)
-        demands = [(other.blocks_to_come, len(other.blocks)) for other in others]
+        demands = [(other.blocks_to_come, len(other.blocks)) for other in others if other not in without]
         demands.append((sequence.blocks_to_come - count, len(sequence.blocks) + count))
         return can_all_finish(self.pool.total, demands)
 
     def _free(self, sequence: Sequence) -> None:
         self.pool.release(sequence.blocks)
-        self._free_embeddings(sequence)
-
-    def _free_embeddings(self, sequence: Sequence) -> None:
-        for piece in reversed(sequence.pieces):  # so that the next prompt's pages are consecutive again
-            self.embeddings.release(piece.pages)
-            piece.pages = []
+        self.pages.release(sequence)
 
 
-def _is_protected(sequence: Sequence) -> bool:
-    """Whether it will grow in this pool, and may not be preempted."""
-    return sequence.priority is Priority.INTERACTIVE and sequence.duty.decodes
+def _held_computable(sequence: Sequence) -> int:
+    """More embeddings may have arrived than it has blocks for."""
+    return min(sequence.computable, len(sequence.blocks) * BLOCK_TOKENS - sequence.computed)
+
+
+def _will_stream(running: Sequence) -> bool:
+    return running.duty.decodes and not running.is_partial
+
+
+def _is_protected(running: Sequence) -> bool:
+    """Whether it will grow in this pool, and may not be preempted once it streams."""
+    return running.priority is Priority.INTERACTIVE and _will_stream(running)

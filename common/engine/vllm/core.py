@@ -22,6 +22,7 @@ from vllm.v1.engine.core import EngineCore
 from vllm.v1.executor import Executor
 from vllm.v1.kv_cache_interface import FullAttentionSpec
 
+from common.engine.grammar import GrammarKey
 from common.engine.interface import StepLimits
 from common.engine.vllm.job import CoreReport, Job, Remote
 from common.engine.vllm.private_names import check_classes, check_core
@@ -32,7 +33,6 @@ from common.private_names import require_names
 from common.scheduling.duty import Duty
 from common.scheduling.sampling_params import Logprobs, SamplingParams
 from common.scheduling.step_profile import CALIBRATED_PROMPT_TOKENS, StepProfiler
-from common.scheduling.tenant import Priority
 from common.transfer.ucx import UcxPatch
 
 
@@ -62,7 +62,7 @@ class VllmCore:
         self._duty, self._order = duty, self._scheduler.order
         if duty.decodes:  # else a whole step is a chunk, also if --max-num-batched-tokens has set its size
             self._order.chunk_tokens = min(chunk_tokens, self._order.chunk_tokens)
-        self._news = CoreReport()
+        self._compiling: dict[int, tuple[GrammarKey, Job]] = {}
         self.blocks: int = self._pool.get_num_free_blocks()
         self._groups = self._scheduler.kv_cache_config.kv_cache_groups
         self._ranks: int = config.parallel_config.tensor_parallel_size
@@ -92,17 +92,37 @@ class VllmCore:
             tokens = [secrets.randbelow(self.vocabulary)] * min(length, self.max_tokens - 2)
             self.add(Job(number, Duty.BOTH, tokens, len(tokens), 2, SamplingParams(2)))
             while self._scheduler.has_unfinished_requests():
-                step = self.step(StepLimits(Priority.BACKGROUND, 0)).report.step
+                step = self.step(StepLimits(0)).report.step
                 if step and number and (step.prompts or self._duty.decodes):
                     (prompt_profiler if step.prompts else profiler).record(
                         step.tokens, time.monotonic() - step.started_s
                     )
             self.remove(number)
 
+    def index_vocabulary(self, stop_tokens: frozenset[int]) -> None:
+        self._core.model_executor.collective_rpc("triptych_index_vocabulary", args=(stop_tokens,))
+
     def add(self, job: Job) -> None:
+        """vLLM hears of a job with a grammar only once the ranks have compiled that, beside their steps."""
+        if key := GrammarKey.of(job.sampling, job.salt):
+            self._compiling[job.attempt] = key, job
+        else:
+            self._submit(job)
+
+    def _submit_compiled(self) -> None:
+        priorities = {key: job.tenant.priority for key, job in self._compiling.values()}
+        keys = sorted(priorities, key=priorities.__getitem__, reverse=True)
+        by_rank = self._core.model_executor.collective_rpc("triptych_compile", args=(keys,))
+        ready = {key for key, *answers in zip(keys, *by_rank, strict=True) if all(answers)}
+        for attempt, (key, job) in list(self._compiling.items()):
+            if key in ready:
+                del self._compiling[attempt]
+                self._submit(job)
+
+    def _submit(self, job: Job) -> None:
         request_id = str(job.attempt)
         if request_id in self._scheduler.requests:  # an ended attempt of this number still holds blocks
-            self._news.failed.add(job.attempt)
+            self._scheduler.news.failed.add(job.attempt)
             return
         request = EngineCoreRequest(
             request_id=request_id,
@@ -112,24 +132,24 @@ class VllmCore:
             pooling_params=None,
             arrival_time=job.arrival_ns / 1e9,
             lora_request=None,
-            cache_salt=None,
+            cache_salt=job.salt.hex() or None,
             data_parallel_rank=None,
         )
         prepared, wave = self._core.preprocess_add_request(request)
         if job.least_cached_tokens is not None:
             cached_tokens = self._scheduler.kv_cache_manager.get_computed_blocks(prepared)[1]
             if cached_tokens < job.least_cached_tokens or not self._order.can_begin(prepared):
-                self._news.report.declined.append(job.attempt)
+                self._scheduler.news.report.declined.append(job.attempt)
                 return
         if job.duty is Duty.DECODE:
             self._scheduler.unconfirmed.add(request_id)
-        if job.takes_embeddings:
-            self._scheduler.pages[request_id] = {}
         self._core.add_request(prepared, wave)
         self._order.add(self._scheduler.requests[request_id], job)
+        if job.takes_embeddings:
+            self._scheduler.expect_embeddings(request_id)
 
     def land(self, attempt: int, piece: int, pages: list[int]) -> None:
-        self._scheduler.pages[str(attempt)][piece] = pages
+        self._scheduler.land(str(attempt), piece, pages)
 
     def confirm(self, attempt: int) -> None:
         self._scheduler.unconfirmed.discard(str(attempt))
@@ -142,13 +162,17 @@ class VllmCore:
             self._scheduler.end_lease(request_id)
         self._core.abort_requests([request_id])
         self._scheduler.unconfirmed.discard(request_id)
-        self._scheduler.pages.pop(request_id, None)
+        self._scheduler.arrivals.pop(request_id, None)
+        self._compiling.pop(attempt, None)
 
     def step(self, limits: StepLimits) -> CoreReport:
-        news, self._news = self._news, CoreReport()
-        self._scheduler.news, self._order.limits, started_s = news, limits, time.monotonic()
+        if self._compiling:
+            self._submit_compiled()
+        self._order.limits, started_s = limits, time.monotonic()
         outputs, has_run = self._core.step_fn()
         self._core.post_step(has_run)
+        news: CoreReport = self._scheduler.news
+        self._scheduler.news = CoreReport()
         for output in outputs[0].outputs if outputs and 0 in outputs else ():
             attempt = int(output.request_id)
             news.report.tokens += [(attempt, token, logprobs) for token, logprobs in _tokens(output)]
@@ -160,7 +184,8 @@ class VllmCore:
         if news.report.step:
             news.report.step.started_s = started_s
         has_stopped = not news.report.step and self._core.batch_queue
-        news.must_poll = self._scheduler.must_poll or bool(has_stopped)
+        news.must_poll = self._scheduler.must_poll or bool(has_stopped or self._compiling)
+        news.parked = {self._order.jobs[request].attempt for request in self._order.parked}
         news.blocks_used = self.blocks - self._pool.get_num_free_blocks()
         return news
 

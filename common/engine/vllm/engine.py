@@ -3,7 +3,7 @@
 import asyncio
 import os
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any
@@ -16,7 +16,6 @@ from common.device.compute import Compute
 from common.engine.interface import Engine, EngineConfig, EngineHost, KvOffer, Report, Request, StepLimits
 from common.engine.vllm.job import CoreReport, Job, Remote
 from common.engine.vllm.options import engine_config, prepare_environment
-from common.engine.vllm.page_queue import PageQueue
 from common.engine.vllm.rank_messages import RankSetup
 from common.engine.vllm.rank_watch import exit_with_rank, watch_ranks
 from common.engine.vllm.ranks import Ranks
@@ -27,7 +26,8 @@ from common.rpc.protocol import FailureKind, Load
 from common.rpc.rooms import Ticket, Transport
 from common.scheduling.blocks import BlockPool
 from common.scheduling.duty import Duty
-from common.scheduling.sequence import Piece
+from common.scheduling.page_queue import PageQueue
+from common.scheduling.sequence import Piece, Sequence
 from common.scheduling.step_profile import StepProfiler
 from common.transfer.embeddings import pool_pages
 from common.transfer.inbox import Destination, OnClosed
@@ -46,7 +46,6 @@ class _Entry:
     request: Request
     connector: dict[str, Any] | None
     is_submitted: bool = False
-    asked: set[int] = field(default_factory=set)
     has_read_kv: bool = False
 
 
@@ -60,6 +59,7 @@ class VllmEngine(Engine):
         self._commands: list[Callable[[], None]] = []
         self._removed: list[Request] = []
         self._blocks_used = 0
+        self._parked: set[int] = set()
 
     def choose_compute(self, checkpoint: Checkpoint) -> Compute:
         return Compute.for_vllm(self.config.settings)
@@ -106,8 +106,6 @@ class VllmEngine(Engine):
         self._entries[sequence.attempt] = entry = _Entry(request, self._connector_parameters(request))
         if sequence.duty is Duty.DECODE:
             self._unstarted.append(entry)
-        elif sequence.pieces:
-            self._pages.add(sequence)
         else:
             self._submit(entry)
 
@@ -117,6 +115,7 @@ class VllmEngine(Engine):
         def closed(failure: str | None) -> None:
             piece.arrived = failure is None
             if piece.arrived:
+                self._parked.discard(sequence.attempt)
                 self._command(partial(self._core.land, sequence.attempt, sequence.pieces.index(piece), pages))
             on_closed(failure)
 
@@ -159,10 +158,15 @@ class VllmEngine(Engine):
         has_freed, self._blocks_used = news.blocks_used < self._blocks_used, news.blocks_used
         for request in removed:  # only now is it certain that no rank reads their embeddings
             self._pages.release(request.sequence)
+        self._parked = news.parked
         self.host.report(self._translate(news))
+        self._give_out_pages()
         if news.must_poll and not news.report.step and not self._commands:
             await asyncio.sleep(_POLL_S)
         return bool(news.report.step or news.must_poll or news.report.preempted or has_freed or removed)
+
+    def active(self) -> list[Sequence]:
+        return [entry.request.sequence for attempt, entry in self._entries.items() if attempt not in self._parked]
 
     def load(self) -> Load:
         return Load(
@@ -178,6 +182,7 @@ class VllmEngine(Engine):
         with TemporaryDirectory(prefix="triptych-") as sockets:  # the ranks need the names only to connect
             os.environ["VLLM_RPC_BASE_PATH"] = sockets
             core = VllmCore(config, self.config.duty, chunk_tokens, setup, self._side_channel, exit_with_rank)
+            core.index_vocabulary(checkpoint.eos_token_ids)
             core.calibrate(StepProfiler(), StepProfiler())  # it compiles meanwhile
         return core
 
@@ -195,10 +200,12 @@ class VllmEngine(Engine):
         for entry in unstarted:
             if entry.request.sequence.is_streaming:
                 self._submit(entry)
-        for sequence in self._pages.admit():
-            self._submit(self._entries[sequence.attempt])
-        if evicted := self._pages.evict():
-            self.host.report(Report(preempted=[sequence.attempt for sequence in evicted]))
+
+    def _give_out_pages(self) -> None:
+        needed = {sequence.attempt: pieces for sequence, pieces in self._pages.admit().items()}
+        preempted = [sequence.attempt for sequence in self._pages.evict()]
+        if needed or preempted:
+            self.host.report(Report(needed=needed, preempted=preempted))
 
     def _submit(self, entry: _Entry) -> None:
         entry.is_submitted = True
@@ -223,23 +230,20 @@ class VllmEngine(Engine):
                     entry.has_read_kv = True
                     report.kv_read.append(attempt)
                 continue
-            sequence.computed = news.computed.get(attempt, sequence.computed)
+            sequence.computed = news.computed.get(attempt, news.stalled.get(attempt, sequence.computed))
             if attempt in news.failed:
                 report.failed[attempt] = FailureKind.INTERNAL, "vLLM failed it"
             elif attempt in sampled:
                 self._pages.release(sequence)
             elif attempt in news.stalled:
-                self._ask_for_pieces(entry, news.stalled[attempt], report)
+                self._note_stall(sequence, report)
             if attempt in news.remotes:
                 location = msgspec.msgpack.encode(news.remotes[attempt])
                 report.kv_offers[attempt] = KvOffer([], True, location, self._core.kv_bytes(sequence.initial_length))
         return report
 
-    def _ask_for_pieces(self, entry: _Entry, computed: int, report: Report) -> None:
-        sequence = entry.request.sequence
-        if not sequence.pieces:  # a decode node took it for its cached media, which has left the cache since
+    def _note_stall(self, sequence: Sequence, report: Report) -> None:
+        if sequence.pieces:
+            self._pages.want(sequence)
+        else:  # a decode node took it for its cached media, which has left the cache since
             report.preempted.append(sequence.attempt)
-        lacking = (index for index, piece in enumerate(sequence.pieces) if piece.ranges[-1].stop > computed)
-        if needed := [index for index in lacking if index not in entry.asked]:
-            entry.asked.update(needed)
-            report.needed[sequence.attempt] = needed

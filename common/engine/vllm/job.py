@@ -67,6 +67,7 @@ class Job:
     least_cached_tokens: int | None = None
     connector: dict[str, Any] | None = None
     """For vLLM's NixlConnector."""
+    salt: bytes = b""
 
     @classmethod
     def of(cls, request: Request, connector: dict[str, Any] | None) -> Self:
@@ -88,6 +89,7 @@ class Job:
             takes_embeddings=bool(sequence.pieces),
             least_cached_tokens=request.least_cached_tokens,
             connector=connector,
+            salt=request.work.salt,
         )
 
 
@@ -106,6 +108,8 @@ class CoreReport:
     """For each prompt in the step, how many of its tokens now have KV."""
     stalled: dict[int, int] = field(default_factory=dict)
     """The same for each that lacks embeddings."""
+    parked: set[int] = field(default_factory=set)
+    """All that can do nothing until an embedding arrives."""
     must_poll: bool = False
     """Whether vLLM is waiting for something that only another step will notice."""
     blocks_used: int = 0

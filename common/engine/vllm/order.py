@@ -12,13 +12,13 @@ from common.engine.vllm.job import Job
 from common.scheduling.aging import PriorityAging, step_tokens
 from common.scheduling.duty import Duty
 from common.scheduling.fair_queue import FairQueue
-from common.scheduling.memory import can_all_finish, preemption_order
+from common.scheduling.memory import can_all_finish, gives_way_to_prompt, preemption_order
 from common.scheduling.tenant import Priority
 
 
 class QueueOrder:
     def __init__(self, scheduler: Any) -> None:
-        self.limits = StepLimits(Priority.BACKGROUND, 0)
+        self.limits = StepLimits(0)
         self.chunk_tokens: int = scheduler.max_num_scheduled_tokens
         self.jobs: dict[Any, Job] = {}
         """By vLLM's request."""
@@ -30,15 +30,28 @@ class QueueOrder:
         self._pool = scheduler.kv_cache_manager.block_pool
         self._total: int = self._pool.get_num_free_blocks()
         self._queue = FairQueue[Any]()
+        self.parked: set[Any] = set()
+        """They await an embedding, and leave vLLM's queue at the next step."""
         self._aging = PriorityAging()
 
     def add(self, request: Any, job: Job) -> None:
         self._queue.add(request, job.tenant, job.cost, job.arrival_ns)
         self.jobs[request] = job
 
+    def park(self, request: Any) -> None:
+        self.parked.add(request)
+        self._queue.suspend(request)
+
+    def wake(self, request: Any) -> None:
+        if request in self.parked:
+            self.parked.remove(request)
+            self._queue.requeue(request)
+            if request not in self._scheduler.waiting:
+                self._scheduler.waiting.append(request)
+
     def can_begin(self, request: Any) -> bool:
         """Whether a further request would get a place and blocks, after all that wait for them."""
-        waiting = [*self._scheduler.waiting, request]
+        waiting = [each for each in (*self._scheduler.waiting, request) if each not in self.parked]
         blocks = sum(self._blocks(each.num_tokens + 1) for each in waiting) + len(self._scheduler.running)
         return len(waiting) <= self._free_places and blocks <= self._pool.get_num_free_blocks()
 
@@ -47,18 +60,17 @@ class QueueOrder:
 
     @contextmanager
     def arranged(self, report: Report) -> Iterator[None]:
-        """Around vLLM's `schedule`. Reports who was admitted, and who must make room for an Interactive request."""
+        """Around vLLM's `schedule`. Reports who was admitted, and who must make room for a more urgent request."""
         scheduler = self._scheduler
         self._forget_finished()
-        report.preempted += [int(request.request_id) for request in self._queue.evict(self._has_room)]
-        unfinished = [request for request in self.jobs if not request.is_finished()]
+        report.preempted += [int(request.request_id) for request in self._evict()]
+        unfinished = [request for request in self.jobs if request not in self.parked and not request.is_finished()]
         self.prompts = {request for request in unfinished if self._has_prompt_left(request)}
         streams = [request for request in unfinished if request not in self.prompts]
-        present = {each for each in map(self.priority, self.prompts) if each >= self.limits.least_priority}
+        present = set(map(self.priority, self.prompts))
         served = {self._aging.choose(present)} if len(present) > 1 and not self.must_retry else present
         prompts = {request: request.num_computed_tokens for request in self.prompts if self.priority(request) in served}
-        is_paused = all(self.priority(request) < self.limits.least_priority for request in unfinished)
-        may_run = set() if is_paused else {*streams, *prompts} - self._queue.evicted
+        may_run = {*streams, *prompts} - self._queue.evicted
         self._arrange_running(may_run)
         hidden = self._arrange_waiting(may_run)
         with self._budgeted(streams, list(prompts), min(served, default=Priority.NORMAL)):
@@ -70,14 +82,27 @@ class QueueOrder:
         holders = {*scheduler.running, *scheduler.kv_holding_waiting}
         for request in [request for request in self._queue.waiting if request in holders]:
             self._queue.admit(request)
-            report.admitted[int(request.request_id)] = request.prefill_stats.num_local_cached_tokens
+            if not request.num_preemptions:
+                report.admitted[int(request.request_id)] = request.prefill_stats.num_local_cached_tokens
         scheduler.waiting.extend(hidden)
+
+    def _evict(self) -> list[Any]:
+        head = self._queue.next()
+        if head is None:
+            return []
+        most_urgent = self.priority(self._queue.waiting[0])
+
+        def gives_way(request: Any) -> bool:
+            return gives_way_to_prompt(self.priority(request), not self._has_prompt_left(request), most_urgent)
+
+        return self._queue.evict(head, gives_way, self._has_room)
 
     def _forget_finished(self) -> None:
         for request, job in list(self.jobs.items()):
             holds_kv = job.duty is Duty.PREFILL and request.request_id in self._scheduler.requests
             if request.is_finished() and not holds_kv:
                 self._queue.remove(request)
+                self.parked.discard(request)
                 del self.jobs[request]
 
     def _has_prompt_left(self, request: Any) -> bool:
@@ -132,7 +157,8 @@ class QueueOrder:
     def _arrange_waiting(self, may_run: set[Any]) -> list[Any]:
         """Returns those that vLLM is not to see in this step."""
         scheduler, first = self._scheduler, self._queue.next()
-        waiting = sorted(scheduler.waiting, key=lambda request: (request is not first, self._queue.rank(request)))
+        waiting = [request for request in scheduler.waiting if request not in self.parked]
+        waiting.sort(key=lambda request: (request is not first, self._queue.rank(request)))
         shown = list(self._safe_to_admit([request for request in waiting if request in may_run]))
         scheduler.waiting.clear()
         scheduler.waiting.extend(shown)

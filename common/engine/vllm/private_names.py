@@ -29,7 +29,7 @@ def check_classes() -> None:
     _require(metadata, "compute_nixl_compatibility_hash")
     request = Request("0", [0], SamplingParams(max_tokens=1), None)
     _require(request, "next_decode_eligible_step prefill_stats mm_features kv_transfer_params arrival_time")
-    _require(request, "num_computed_tokens num_prompt_tokens num_output_tokens num_tokens max_tokens")
+    _require(request, "num_computed_tokens num_prompt_tokens num_output_tokens num_tokens max_tokens num_preemptions")
     _require(request.prefill_stats, "num_local_cached_tokens")
 
 

@@ -17,9 +17,12 @@ from vllm.distributed.kv_transfer.kv_connector.v1.nixl import base_worker, metad
 from vllm.v1.sample import sampler
 
 from common.device.memory import default_pool_bytes
+from common.engine.grammar import GrammarKey, Grammars
+from common.engine.vllm.compiler import BackgroundCompiler
 from common.engine.vllm.private_names import check_deepstack, check_worker
 from common.engine.vllm.rank_inbox import RankInbox
 from common.engine.vllm.rank_messages import RankSetup
+from common.engine.vllm.sampling import ExactSampling
 from common.transfer.nixl_agent import calm_other_agents
 from common.transfer.ucx import UcxPatch, survive_dead_readers
 
@@ -79,6 +82,14 @@ class RankExtension:
             EmbeddingConnector.inbox = RankInbox(rank, self.model_config.dtype, self.device)
             _restore_deepstack(model, rank.width, self.vllm_config, self.device)
         return ucx_patch
+
+    def triptych_index_vocabulary(self: Any, stop_tokens: frozenset[int]) -> None:
+        model = self.model_config
+        ExactSampling.grammars = Grammars(Path(model.model), model.get_vocab_size(), stop_tokens)
+        self.triptych_compiler = BackgroundCompiler(ExactSampling.grammars)
+
+    def triptych_compile(self: Any, keys: list[GrammarKey]) -> list[bool]:
+        return list(self.triptych_compiler.poll(keys))
 
 
 def _make_killable() -> None:

@@ -1,8 +1,7 @@
 """vLLM samples what has no state. Our own sampler takes over where a later attempt must choose the same."""
 
 from collections.abc import Callable
-from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import msgspec
 import torch
@@ -26,7 +25,7 @@ def vllm_params(job: Job) -> Any:
     # vLLM takes the tokens of earlier attempts, and prefill's first, for prompt: it would not count them.
     has_state = ours.presence_penalty or ours.frequency_penalty or ours.repetition_penalty != 1
     if has_state or ours.grammar or ours.logit_bias or not (ours.is_greedy or is_plain_draw):
-        extra[_KEY] = {"sampler": msgspec.msgpack.encode((ours, job.prompt_tokens))}
+        extra[_KEY] = {"sampler": msgspec.msgpack.encode((ours, job.prompt_tokens, job.salt))}
     elif not ours.is_greedy:
         fields = {"temperature": ours.temperature, "top_p": ours.top_p, "top_k": ours.top_k}
     fields |= {"stop_token_ids": list(ours.stop_token_ids), "logprobs": ours.logprobs}
@@ -36,9 +35,7 @@ def vllm_params(job: Job) -> Any:
 class ExactSampling(AdapterLogitsProcessor):
     """Leaves scores of which vLLM, at temperature 0, takes the largest."""
 
-    def __init__(self, config: Any, *arguments: Any) -> None:
-        super().__init__(config, *arguments)
-        self._grammars = Grammars(Path(config.model_config.model), config.model_config.get_vocab_size())
+    grammars: ClassVar[Grammars]
 
     def is_argmax_invariant(self) -> bool:
         return False
@@ -46,10 +43,9 @@ class ExactSampling(AdapterLogitsProcessor):
     def new_req_logits_processor(self, params: Any) -> Callable[..., torch.Tensor] | None:
         if _KEY not in (params.extra_args or {}):
             return None
-        ours, prompt_tokens = msgspec.msgpack.decode(
-            params.extra_args[_KEY]["sampler"], type=tuple[SamplingParams, int]
-        )
-        sampler = Sampler.of(ours, prompt_tokens, self._grammars)
+        packed = params.extra_args[_KEY]["sampler"]
+        ours, prompt_tokens, salt = msgspec.msgpack.decode(packed, type=tuple[SamplingParams, int, bytes])
+        sampler = Sampler.of(ours, prompt_tokens, self.grammars, salt)
 
         def process(prompt: list[int], output: list[int], logits: torch.Tensor) -> torch.Tensor:
             score(logits[None], [(sampler, prompt + output)])

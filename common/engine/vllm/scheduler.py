@@ -5,6 +5,7 @@ Each of vLLM's private names that we rely on for scheduling is in this file or i
 """
 
 import time
+from dataclasses import dataclass, field
 from socket import socket
 from typing import Any, ClassVar
 
@@ -20,6 +21,17 @@ from common.engine.vllm.rank import Embeddings
 from common.scheduling.duty import Duty
 
 
+@dataclass
+class _Arrivals:
+    """Of a request that takes embeddings."""
+
+    pages: dict[int, list[int]] = field(default_factory=dict)
+    """Where its pieces have landed."""
+    parked_at: int = 0
+    overlaps: bool = True
+    """As in `Sequence`."""
+
+
 class HandoffScheduler(Scheduler):
     side_channel: ClassVar[socket]
     """Holds the connector's port until now: vLLM would hang if it were taken."""
@@ -29,8 +41,7 @@ class HandoffScheduler(Scheduler):
         check_scheduler(self)
         self.news = CoreReport()
         self.order = QueueOrder(self)
-        self.pages: dict[str, dict[int, list[int]]] = {}
-        """For each request that takes embeddings, where those of its pieces have landed."""
+        self.arrivals: dict[str, _Arrivals] = {}
         self.unconfirmed: set[str] = set()
         self._ending_leases: set[str] = set()
         self._abandoned: list[str] = []
@@ -38,6 +49,16 @@ class HandoffScheduler(Scheduler):
         self.connector.connector_scheduler._get_remote_prefill_token_count = lambda tokens: tokens - 1
         with self.side_channel:  # vLLM's variable for the port is part of the key of its compile cache
             self.connector.connector_scheduler.side_channel_port = self.side_channel.getsockname()[1]
+
+    def expect_embeddings(self, request_id: str) -> None:
+        """Its pieces are asked for at once, even if other requests keep vLLM from looking at it."""
+        request, self.arrivals[request_id] = self.requests[request_id], _Arrivals()
+        self._ec_transfer_pending(request, self.kv_cache_manager.get_computed_blocks(request)[1])
+
+    def land(self, request_id: str, piece: int, pages: list[int]) -> None:
+        self.arrivals[request_id].pages[piece] = pages
+        if request := self.requests.get(request_id):
+            self.order.wake(request)
 
     def end_lease(self, request_id: str) -> None:
         """Free the blocks that a finished prompt holds for decode. Aborting the request would not."""
@@ -70,6 +91,7 @@ class HandoffScheduler(Scheduler):
         for request_id in self._ending_leases:
             self.connector.connector_scheduler._reqs_need_send[request_id] = time.perf_counter()
         self._embeddings = Embeddings()
+        self._park_stalled()
         with self.order.arranged(self.news.report):
             output = super().schedule(*arguments)
         output.ec_connector_metadata = self._embeddings
@@ -77,9 +99,18 @@ class HandoffScheduler(Scheduler):
             self._note_scheduled(self.requests[request_id], tokens)
         return output
 
+    def _park_stalled(self) -> None:
+        """A prompt that has come to a missing embedding leaves its blocks to the prefix cache until that arrives."""
+        for request in [each for each in self.running if each.request_id in self.arrivals]:
+            if request.num_computed_tokens < request.num_prompt_tokens and not self.can_go_on(request):
+                self.arrivals[request.request_id].parked_at = request.num_computed_tokens
+                self.running.remove(request)
+                super()._preempt_request(request, time.monotonic())
+                self.order.park(request)
+
     def _note_scheduled(self, request: Any, tokens: int) -> None:
         self.news.report.step = step = self.news.report.step or Step()
-        attempt, step.priority = int(request.request_id), max(step.priority, self.order.priority(request))
+        attempt = int(request.request_id)
         if request in self.order.prompts:
             step.prompts[attempt] = tokens
             self.news.computed[attempt] = request.num_computed_tokens
@@ -87,26 +118,33 @@ class HandoffScheduler(Scheduler):
             step.streams.append(attempt)
 
     def _computable(self, request: Any, computed: int) -> int:
-        """The position before which no embedding is missing."""
-        landed = self.pages.get(request.request_id)
+        """The position up to which it can be computed. Before a missing embedding, that is the end of a block."""
+        arrivals = self.arrivals.get(request.request_id)
         for index, feature in enumerate(request.mm_features):
             place = feature.mm_position
-            if place.offset + place.length > computed and index not in (landed or ()):
+            if place.offset + place.length > computed and not (arrivals and index in arrivals.pages):
                 attempt = int(request.request_id)
                 self.news.stalled[attempt] = min(computed, self.news.stalled.get(attempt, computed))
-                # One that takes no embeddings also lacks the positions before its media.
-                return computed if landed is None else int(place.offset)
+                if arrivals is None or not arrivals.overlaps:  # the first also lacks the positions before its media
+                    return computed
+                return int(place.offset // self.block_size * self.block_size)
         return int(self.max_model_len)
 
     def _ec_transfer_pending(self, request: Any, num_computed_tokens: int) -> bool:
-        return self._computable(request, num_computed_tokens) <= num_computed_tokens
+        arrivals = self.arrivals.get(request.request_id)
+        if arrivals and num_computed_tokens < arrivals.parked_at:
+            arrivals.overlaps = False
+        is_pending = self._computable(request, num_computed_tokens) <= num_computed_tokens
+        if arrivals and is_pending:
+            self.order.park(request)
+        return is_pending
 
     def _try_schedule_encoder_inputs(
         self, request: Any, start: int, count: int, budget: int, shift_computed_tokens: int = 0
     ) -> tuple[list[int], int, int, list[int], list[int]]:
         """Stop before the first missing piece. vLLM's encoder and its cache of embeddings are never involved."""
         count = max(0, min(count, self._computable(request, start) - start))
-        for index, pages in self.pages.get(request.request_id, {}).items():
+        for index, pages in self.arrivals.get(request.request_id, _Arrivals()).pages.items():
             feature = request.mm_features[index]
             place = feature.mm_position
             if place.offset < start + count and start < place.offset + place.length:

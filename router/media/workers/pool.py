@@ -1,6 +1,5 @@
 """The router's side of its media workers."""
 
-import asyncio
 import logging
 import os
 import socket
@@ -8,14 +7,16 @@ import subprocess
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from functools import partial
 from typing import IO, Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from common.config.resources import usable_cores
+from common.fair_semaphore import FairExecutor
+from common.scheduling.tenant import Tenant
 from router.media.workers.messages import Done, Job, Message, ReadImage, receive, send
 
 log = logging.getLogger(__name__)
@@ -100,15 +101,15 @@ class MediaWorkerPool:
     def __init__(self, timeout_s: float) -> None:
         workers = min(_MAX_WORKERS, usable_cores())
         self._timeout_s = timeout_s
-        self._images, self._clips = ThreadPoolExecutor(workers, "image"), ThreadPoolExecutor(workers, "clip")
+        self._images, self._clips = FairExecutor(workers, "image"), FairExecutor(workers, "clip")
         self._idle = [MediaWorker(timeout_s)]
 
-    async def run(self, job: Job, file: IO[bytes], read: Callable[[MediaWorker], T]) -> T:
+    async def run(self, tenant: Tenant, job: Job, file: IO[bytes], read: Callable[[MediaWorker], T]) -> T:
         """Calls `read` in a thread, with a media worker that has begun the job. Cancelling this ends the worker."""
         lease = _Lease()
         lane = self._images if isinstance(job, ReadImage) else self._clips
         try:
-            return await asyncio.get_running_loop().run_in_executor(lane, self._work, lease, job, file, read)
+            return await lane.run(tenant, partial(self._work, lease, job, file, read))
         finally:
             with lease.lock:
                 lease.is_cancelled = True

@@ -19,7 +19,6 @@ from router.media.workers.images import decode_image
 from router.media.workers.messages import Done, Message, OpenVideo, ReadAudio, ReadFrames, ReadImage, receive, send
 from router.media.workers.video import Video
 
-_NICE = 5  # behind token streams, and ahead of the encoders that wait for it
 # What the libraries import only when they need it. By then no file can be opened.
 _LATE_IMPORTS = (
     *(f"PIL.{name}" for name in ("ImageCms", "ImageColor", "ImageFilter", "MpoImagePlugin")),
@@ -30,7 +29,6 @@ _LATE_IMPORTS = (
 
 def serve(timeout_s: float) -> None:
     router = socket.socket(fileno=0)
-    os.nice(_NICE)
     warnings.simplefilter("ignore")  # they quote the files of clients
     _confine()
     while True:

@@ -1,0 +1,34 @@
+"""The one rule by which nodes share a device: the busy ones split its cores, and the most urgent go first."""
+
+from collections.abc import Sequence
+from typing import Annotated
+
+import msgspec
+
+from common.scheduling.tenant import Priority
+
+
+class Demand(msgspec.Struct, frozen=True, array_like=True):
+    """Of a node that has something to compute. A GPU counts as one core, and a node on it as one thread."""
+
+    priority: Priority
+    """Of its most urgent work."""
+    is_streaming: bool
+    """Whether somebody is reading its tokens. Such a node counts among the most urgent."""
+    threads: Annotated[int, msgspec.Meta(ge=1)]
+
+
+def allot(own: Demand, others: Sequence[Demand], cores: int) -> int:
+    """The threads that a node may use. 0 if more urgent nodes need every core."""
+    top = max(demand.priority for demand in (own, *others))
+
+    def goes_first(demand: Demand) -> bool:
+        return demand.is_streaming or demand.priority is top
+
+    rivals = [demand for demand in others if goes_first(demand) == goes_first(own)]
+    if not goes_first(own):
+        cores -= sum(demand.threads for demand in others if goes_first(demand))
+    if cores <= 0:
+        return 0
+    even_share, unwanted = cores // (1 + len(rivals)), cores - sum(demand.threads for demand in rivals)
+    return min(own.threads, max(1, even_share, unwanted))

@@ -1,0 +1,90 @@
+"""How nodes on one device share it: the rule, the nodes that follow it, and the kernels."""
+
+import asyncio
+import threading
+import time
+
+import pytest
+import torch
+
+from common.kernels.native import Kernels
+from common.scheduling.cores import Demand, allot
+from common.scheduling.tenant import Priority, Tenant
+from router.request import Prompt
+from simulation import model
+from simulation.world import World
+
+BACKGROUND, NORMAL, INTERACTIVE = Priority
+
+
+@pytest.mark.parametrize(
+    ("demands", "threads"),
+    [
+        ([(NORMAL, False, 8)], [8]),
+        ([(NORMAL, False, 8), (NORMAL, True, 8)], [4, 4]),
+        ([(BACKGROUND, False, 8), (NORMAL, True, 8)], [0, 8]),
+        ([(NORMAL, False, 8), (INTERACTIVE, True, 8)], [0, 8]),
+        ([(INTERACTIVE, False, 8), (NORMAL, True, 8), (NORMAL, False, 8)], [4, 4, 0]),
+        ([(BACKGROUND, False, 8), (NORMAL, True, 2)], [6, 2]),
+        ([(NORMAL, False, 8), (NORMAL, True, 2)], [6, 2]),
+        ([(NORMAL, False, 8)] * 9, [1] * 9),
+    ],
+)
+def test_busy_nodes_split_the_cores_and_the_most_urgent_go_first(demands, threads):
+    demands = [Demand(*each) for each in demands]
+    assert [allot(own, demands[:index] + demands[index + 1 :], 8) for index, own in enumerate(demands)] == threads
+
+
+@pytest.mark.parametrize(
+    ("stream", "media", "shares"),
+    [
+        (NORMAL, NORMAL, {"encode-0": (1, 0), "decode-0": (1, 0)}),
+        (NORMAL, INTERACTIVE, {"encode-0": (1, 0), "decode-0": (1, 0)}),
+        (NORMAL, BACKGROUND, {"encode-0": (2, 16), "decode-0": (2, 0)}),
+        (INTERACTIVE, NORMAL, {"encode-0": (2, 4), "decode-0": (2, 0)}),
+    ],
+)
+def test_an_encoder_gives_way_to_a_stream_on_its_cores_and_still_advances(stream, media, shares):
+    def share_of(name):
+        share = world.processes[name].server.share
+        return share.threads, share.rest_ratio
+
+    async def scenario():
+        photo = Prompt(model.MODEL, [1] * 9, [(1 + index, model.piece(index, 1)) for index in range(6)])
+        chat = world.ask(Prompt(model.MODEL, [1] * 9, []), 180, output := [], Tenant(priority=stream))
+        chat = world.spawn("router-0", chat)
+        await asyncio.sleep(0.1)
+        answer = world.spawn("router-0", world.ask(photo, 1, [], Tenant(priority=media)))
+        await asyncio.sleep(0.03)
+        assert {name: share_of(name) for name in shares} == shares
+        before = len(output)
+        await answer
+        rest_ratio = shares["encode-0"][1]
+        assert 5 * rest_ratio <= len(output) - before <= 8 * (1 + rest_ratio)  # every step takes as long
+        await chat
+        await asyncio.sleep(0.01)
+        assert {share_of(name) for name in world.nodes} == {(2, 0)}
+
+    (world := World(0, [1, 1, 1])).run(scenario())
+
+
+@pytest.mark.parametrize("share", [(1, 0), (4, 16), (1, 4)])
+def test_the_kernels_give_the_same_result_while_their_share_changes(share):
+    def switch():
+        while not is_done.is_set():
+            for each in (share, (4, 0)):
+                kernels.share_cores(*each)
+                time.sleep(0.003)
+
+    kernels, is_done, threads = Kernels(torch.float32), threading.Event(), torch.get_num_threads()
+    layer, x = kernels.pack(torch.randn(1024, 512), None), torch.randn(512, 512)
+    expected, switcher = kernels.linear(layer, x), threading.Thread(target=switch)
+    torch.set_num_threads(4)
+    switcher.start()
+    try:
+        assert all(torch.equal(kernels.linear(layer, x), expected) for _ in range(5))
+    finally:
+        is_done.set()
+        switcher.join()
+        kernels.share_cores(2**30, 0)
+        torch.set_num_threads(threads)
