@@ -216,18 +216,21 @@ def beside_a_busy_process(cluster):
 
 
 def cap_memory(cluster):
-    for process in psutil.Process(cluster.launcher["pid"]).children():
+    for process in psutil.Process(cluster.launcher["pid"]).children(recursive=True):
         process.rlimit(resource.RLIMIT_DATA, (process.memory_info().data + HEADROOM_BYTES,) * 2)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, epilog="Other flags go to `triptych up`.")
     parser.add_argument("--model", help="by default, a tiny one with random weights")
+    parser.add_argument("--engine", default="torch", choices=["torch", "vllm"])
     parser.add_argument("--only", default="", help="run only the cases whose name matches this pattern")
     options, flags = parser.parse_known_args()
     with (
         tempfile.TemporaryDirectory() as folder,
-        Cluster(options.model or tiny.save_vlm(Path(folder)), prints_log=False, patient=False) as cluster,
+        Cluster(
+            options.model or tiny.save_vlm(Path(folder)), prints_log=False, engine=options.engine, patient=False
+        ) as cluster,
     ):
         cluster.up("--media-networks", "127.0.0.1", *flags)
         cap_memory(cluster)

@@ -38,6 +38,10 @@ def out_of_room(message: str) -> RequestError:
     return RequestError(message, status=503, code="overloaded")
 
 
+def too_many_requests(limit: int) -> RequestError:
+    return RequestError(f"the router is at its limit of {limit} requests", status=503, code="overloaded")
+
+
 def cannot_store(error: OSError) -> RequestError:
     return out_of_room(f"the router cannot store the media: {error.strerror}")
 

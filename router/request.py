@@ -108,6 +108,10 @@ class ChatRequest:
     parallel_calls: bool = True
 
     @property
+    def choices(self) -> int:
+        return self.n * max(1, len(self.texts))
+
+    @property
     def has_media(self) -> bool:
         return any(isinstance(part, MediaRef) for message in self.messages for part in message.parts)
 

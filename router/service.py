@@ -19,7 +19,7 @@ from router.cluster.groups import NodeGroup
 from router.cluster.loader import Loader
 from router.deadlines.policy import Reservation
 from router.drain import Drain
-from router.errors import RequestError, too_long
+from router.errors import RequestError, too_long, too_many_requests
 from router.generation.choices import Choice, Choices
 from router.generation.retry_loop import Answer, Generator
 from router.generation.transcription import Transcription
@@ -115,7 +115,7 @@ class Service:
                     each += _choices(request, model, prompt, sampling, uncached, len(each))
                     if len(prompt.token_ids) > INLINE_BYTES:
                         await asyncio.sleep(0)
-                choices = Choices(request, model, self._generator, each)
+                choices = Choices(request, model, self._generator, each, group.concurrent_choices(len(each)))
                 output_tokens = sum(request.max_tokens or choice.reservation.output_tokens for choice in each)
                 charge.raise_to(choices.prompt_tokens + output_tokens)
                 group = await self._fleet.wait_for_group(model.id, needs_encoder=bool(each[0].answer.prompt.pieces))
@@ -155,7 +155,7 @@ class Service:
     @contextmanager
     def _admitted(self, qos: Qos) -> Iterator[TokenCharge]:
         if not self._quota.has_room(qos.tenant, limit := self._settings.max_requests):
-            raise RequestError(f"the router is at its limit of {limit} requests", status=503, code="overloaded")
+            raise too_many_requests(limit)
         charge = TokenCharge(qos.limits, qos.estimated_tokens)
         self._quota.take(qos.tenant)
         try:
@@ -190,7 +190,7 @@ def _sampling(
     if request.qos.tenant.priority is Priority.INTERACTIVE:  # those that might each fill the pool would run one by one
         room = min(room, max(1, (group.decode_kv_tokens - prompt_tokens) // 2))
     if request.logprobs is not None:  # they wait in the router until the client reads them
-        most = _MAX_LOGPROBS_IN_ALL // (request.n * max(1, len(request.texts)) * (1 + request.logprobs))
+        most = _MAX_LOGPROBS_IN_ALL // (request.choices * (1 + request.logprobs))
         if (request.max_tokens or 0) > most:
             message = f"max_tokens: with so many choices and logprobs, it may be at most {most}"
             raise RequestError(message, param="max_tokens")

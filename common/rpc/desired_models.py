@@ -60,6 +60,10 @@ class DesiredModels:
         named = (entry.key[1] for entry in self.entries.values() if str(entry.model) == f"{name}@{revision}")
         return next(named, revision)
 
+    def latest(self, entry: ModelEntry) -> ModelEntry:
+        """What has become of it. Old unloads are forgotten, so one that is no longer listed is gone."""
+        return self.entries.get(entry.key) or msgspec.structs.replace(entry, state=ModelState.GONE)
+
     def merge(self, entries: Iterable[ModelEntry]) -> bool:
         """Whether anything changed."""
         before = dict(self.entries)

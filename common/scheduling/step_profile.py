@@ -1,7 +1,8 @@
 """How long a node's steps take, by their size: rows on an encoder, and tokens on a language node."""
 
-from bisect import bisect_left
+from bisect import bisect_left, bisect_right
 from dataclasses import dataclass
+from functools import partial
 
 StepProfile = list[tuple[float, float]]
 """Size and seconds, by size."""
@@ -11,6 +12,8 @@ CALIBRATED_PROMPT_TOKENS = 64
 
 _PREFILL_BUDGET_S = 0.05  # how long prompt tokens may make a step that streams wait for
 _LEAST_PROMPT_TOKENS = 32  # even if they take longer, or on a slow device a prompt would hardly advance
+_CHOICES_BUDGET_S = 0.1  # how long one request's choices may make a step
+_LEAST_CHOICES = 8  # a step of so few is bound by reading the weights, and hardly longer than a step of one
 _SMOOTHING = 0.1
 _BEST_DRIFT = 1.02  # so that one lucky step is forgotten
 _MOST_DRIFT = 1.5  # so that a long busy spell is too
@@ -64,3 +67,9 @@ def prefill_budget_tokens(prompt_profile: StepProfile, share: float = 1) -> int:
     size, step_s = prompt_profile[-1] if prompt_profile else (0, 0)
     tokens = max(_LEAST_PROMPT_TOKENS, _PREFILL_BUDGET_S * size / step_s if step_s else 0)
     return max(1, int(share * tokens))
+
+
+def concurrent_choices(profile: StepProfile, wanted: int) -> int:
+    """How many of one request's choices a node may decode at once. Every other stream there waits for each step."""
+    fitting = bisect_right(range(1, wanted + 1), _CHOICES_BUDGET_S, key=partial(seconds, profile))
+    return min(wanted, max(_LEAST_CHOICES, fitting))

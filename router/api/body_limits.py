@@ -10,7 +10,7 @@ from starlette.requests import ClientDisconnect, Request
 
 from router.api.json_body import JsonBody
 from router.budget import Claim
-from router.errors import RequestError
+from router.errors import RequestError, too_many_requests
 from router.resources import SharedResources
 from router.settings import ServingSettings
 
@@ -32,7 +32,7 @@ class BodyLimits:
         self._heard_s[claim] = time.monotonic()
         try:
             if len(self._heard_s) > (limit := self._settings.max_requests):
-                refusal = RequestError(f"the router is at its limit of {limit} requests", status=503, code="overloaded")
+                refusal = too_many_requests(limit)
                 if (loser := self._least_entitled()) is claim:
                     raise refusal
                 del self._heard_s[loser]

@@ -6,6 +6,7 @@ from functools import cached_property
 
 from common.rpc.protocol import HostedModel, Role, Stage
 from common.scheduling.duty import Duty
+from common.scheduling.step_profile import concurrent_choices
 from router.cluster.node import Node
 from router.placement.policy import Ring
 
@@ -71,6 +72,15 @@ class NodeGroup:
     @cached_property
     def decode_kv_tokens(self) -> int:
         return min(node.status.stats.kv_tokens for node in self.nodes(Stage.DECODE).values())
+
+    def concurrent_choices(self, wanted: int) -> int:
+        """How many of a request's choices may run at once, by the decode nodes' measured steps."""
+        total = 0
+        for node in self.nodes(Stage.DECODE).values():
+            total += concurrent_choices(node.status.stats.profile, wanted)
+            if total >= wanted:
+                return wanted
+        return total
 
     def least_suspect(self, suspicions: Counter[str]) -> "NodeGroup":
         """For each stage, the nodes that took part in the fewest of a request's faults."""

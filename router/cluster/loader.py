@@ -70,9 +70,9 @@ class Loader:
             entry = self._catalog.desired.entries.get((name, label))
             if entry is None or entry.state is ModelState.GONE:
                 yield Progress(done=0, total=1 + len(self._fleet.parents), message=f"looking up {name}@{label}")
-                await self._begin(name, label, revision)
+                entry = await self._begin(name, label, revision)
             told = None
-            while (latest := self._catalog.desired.entries[name, label]).state is ModelState.LOADING:
+            while (latest := self._catalog.desired.latest(entry)).state is ModelState.LOADING:
                 changed, found = self._fleet.changed, self._catalog.load_progress(latest)
                 if found.awaited and found != told:
                     told = found
@@ -106,7 +106,7 @@ class Loader:
         finally:
             self._followers -= Counter([key])
             begun = None if key in self._followers else self._begun.pop(key, None)
-            if begun and self._catalog.desired.entries[key] == begun:
+            if begun and self._catalog.desired.latest(begun) == begun:
                 self._catalog.record(replace(begun, state=ModelState.GONE))
 
     async def _check_serves(self, entry: ModelEntry) -> None:
@@ -135,7 +135,7 @@ class Loader:
             message = f"{asked[:200]!r} cannot be loaded: the router was started without --registry or [models]"
         raise RequestError(message, status=404, code="model_not_found")
 
-    async def _begin(self, name: str, label: str, revision: Revision | None) -> None:
+    async def _begin(self, name: str, label: str, revision: Revision | None) -> ModelEntry:
         try:
             entry = (
                 await self._catalog.in_thread(partial(self._describe, name, label, revision)) if revision else self._own
@@ -152,6 +152,7 @@ class Loader:
         meanwhile = self._catalog.desired.get(entry.model)
         if meanwhile is None or meanwhile.state is ModelState.GONE:
             self._begun[entry.key] = self._record(entry, ModelState.LOADING)
+        return entry
 
     def _describe(self, name: str, label: str, revision: Revision) -> ModelEntry:
         """This pins a branch to its commit, so that a node which joins later gets the same files."""
@@ -171,7 +172,7 @@ class Loader:
     async def _until_gone(self, entry: ModelEntry) -> None:
         """Nodes bound this wait with their --drain-timeout-s."""
         while is_anywhere(self._fleet, entry.model):
-            if self._catalog.desired.entries[entry.key].state is not ModelState.GONE:
+            if self._catalog.desired.latest(entry).state is not ModelState.GONE:
                 raise RequestError(f"{entry.model} was loaded again meanwhile", status=409, code="cancelled")
             await self._fleet.changed.wait()
 

@@ -45,13 +45,16 @@ class Choice:
 
 
 class Choices:
-    """Choice `i` answers prompt `i // n`."""
+    """Choice `i` answers prompt `i // n`. Up to `concurrency` run at once, and the others wait in the router."""
 
-    def __init__(self, request: ChatRequest, model: ChatModel, generator: Generator, each: list[Choice]) -> None:
+    def __init__(
+        self, request: ChatRequest, model: ChatModel, generator: Generator, each: list[Choice], concurrency: int
+    ) -> None:
         self.model = model
         self.each = each
         self._request = request
         self._generator = generator
+        self._concurrency = concurrency
 
     @property
     def usage(self) -> Usage:
@@ -104,21 +107,24 @@ class Choices:
     async def _merged(self) -> AsyncGenerator[Step, None]:
         n, queue = self._request.n, asyncio.Queue[Step | Exception](len(self.each))
         are_cached = [asyncio.Event() for _ in self.each[::n]]
-        starting = asyncio.Lock()
+        starting, places = asyncio.Lock(), asyncio.Semaphore(self._concurrency)
 
         async def pump(choice: Choice) -> None:
             if choice.index % n:  # it will find the first one's prompt in the cache
                 await are_cached[choice.index // n].wait()
-            if _is_heavy(choice):  # these start in turns of the event loop of their own
-                async with starting:
-                    await asyncio.sleep(0)
+            await places.acquire()
             try:
+                if _is_heavy(choice):  # these start in turns of the event loop of their own
+                    async with starting:
+                        await asyncio.sleep(0)
                 async with aclosing(self._steps(choice)) as steps:
                     async for step in steps:
                         are_cached[choice.index // n].set()
                         await queue.put(step)
             except Exception as error:
                 await queue.put(error)
+            else:
+                places.release()
 
         tasks, unfinished = [asyncio.create_task(pump(choice)) for choice in self.each], len(self.each)
         try:

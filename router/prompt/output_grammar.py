@@ -22,7 +22,7 @@ def output_grammar(request: ChatRequest, tag_tokens: Mapping[str, int]) -> str |
     is_free = not request.must_call and request.parallel_calls and not any(tool.strict for tool in tools)
     if is_free and request.json_schema is None:
         return None
-    _check_size([request.json_schema, *(tool.parameters for tool in tools)], request.n * max(1, len(request.texts)))
+    _check_size([request.json_schema, *(tool.parameters for tool in tools)], request.choices)
     answer = None if request.json_schema is None else _json(request.json_schema)
     if not tools:
         return answer and f"start: {answer}"

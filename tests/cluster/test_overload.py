@@ -134,9 +134,10 @@ def test_endless_headers_are_refused(cluster):
         ({"messages": [{"role": "user", "content": "a"}] * (MAX_MESSAGES + 1)}, 400, f"at most {MAX_MESSAGES}"),
         ({"metadata": {"a": [[]] * 500_000}}, 413, "objects and arrays"),
         ({f"f{number}": 1 for number in range(30_000)}, 400, "more than 1000 fields"),
+        ({"tools": [dict.fromkeys(map(str, range(999)), 1)] * 30}, 400, "unknown fields or"),
         ({"n": 128, "logprobs": True, "top_logprobs": 20, "max_tokens": 4000}, 400, "at most 3120"),
     ],
-    ids=["messages", "objects", "fields", "logprobs"],
+    ids=["messages", "objects", "fields", "errors", "logprobs"],
 )
 def test_a_request_past_a_limit_is_told_the_limit(cluster, fields, status, cause):
     response = cluster.http.post("/v1/chat/completions", json=cluster.body(HELLO) | fields)

@@ -86,6 +86,19 @@ def test_a_flood_keeps_its_share_among_clients_that_send_one_at_a_time():
     assert len(served) == 4 and all(70 <= count <= 130 for count in served.values())
 
 
+def test_background_makes_room_also_when_normal_work_has_its_turn_before_interactive():
+    scheduler = language_scheduler(4, max_batch=1)
+    scheduler.add(holder := handed_off(0, 20, BACKGROUND))
+    scheduler.confirm(*scheduler.admit())
+    scheduler.add(normal := handed_off(1, 20, NORMAL))
+    assert scheduler.evict() == []
+    for number in range(2, 11):
+        scheduler.add(handed_off(number, 20, INTERACTIVE))
+    while scheduler.queue.next() is not normal:
+        serve(scheduler.queue)
+    assert scheduler.evict() == [holder]
+
+
 @pytest.mark.parametrize(
     ("holder", "newcomer", "gives_way"),
     [
@@ -197,6 +210,7 @@ def test_a_background_prompt_takes_a_quarter_of_the_budget_beside_a_stream():
     [
         (NORMAL, BACKGROUND, "prompt"),
         (NORMAL, NORMAL, "prompt"),
+        (INTERACTIVE, NORMAL, "prompt"),
         (INTERACTIVE, INTERACTIVE, "prompt"),
         (BACKGROUND, NORMAL, "stream"),
     ],
@@ -213,6 +227,8 @@ def test_a_stream_takes_the_memory_of_work_with_no_token_unless_that_is_more_urg
         assert run_step(scheduler)[0] is stream
         stream.tokens.append(0)
     assert victim is {"prompt": long, "stream": stream}[gives_way]
+    scheduler.release(victim)
+    assert run_step(scheduler) == ([stream] if victim is long else [long] * duty.prefills)
 
 
 @seeds

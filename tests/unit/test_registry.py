@@ -3,6 +3,7 @@
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from msgspec.structs import replace
 
 from common.config.registry import read_registry
 from common.errors import StartupError
@@ -49,3 +50,4 @@ def test_only_the_latest_unloads_are_remembered_and_all_copies_agree_on_which():
         second.merge([entry])
     assert first.entries == second.entries == {entry.key: entry for entry in entries[-65:]}
     assert not first.merge(entries)
+    assert first.latest(replace(entries[0], state=ModelState.LOADING)).state is ModelState.GONE

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import time
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -283,7 +284,8 @@ def _prepare_masks(spans: dict[Sequence, Span]) -> set[Sequence]:
     deferred, spent_s = set(), 0.0
     for sequence, constraint, prompt_tokens in sorted(constrained, key=lambda each: each[1].cost_s):
         if spent_s < _MASKS_BUDGET_S:
-            constraint.allowed(spans[sequence].tokens[prompt_tokens:])
+            with suppress(Exception):  # the step meets it again, and fails that sequence alone
+                constraint.allowed(spans[sequence].tokens[prompt_tokens:])
             spent_s += constraint.cost_s
         else:
             constraint.cost_s /= 2  # so that its turn comes

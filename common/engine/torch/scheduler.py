@@ -161,16 +161,18 @@ class Scheduler:
         sequence.computed = len(prefix) * BLOCK_TOKENS
         self.pages.want(sequence)
         if sequence.duty.prefills and not sequence.computable:
-            self.queue.suspend(sequence)
-            self.parked.add(sequence)
+            self._park(sequence)
         return prefix
+
+    def _park(self, sequence: Sequence) -> None:
+        self.queue.suspend(sequence)
+        self.parked.add(sequence)
 
     def _give_back_blocks(self, sequence: Sequence) -> None:
         del self.running[sequence]
         self.pool.release(sequence.blocks)
         sequence.blocks = []
-        self.queue.suspend(sequence)
-        self.parked.add(sequence)
+        self._park(sequence)
         self.wake(sequence)
 
     def _by_right_to_stay(self) -> list[Sequence]:
