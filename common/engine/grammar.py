@@ -17,12 +17,11 @@ _COMPILED_KEPT = 64
 
 class GrammarKey(NamedTuple):
     grammar: str
-    stop_tokens: frozenset[int]
     salt: bytes
 
     @classmethod
     def of(cls, params: SamplingParams, salt: bytes) -> "GrammarKey | None":
-        return None if params.grammar is None else cls(params.grammar, params.stop_token_ids, salt)
+        return None if params.grammar is None else cls(params.grammar, salt)
 
 
 class Constraint:
@@ -64,13 +63,12 @@ class Grammars:
     """Of one model. Compiling lets other threads run, but indexing the vocabulary does not, so that is done at once."""
 
     def __init__(self, folder: Path, vocabulary: int, stop_tokens: frozenset[int]) -> None:
-        self._path = folder / "tokenizer.json"
-        self._vocabulary = vocabulary
-        self.tokenizer = lru_cache(4)(self._index)
         self.compiled = lru_cache(_COMPILED_KEPT)(self._compile)
-        self.has_index = self._path.exists() and bool(stop_tokens)
+        path = folder / "tokenizer.json"
+        self.has_index = path.exists() and bool(stop_tokens)
         if self.has_index:
-            self.tokenizer(stop_tokens)
+            text = path.read_text(encoding="utf-8")
+            self.tokenizer = LLTokenizer(text, n_vocab=vocabulary, eos_token=sorted(stop_tokens))
 
     def constraint(self, key: GrammarKey | None) -> Constraint | None:
         return None if key is None else Constraint(self, key)
@@ -80,10 +78,6 @@ class Grammars:
         return self.compiled(key).get_error() or None
 
     def _compile(self, key: GrammarKey) -> Any:
-        matcher = LLMatcher(self.tokenizer(key.stop_tokens), key.grammar, log_level=0, limits=_LIMITS)
+        matcher = LLMatcher(self.tokenizer, key.grammar, log_level=0, limits=_LIMITS)
         matcher.compute_bitmask()
         return matcher
-
-    def _index(self, stop_tokens: frozenset[int]) -> LLTokenizer:
-        text = self._path.read_text(encoding="utf-8")
-        return LLTokenizer(text, n_vocab=self._vocabulary, eos_token=sorted(stop_tokens))

@@ -19,6 +19,7 @@ from common.engine.grammar import Constraint, GrammarKey, Grammars
 from common.scheduling.sampling_params import Logprobs, SamplingParams
 
 _NUCLEUS_GUESS = 1024
+_BANNED = -1e9  # finite, so that an answer goes on when a grammar allows only banned tokens
 
 _Entries = tuple[NDArray[np.int64], NDArray[np.float32]]
 """Tokens, and a value for each."""
@@ -37,15 +38,19 @@ class Sampler:
 
     def shifts(self, tokens: list[int]) -> _Entries:
         """What is added to the logits of single tokens. A token may come twice."""
-        params, is_first = self.params, len(tokens) == self.prompt_tokens
-        if not (is_first or params.presence_penalty or params.frequency_penalty):
+        params, has_counts = self.params, self.params.presence_penalty or self.params.frequency_penalty
+        is_early = len(tokens) - self.prompt_tokens < params.min_tokens
+        if not (is_early or has_counts or params.bad_words):
             return self._sparse_bias
         shifts: dict[int, float] = {}
-        if params.presence_penalty or params.frequency_penalty:
+        if has_counts:
             for token, count in Counter(tokens[self.prompt_tokens :]).items():
                 shifts[token] = -params.presence_penalty - count * params.frequency_penalty
-        if is_first:
-            shifts |= dict.fromkeys(params.banned_first_tokens, -torch.inf)
+        if is_early:
+            shifts |= dict.fromkeys(params.banned_early_tokens, _BANNED)
+        for length, endings in self._bad_endings.items():
+            if len(tokens) - length >= self.prompt_tokens:
+                shifts |= dict.fromkeys(endings.get(tuple(tokens[len(tokens) - length :]), ()), _BANNED)
         (biased, bias), (shifted, values) = self._sparse_bias, _entries(shifts)
         return np.concatenate([biased, shifted]), np.concatenate([bias, values])
 
@@ -61,6 +66,18 @@ class Sampler:
         if bias is None or not bias.tokens:
             return _entries({})
         return np.frombuffer(bias.tokens, np.uint32).astype(np.int64), np.frombuffer(bias.values, np.float32)
+
+    @cached_property
+    def _bad_endings(self) -> dict[int, dict[tuple[int, ...], list[int]]]:
+        """The last tokens of bad words, by the number of tokens before them, and by those."""
+        endings: dict[int, dict[tuple[int, ...], list[int]]] = {}
+        for word in self.params.bad_words:
+            endings.setdefault(len(word) - 1, {}).setdefault(word[:-1], []).append(word[-1])
+        return endings
+
+    @cached_property
+    def allowed_tokens(self) -> torch.Tensor:
+        return torch.tensor(self.params.allowed_tokens, dtype=torch.long)
 
     def seed(self, tokens: list[int]) -> int:
         return int.from_bytes(blake3(f"{self.params.seed}:{len(tokens) - self.prompt_tokens}".encode()).digest(8))
@@ -82,7 +99,7 @@ def score(logits: torch.Tensor, due: RowsToSample) -> None:
             row, mask = logits[number], bytearray(sampler.constraint.allowed(tokens[sampler.prompt_tokens :]))
             row.masked_fill_(upload(torch.frombuffer(mask, dtype=torch.uint8)[: len(row)], row.device) == 0, -torch.inf)
         if sampler.params.allowed_tokens:
-            row, allowed = logits[number], _on(logits, sampler.params.allowed_tokens, torch.long)
+            row, allowed = logits[number], upload(sampler.allowed_tokens, logits.device)
             kept = row[allowed]
             row.fill_(-torch.inf)[allowed] = kept
     drawn = [row for row, (sampler, _) in enumerate(due) if not sampler.params.is_greedy]
@@ -124,6 +141,9 @@ def _penalize_repeats(logits: torch.Tensor, due: RowsToSample) -> None:
 def _draw(logits: torch.Tensor, due: RowsToSample) -> torch.Tensor:
     params, vocabulary = [sampler.params for sampler, _ in due], logits.shape[1]
     logits /= _on(logits, [p.temperature for p in params])[:, None]
+    if any(p.min_p for p in params):
+        least = logits.amax(1, keepdim=True) + _on(logits, [p.min_p for p in params]).log_()[:, None]
+        logits.masked_fill_(logits < least, -torch.inf)
     if cut := [row for row, p in enumerate(params) if p.top_p < 1 or 0 < p.top_k < vocabulary]:
         rows, floors = _on(logits, cut, torch.long), logits.new_full((len(logits), 1), -torch.inf)
         floors[rows] = _floors(logits[rows], [params[row] for row in cut])

@@ -82,7 +82,8 @@ class WhisperPrompts:
             temperature,
             seed=seed,
             logit_bias=self._banned,
-            banned_first_tokens=self._banned_first,
+            min_tokens=1,
+            banned_early_tokens=self._banned_first,
             stop_token_ids=frozenset([self._end]),
         )
 

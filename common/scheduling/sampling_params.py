@@ -52,6 +52,7 @@ class SamplingParams(msgspec.Struct, frozen=True):
     top_p: Annotated[float, Meta(ge=0, le=1)] = 1.0
     top_k: Annotated[int, Meta(ge=0)] = 0
     """0 keeps every token."""
+    min_p: Annotated[float, Meta(ge=0, le=1)] = 0.0
     seed: int = 0
     is_repeatable: bool = False
     """Whether the client chose the seed. If not, an engine may draw its own randomness."""
@@ -62,9 +63,13 @@ class SamplingParams(msgspec.Struct, frozen=True):
     stop_token_ids: frozenset[int] = frozenset()
     allowed_tokens: tuple[_Token, ...] = ()
     """If there are any, no other token is chosen."""
-    banned_first_tokens: tuple[_Token, ...] = ()
+    min_tokens: Annotated[int, Meta(ge=0)] = 0
+    banned_early_tokens: tuple[_Token, ...] = ()
+    """Until the output has `min_tokens`."""
+    bad_words: tuple[Annotated[tuple[_Token, ...], Meta(min_length=1)], ...] = ()
+    """Runs of tokens that the output never completes."""
     grammar: str | None = None
-    """In llguidance's notation. The output follows it, and only then may a stop token come."""
+    """In llguidance's notation. The output follows it, and only then may the model's own stop tokens come."""
     logprobs: Annotated[int, Meta(ge=0, le=MAX_LOGPROBS)] | None = None
     """How many of the likeliest tokens to report with each chosen one."""
 
@@ -76,7 +81,7 @@ class SamplingParams(msgspec.Struct, frozen=True):
     def largest_token(self) -> int:
         """Of those that the sampler looks up in the logits."""
         biased = self.logit_bias.largest_token if self.logit_bias else 0
-        return max([biased, *self.allowed_tokens, *self.banned_first_tokens])
+        return max([biased, *self.allowed_tokens, *self.banned_early_tokens, *(word[-1] for word in self.bad_words)])
 
     def finish_reason(self, token: int, output_tokens: int) -> Literal["stop", "length"] | None:
         """Why the output ends with `token`, its nth. The router and the decode node both go by this."""

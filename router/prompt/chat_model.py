@@ -79,7 +79,7 @@ class ChatModel:
 
     def token_bytes(self, token: int) -> bytes:
         """Also of a token that is only part of a character."""
-        return self.grammars.tokenizer(self.eos_token_ids).decode_bytes([token])
+        return self.grammars.tokenizer.decode_bytes([token])
 
     async def prompts(self, request: ChatRequest, max_tokens: int) -> list[Prompt]:
         """Raises RequestError unless each leaves room for a token."""
@@ -102,7 +102,7 @@ class ChatModel:
         if (grammar or request.logprobs is not None) and not self.grammars.has_index:
             raise RequestError(f"{param}: {_NO_INDEX}", param=param)
         if grammar and (
-            reason := self.grammars.rejection_reason(GrammarKey(grammar, self.eos_token_ids, request.qos.salt))
+            reason := self.grammars.rejection_reason(GrammarKey(grammar, request.qos.salt))
         ):
             raise RequestError(f"{param}: {_POSITION.sub('', reason.splitlines()[0])[:400]}", param=param)
         return grammar

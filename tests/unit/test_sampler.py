@@ -12,6 +12,7 @@ MIXED = [
     {"top_k": 2000, "top_p": 0.99},
     {"top_p": 0.2, "logit_bias": LogitBias.of({9: 3})},
     {"top_p": 0.95, "repetition_penalty": 1.5},
+    {"min_p": 0.1, "bad_words": ((6, 6, 9),), "min_tokens": 3, "banned_early_tokens": (1,)},
     {"temperature": 0, "frequency_penalty": 1, "allowed_tokens": (6, 7)},
 ]
 
@@ -30,6 +31,9 @@ def scores(logits, tokens=(0,), **params):
         ({"top_k": 2}, torch.tensor([0, 0.4, 0, 0.3, 0])),
         ({"top_p": 0.8}, torch.tensor([0, 0.4, 0, 0.3, 0.15])),
         ({"top_k": 3, "top_p": 0.8}, torch.tensor([0, 0.4, 0, 0.3, 0])),
+        ({"min_p": 0.3}, torch.tensor([0, 0.4, 0, 0.3, 0.15])),
+        ({"min_p": 0.3, "temperature": 0.5}, torch.tensor([0, 0.16, 0, 0.09, 0])),
+        ({"min_p": 0.3, "top_p": 0.8}, torch.tensor([0, 0.4, 0, 0.3, 0])),
         ({"top_p": 0.0}, torch.tensor([0, 1.0, 0, 0, 0])),
     ],
 )
@@ -71,3 +75,20 @@ def test_penalties_count_the_output_and_repetition_also_the_prompt():
     )
     assert additive.tolist() == [2, -4.5, 0.5, 6]
     assert scores(logits, tokens, temperature=0, repetition_penalty=2).tolist() == [1, -4, 1, 2]
+
+
+def banned(tokens, **params):
+    return (scores(torch.zeros(6), tokens, temperature=0, **params) < 0).nonzero()[:, 0].tolist()
+
+
+def test_bad_words_are_looked_for_in_the_output_alone():
+    words = {"bad_words": ((5,), (0, 1), (0, 2), (3, 0, 4))}
+    assert banned([0], **words) == [5]
+    assert banned([3, 0], **words) == [1, 2, 5]
+    assert banned([0, 3, 0], **words) == [1, 2, 4, 5]
+
+
+def test_early_tokens_are_banned_until_the_output_is_long_enough_unless_no_other_is_allowed():
+    early = {"min_tokens": 2, "banned_early_tokens": (4,)}
+    assert [banned([0] * length, **early) for length in (1, 2, 3)] == [[4], [4], []]
+    assert scores(torch.zeros(6), allowed_tokens=(4,), **early).isfinite().nonzero().tolist() == [[4]]

@@ -21,10 +21,11 @@ def vllm_params(job: Job) -> Any:
     ours, extra = job.sampling, {"kv_transfer_params": job.connector} if job.connector else {}
     fields: dict[str, Any] = {"temperature": 0}
     low, high = _VLLM_TEMPERATURES
-    is_plain_draw = not ours.is_repeatable and low <= ours.temperature <= high and ours.top_p > 0
+    is_plain_draw = not ours.is_repeatable and low <= ours.temperature <= high and ours.top_p > 0 and not ours.min_p
     # vLLM takes the tokens of earlier attempts, and prefill's first, for prompt: it would not count them.
     has_state = ours.presence_penalty or ours.frequency_penalty or ours.repetition_penalty != 1
-    if has_state or ours.grammar or ours.logit_bias or not (ours.is_greedy or is_plain_draw):
+    has_bans = ours.allowed_tokens or ours.min_tokens or ours.bad_words
+    if has_state or has_bans or ours.grammar or ours.logit_bias or not (ours.is_greedy or is_plain_draw):
         extra[_KEY] = {"sampler": msgspec.msgpack.encode((ours, job.prompt_tokens, job.salt))}
     elif not ours.is_greedy:
         fields = {"temperature": ours.temperature, "top_p": ours.top_p, "top_k": ours.top_k}
