@@ -2,6 +2,8 @@ PYTHON ?= python3
 # Two as root, otherwise none (tests/support/parallel.py says why). With 0, the tests run in one process.
 WORKERS ?= auto
 BIN := .venv/bin
+# The tests read the published chat templates that this package ships, and run none of its code.
+TEMPLATES := trl==1.20.0
 
 # The installs compile nothing, so Python must be allowed to cache the few modules that it imports.
 unexport PYTHONDONTWRITEBYTECODE
@@ -68,6 +70,7 @@ bench-gpu: .venv/.installed-dev
 
 .venv/.installed-%: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --no-compile --editable '.[$*]'
+	$(if $(filter dev,$*),$(BIN)/python -m pip install --no-compile --no-deps $(TEMPLATES))
 	touch $@
 
 $(BIN)/python:

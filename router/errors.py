@@ -46,5 +46,11 @@ def cannot_store(error: OSError) -> RequestError:
     return out_of_room(f"the router cannot store the media: {error.strerror}")
 
 
-def too_long(message: str) -> RequestError:
+def refusal(param: str, reason: str) -> RequestError:
+    return RequestError(f"{param}: {reason}", param=param)
+
+
+def too_long(max_tokens: int, cause: str = "its text alone is longer than the limit") -> RequestError:
+    """Clients know this error by OpenAI's words, or by Anthropic's, and then shorten the chat or try another model."""
+    message = f"This model's maximum context length is {max_tokens} tokens, and the prompt is too long: {cause}"
     return RequestError(message, code="context_length_exceeded", param="messages")

@@ -74,6 +74,7 @@ class Tool:
 class ToolCall:
     name: str
     arguments: str
+    id: str = ""
 
 
 @dataclass(frozen=True)
@@ -81,31 +82,73 @@ class ChatMessage:
     role: str
     parts: list[str | MediaRef]
     tool_calls: Sequence[ToolCall] = ()
+    reasoning: str = ""
+    name: str | None = None
+    tool_call_id: str | None = None
+
+
+@dataclass(frozen=True)
+class Rendering:
+    """How messages or a text become a prompt's tokens."""
+
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False
+    variables: dict[str, Any] = field(default_factory=dict)
+    """For the chat template."""
+    add_special_tokens: bool | None = None
+    """By default, a text gets the tokenizer's, and a chat only those of its template."""
+    truncate_to: int | None = None
+    """-1 for what the context leaves."""
+    truncation_side: Literal["left", "right"] = "left"
+
+
+@dataclass(frozen=True)
+class AnswerFormat:
+    kind: Literal["json", "regex", "choice", "grammar"]
+    value: Any
+    """A schema, a pattern, a list of strings, or a grammar in GBNF or Lark."""
+    param: str
+    """Its place in the client's request, for error messages."""
 
 
 @dataclass(frozen=True)
 class ChatRequest:
     qos: Qos
-    model: str
+    model: str | None
+    """None if the client leaves it to a server with one model."""
     messages: list[ChatMessage]
     max_tokens: int | None
     """None leaves it to `default_max_tokens` and the context."""
     sampling: dict[str, Any]
     """Those fields of `SamplingParams` that the client set."""
     stop: list[str] = field(default_factory=list)
+    stop_token_ids: frozenset[int] = frozenset()
+    """Besides the model's own."""
+    keeps_stop: bool = False
+    keeps_control_tokens: bool = False
     ignore_eos: bool = False
+    bad_words: Sequence[str] = ()
     processor_kwargs: dict[str, Any] = field(default_factory=dict)
     revision: str | None = None
     texts: Sequence[str | list[int]] = ()
     """In place of messages: prompts that pass no chat template."""
+    rendering: Rendering = field(default_factory=Rendering)
     default_max_tokens: int | None = None
     n: int = 1
     logprobs: int | None = None
-    json_schema: dict[str, Any] | None = None
+    answer_format: AnswerFormat | None = None
+    separates_reasoning: bool = False
+    """Only an API that has a place for it does."""
+    reasoning_budget: int | None = None
     tools: Sequence[Tool] = ()
+    allowed_tools: frozenset[str] | None = None
+    """The model is told of all tools, but may call only these."""
     must_call: bool = False
-    named_tool: str | None = None
     parallel_calls: bool = True
+
+    @property
+    def callable_tools(self) -> list[Tool]:
+        return [tool for tool in self.tools if self.allowed_tools is None or tool.name in self.allowed_tools]
 
     @property
     def choices(self) -> int:

@@ -1,17 +1,10 @@
 """What the router does, whichever API asks."""
 
-import asyncio
-import secrets
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator
 from contextlib import aclosing, asynccontextmanager, closing, contextmanager, suppress
 from typing import Any
 
-from blake3 import blake3
-from msgspec.structs import replace
-
 from common.scheduling.quota import Quota
-from common.scheduling.sampling_params import SamplingParams
-from common.scheduling.tenant import Priority
 from router.auth.limits import TokenCharge
 from router.cluster.catalog import Catalog
 from router.cluster.fleet import Fleet
@@ -19,20 +12,19 @@ from router.cluster.groups import NodeGroup
 from router.cluster.loader import Loader
 from router.deadlines.policy import Reservation
 from router.drain import Drain
-from router.errors import RequestError, too_long, too_many_requests
-from router.generation.choices import Choice, Choices
-from router.generation.retry_loop import Answer, Generator
+from router.errors import RequestError, refusal, too_many_requests
+from router.generation.choices import Choices
+from router.generation.planning import overlong_tokens, plan_choices
+from router.generation.retry_loop import Generator
 from router.generation.transcription import Transcription
 from router.prompt.chat_model import ChatModel
 from router.prompt.speech_model import SpeechModel
 from router.request import ChatRequest, Prompt, Qos, SpeechRequest
-from router.resources import INLINE_BYTES, SharedResources
+from router.resources import SharedResources
 from router.settings import ServingSettings
 from router.telemetry.record import current_record
 from router.telemetry.scrape import scrape
 from router.telemetry.traces import Traces
-
-_MAX_LOGPROBS_IN_ALL = 2**23
 
 
 class Service:
@@ -94,37 +86,44 @@ class Service:
     @asynccontextmanager
     async def chat(self, request: ChatRequest) -> AsyncIterator[Choices]:
         """Admits the request or raises. No node hears of it until its steps are read."""
-        entry, qos = self.catalog.find(request.model, request.revision), request.qos
-        record = current_record()
-        record.model = entry.model.name
-        with self._admitted(qos) as charge:
-            async with self.catalog.using(entry) as model:
-                if not isinstance(model, ChatModel):
-                    raise RequestError(
-                        f"{request.model} is a speech model; use /v1/audio/transcriptions", param="model"
-                    )
-                group = await self._fleet.wait_for_group(model.id, needs_encoder=False)
-                model.admission.check([Reservation(qos.tenant, qos.due_s, 0, 1, 1)], group)  # before any download
-                with record.taking_in(has_media=request.has_media):
-                    grammar = await model.grammar(request)
-                    prompts = await model.prompts(request, group.max_tokens)
-                each: list[Choice] = []
-                for prompt in prompts:
-                    sampling = _sampling(request, model, len(prompt.token_ids), group, grammar)
-                    uncached = self._generator.routing.uncached(group, prompt)
-                    each += _choices(request, model, prompt, sampling, uncached, len(each))
-                    if len(prompt.token_ids) > INLINE_BYTES:
-                        await asyncio.sleep(0)
-                choices = Choices(request, model, self._generator, each, group.concurrent_choices(len(each)))
-                output_tokens = sum(request.max_tokens or choice.reservation.output_tokens for choice in each)
-                charge.raise_to(choices.prompt_tokens + output_tokens)
-                group = await self._fleet.wait_for_group(model.id, needs_encoder=bool(each[0].answer.prompt.pieces))
-                with model.admission.reserved([choice.reservation for choice in each], group):
-                    try:
-                        with _charged(charge, lambda: choices.prompt_tokens + choices.usage.output_tokens, qos):
-                            yield choices
-                    finally:
-                        record.input_tokens = choices.usage.input_tokens
+        record, qos = current_record(), request.qos
+        async with self._chat_model(request.model, request.revision, qos) as (model, group, charge):
+            model.admission.check([Reservation(qos.tenant, qos.due_s, 0, 1, 1)], group)  # before any download
+            with record.taking_in(has_media=request.has_media):
+                each = await plan_choices(request, model, group, self._generator.routing)
+            choices = Choices(request, model, self._generator, each, group.concurrent_choices(len(each)))
+            output_tokens = sum(request.max_tokens or choice.reservation.output_tokens for choice in each)
+            charge.raise_to(choices.prompt_tokens + output_tokens)
+            group = await self._fleet.wait_for_group(model.id, needs_encoder=bool(each[0].answer.prompt.pieces))
+            with model.admission.reserved([choice.reservation for choice in each], group):
+                try:
+                    with _charged(charge, lambda: choices.prompt_tokens + choices.usage.output_tokens, qos):
+                        yield choices
+                finally:
+                    record.input_tokens = choices.usage.input_tokens
+
+    async def tokenize(self, request: ChatRequest) -> tuple[ChatModel, Prompt, int]:
+        """The prompt, which may be too long to answer, and the length of the context."""
+        async with self._chat_model(request.model, request.revision, request.qos) as (model, group, _):
+            (prompt,) = await model.prompts(request, overlong_tokens(group.max_tokens))
+            return model, prompt, group.max_tokens
+
+    async def detokenize(self, name: str | None, tokens: list[int], qos: Qos) -> str:
+        def decode() -> str:
+            if max(tokens, default=0) >= model.vocabulary:
+                raise refusal("tokens", f"the model has only token ids below {model.vocabulary}")
+            return str(model.tokenizer.decode_batch([tokens], skip_special_tokens=False)[0])  # this releases the GIL
+
+        async with self._chat_model(name, None, qos) as (model, group, _):
+            if len(tokens) > (limit := overlong_tokens(group.max_tokens)):
+                raise refusal("tokens", f"there may be at most {limit}")
+            return await self.resources.offload(qos.tenant, len(tokens), decode)
+
+    def context_tokens(self, name: str) -> int | None:
+        """None while no node serves the model."""
+        with suppress(RequestError):
+            return self._fleet.group(self.catalog.find(name).model, needs_encoder=False).max_tokens
+        return None
 
     async def transcribe(self, request: SpeechRequest) -> AsyncGenerator[tuple[str, float], None]:
         """Yields at least once, with new text and the sound's duration in seconds."""
@@ -151,6 +150,19 @@ class Service:
                             async for text in texts:
                                 record.input_tokens = transcription.input_tokens
                                 yield text, sound.duration_s
+
+    @asynccontextmanager
+    async def _chat_model(
+        self, name: str | None, revision: str | None, qos: Qos
+    ) -> AsyncIterator[tuple[ChatModel, NodeGroup, TokenCharge]]:
+        entry = self.catalog.find(name, revision)
+        current_record().model = entry.model.name
+        with self._admitted(qos) as charge:
+            async with self.catalog.using(entry) as model:
+                if not isinstance(model, ChatModel):
+                    message = f"{entry.model.name} is a speech model; use /v1/audio/transcriptions"
+                    raise RequestError(message, param="model")
+                yield model, await self._fleet.wait_for_group(model.id, needs_encoder=False), charge
 
     @contextmanager
     def _admitted(self, qos: Qos) -> Iterator[TokenCharge]:
@@ -180,52 +192,3 @@ def _charged(charge: TokenCharge, used_tokens: Callable[[], int], qos: Qos) -> I
     finally:
         if not (is_free or qos.claim.was_revoked) or qos.claim.is_answering:
             charge.used_tokens = used_tokens()
-
-
-def _sampling(
-    request: ChatRequest, model: ChatModel, prompt_tokens: int, group: NodeGroup, grammar: str | None
-) -> SamplingParams:
-    limit = group.max_tokens
-    room = limit - prompt_tokens
-    if request.qos.tenant.priority is Priority.INTERACTIVE:  # those that might each fill the pool would run one by one
-        room = min(room, max(1, (group.decode_kv_tokens - prompt_tokens) // 2))
-    if request.logprobs is not None:  # they wait in the router until the client reads them
-        most = _MAX_LOGPROBS_IN_ALL // (request.choices * (1 + request.logprobs))
-        if (request.max_tokens or 0) > most:
-            message = f"max_tokens: with so many choices and logprobs, it may be at most {most}"
-            raise RequestError(message, param="max_tokens")
-        room = min(room, most)
-    max_tokens = request.max_tokens or min(request.default_max_tokens or limit, room)
-    if prompt_tokens + max_tokens > limit:
-        raise too_long(f"the prompt's {prompt_tokens} tokens and max_tokens {max_tokens} exceed the limit of {limit}")
-    if (bias := request.sampling.get("logit_bias")) and bias.largest_token >= model.vocabulary:
-        raise RequestError(f"logit_bias: token ids must be below {model.vocabulary}", param="logit_bias")
-    seed = secrets.randbits(63)  # fixed here, so that all attempts agree
-    fields = {"seed": seed, **model.sampling_defaults, **request.sampling}
-    fields |= {"is_repeatable": "seed" in request.sampling, "grammar": grammar, "logprobs": request.logprobs}
-    return SamplingParams(
-        max_tokens, stop_token_ids=frozenset() if request.ignore_eos else model.eos_token_ids, **fields
-    )
-
-
-def _choices(
-    request: ChatRequest,
-    model: ChatModel,
-    prompt: Prompt,
-    sampling: SamplingParams,
-    uncached: tuple[int, int],
-    first_index: int,
-) -> list[Choice]:
-    """The first keeps the request's seed, so it is the same answer whatever `n` is."""
-    qos, (rows, tokens) = request.qos, uncached
-    length = sampling.max_tokens if request.ignore_eos else model.admission.expected_length(sampling.max_tokens)
-    choices = []
-    for number in range(request.n):
-        seed = int.from_bytes(blake3(f"{sampling.seed}/{number}".encode()).digest(8)) if number else sampling.seed
-        reservation = Reservation(qos.tenant, qos.due_s, 0 if number else rows, 1 if number else tokens, length)
-        choices.append(
-            Choice(
-                first_index + number, Answer(prompt, first_index + number), replace(sampling, seed=seed), reservation
-            )
-        )
-    return choices

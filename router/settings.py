@@ -1,6 +1,7 @@
 """Settings of `triptych router`."""
 
 import re
+from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
 
@@ -11,6 +12,24 @@ from common.config.settings import Listing, Networks, Settings, listed
 from common.rpc.address import Address
 
 _HOST = re.compile(r"[\w*-]+(\.[\w*-]+)*\.?|([0-9a-fA-F]*:){2,}[0-9a-fA-F]*")
+
+
+class ToolCallParser(StrEnum):
+    AUTO = "auto"
+    HERMES = "hermes"
+    QWEN3_XML = "qwen3_xml"
+    LLAMA3_JSON = "llama3_json"
+    MISTRAL = "mistral"
+    MISTRAL_JSON = "mistral_json"
+    GEMMA4 = "gemma4"
+
+
+class ReasoningParser(StrEnum):
+    AUTO = "auto"
+    NONE = "none"
+    QWEN3 = "qwen3"
+    MISTRAL = "mistral"
+    GEMMA4 = "gemma4"
 
 
 class ServingSettings(Settings):
@@ -53,6 +72,12 @@ class ServingSettings(Settings):
     )
     local_prefill_tokens: int = Field(
         256, ge=0, description="Most new tokens of text that a decode node may prefill itself. 0 for none."
+    )
+    tool_call_parser: ToolCallParser = Field(
+        ToolCallParser.AUTO, description="How the model writes tool calls. By default, its chat template tells."
+    )
+    reasoning_parser: ReasoningParser = Field(
+        ReasoningParser.AUTO, description="How the model marks its reasoning. By default, its chat template tells."
     )
     node_wait_s: float = Field(30, ge=0, description="Time that a request waits for a missing role.")
     stall_timeout_s: float = Field(

@@ -1,7 +1,7 @@
 """Fields that mean the same on every API."""
 
 from dataclasses import dataclass
-from typing import Annotated
+from typing import Annotated, ClassVar
 
 from pydantic import BaseModel, ConfigDict, Field, GetPydanticSchema, WrapValidator, model_validator
 
@@ -43,16 +43,21 @@ class Strict(BaseModel):
     """An unknown field is refused: ignoring one that would change the result gives a wrong answer."""
 
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False, use_attribute_docstrings=True)
+    ignored: ClassVar[frozenset[str]] = frozenset()
+    """Fields that cannot change the answer."""
+    neutral: ClassVar[dict[str, object]] = {}
+    """Fields that are not supported, each with the value at which it asks for nothing."""
 
     @model_validator(mode="before")
     @classmethod
-    def _without_nulls(cls, value: object) -> object:
+    def _without_idle_fields(cls, value: object) -> object:
         """Some clients send every field that they know, as null."""
         if not isinstance(value, dict):
             return value
         if len(value) > _MAX_FIELDS:  # or pydantic would make an error for each
             raise ValueError(f"it has more than {_MAX_FIELDS} fields")
-        return {name: field for name, field in value.items() if field is not None}
+        known = ((name, field) for name, field in value.items() if name not in cls.ignored)
+        return {name: field for name, field in known if field is not None and field != cls.neutral.get(name)}
 
 
 class Usage(BaseModel):

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Awaitable
+from difflib import get_close_matches
 from typing import Any
 
 from fastapi import FastAPI, Request, WebSocket
@@ -12,6 +13,7 @@ from starlette.routing import BaseRoute, Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from common.telemetry.families import MEDIA_TYPE
+from router.api.anthropic.endpoint import CountTokens, Messages
 from router.api.body_limits import BodyLimits
 from router.api.chat import ChatCompletions
 from router.api.completions import Completions
@@ -22,6 +24,9 @@ from router.api.middleware import with_middleware
 from router.api.native import NativeConnection
 from router.api.openapi import describe_api
 from router.api.replies import ModelCard, ModelList, Probe
+from router.api.responses.endpoint import Responses
+from router.api.responses.items import NO_STATE
+from router.api.tokenize import Detokenize, Tokenize
 from router.api.transcriptions import Transcriptions
 from router.auth.keys import Keyring
 from router.errors import RequestError
@@ -36,6 +41,11 @@ def create_app(service: Service, keyring: Keyring, settings: ServingSettings) ->
     endpoints: dict[str, Endpoint[Any]] = {
         "/v1/chat/completions": ChatCompletions(service, admission),
         "/v1/completions": Completions(service, admission),
+        "/v1/responses": Responses(service, admission),
+        "/v1/messages": Messages(service, admission),
+        "/v1/messages/count_tokens": CountTokens(service, admission),
+        "/tokenize": Tokenize(service, admission),
+        "/detokenize": Detokenize(service, admission),
         "/v1/execute": Execute(service, admission),
         "/v1/audio/transcriptions": Transcriptions(service, admission, "transcribe"),
         "/v1/audio/translations": Transcriptions(service, admission, "translate"),
@@ -45,12 +55,16 @@ def create_app(service: Service, keyring: Keyring, settings: ServingSettings) ->
     started = int(time.time())
 
     def card(name: str) -> ModelCard:
-        return {"id": name, "object": "model", "created": started, "owned_by": "triptych"}
+        tokens = service.context_tokens(name)
+        return {"id": name, "object": "model", "created": started, "owned_by": "triptych", "max_model_len": tokens}
 
     @app.exception_handler(HTTPException)
     @app.exception_handler(RequestError)
-    async def on_error(_: Request, error: Exception) -> Response:
-        return error_response(error)
+    async def on_error(request: Request, error: Exception) -> Response:
+        path = request.scope["path"]
+        if isinstance(error, HTTPException) and error.status_code == 404:
+            error = _no_route(path, [route.path for route in app.routes if isinstance(route, Route)])
+        return error_response(error, path)
 
     @app.websocket(NATIVE_ROUTE)
     async def native(socket: WebSocket) -> None:
@@ -102,3 +116,14 @@ def create_app(service: Service, keyring: Keyring, settings: ServingSettings) ->
         return (endpoints[scope["path"]] if is_direct else app)(scope, receive, send)
 
     return with_middleware(dispatch, keyring)
+
+
+def _no_route(path: str, known: list[str]) -> RequestError:
+    """A base URL often has one /v1 too few or too many."""
+    path = path[:200]
+    plain = [each for each in known if "{" not in each]
+    likely = get_close_matches(path, plain, n=1, cutoff=0.7)
+    hint = f"Did you mean {likely[0]}?" if likely else "/docs lists the routes."
+    if path.startswith(("/v1/responses/", "/v1/conversations")):
+        hint = f"Use POST /v1/responses: {NO_STATE}."
+    return RequestError(f"there is no route {path!r}. {hint}", status=404, code="unknown_route")

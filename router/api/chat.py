@@ -1,6 +1,7 @@
 """`POST /v1/chat/completions`."""
 
 import secrets
+from itertools import groupby
 from typing import ClassVar
 
 from router.api.replies import (
@@ -16,8 +17,9 @@ from router.api.replies import (
 )
 from router.api.schema import ChatCompletionBody
 from router.api.streaming import GenerationEndpoint, Writer
-from router.generation.choices import Choices, Step
-from router.prompt.tools.parser import CallParser
+from router.generation.choices import Choices
+from router.generation.output import ReasoningDelta, Step
+from router.prompt.tools.parser import CallDelta
 from router.request import ChatRequest
 
 
@@ -36,9 +38,7 @@ class _ChatWriter(Writer):
 
     def __init__(self, body: ChatCompletionBody, request: ChatRequest, choices: Choices) -> None:
         super().__init__(body, request, choices)
-        names = {tool.name for tool in request.tools}
-        self._parsers = [CallParser(names) for _ in choices.each] if names else None
-        self._has_content = not request.must_call  # else it is only the tags of a call that was cut short
+        self._shows_reasoning = body.include_reasoning is not False
         self._opened = 0
 
     def whole(self, steps: list[list[Step]]) -> ChatCompletion:
@@ -52,6 +52,7 @@ class _ChatWriter(Writer):
             id=self.id,
             created=self.created,
             model=self.model,
+            system_fingerprint=self.fingerprint,
             object="chat.completion",
             choices=choices,
             usage=self.usage(),
@@ -84,34 +85,40 @@ class _ChatWriter(Writer):
 
     def _chunk(self, *choices: ChatChunkChoice) -> ChatCompletionChunk:
         return ChatCompletionChunk(
-            id=self.id, created=self.created, model=self.model, object="chat.completion.chunk", choices=list(choices)
+            id=self.id,
+            created=self.created,
+            model=self.model,
+            system_fingerprint=self.fingerprint,
+            object="chat.completion.chunk",
+            choices=list(choices),
         )
 
     def _message(self, steps: list[Step]) -> MessageReply:
-        text, last = "".join(step.text for step in steps), steps[-1]
-        if not self._parsers:
-            return {"content": text}
-        content, calls = "", dict[int, ToolCallReply]()
-        for delta in self._parsers[last.index].add(text, bool(last.finish_reason)):
-            if isinstance(delta, str):
-                content += delta if self._has_content else ""
-                continue
-            call = calls.setdefault(delta.index, {"index": delta.index, "function": {"arguments": ""}})
-            call["function"]["arguments"] += delta.arguments
-            if delta.name:
-                call["id"], call["type"], call["function"]["name"] = (
-                    f"call_{secrets.token_hex(12)}",
-                    "function",
-                    delta.name,
-                )
-        return {"content": content or None, "tool_calls": list(calls.values())} if calls else {"content": content}
+        deltas = [delta for step in steps for delta in step.deltas]
+        message: MessageReply = {"content": "".join(delta for delta in deltas if isinstance(delta, str))}
+        if self._shows_reasoning and (thoughts := [each.text for each in deltas if isinstance(each, ReasoningDelta)]):
+            message["reasoning"] = "".join(thoughts)
+        if calls := _calls([delta for delta in deltas if isinstance(delta, CallDelta)]):
+            message["content"], message["tool_calls"] = message["content"] or None, calls
+        return message
 
     def _choice_head(self, steps: list[Step]) -> ChoiceHead:
-        """Call this after `_message`."""
         last = steps[-1]
         head: ChoiceHead = {"index": last.index, "finish_reason": last.finish_reason}
-        if last.finish_reason == "stop" and self._parsers and self._parsers[last.index].calls:
-            head["finish_reason"] = "tool_calls"
+        if last.stop_reason is not None:
+            head["stop_reason"] = last.stop_reason
         if self.with_ids:
             head["token_ids"] = [step.token for step in steps]
         return head
+
+
+def _calls(deltas: list[CallDelta]) -> list[ToolCallReply]:
+    calls = []
+    for index, run in groupby(deltas, lambda delta: delta.index):
+        first, *others = run
+        arguments = "".join(delta.arguments for delta in (first, *others))
+        call: ToolCallReply = {"index": index, "function": {"arguments": arguments}}
+        if first.name:
+            call["id"], call["type"], call["function"]["name"] = f"call_{secrets.token_hex(12)}", "function", first.name
+        calls.append(call)
+    return calls

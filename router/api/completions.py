@@ -7,7 +7,8 @@ from typing import ClassVar
 from router.api.replies import ErrorBody, TextChoice, TextCompletion, TextLogprobs
 from router.api.schema import CompletionBody
 from router.api.streaming import GenerationEndpoint, Writer
-from router.generation.choices import Choices, Step
+from router.generation.choices import Choices
+from router.generation.output import Step
 from router.request import ChatRequest
 
 
@@ -65,7 +66,7 @@ class _TextWriter(Writer):
             top_logprobs=[{each["token"]: each["logprob"] for each in best}],
             text_offset=[length.characters],
         )
-        if step.token not in self.choices.model.control_tokens:
+        if step.token not in self.reading.hidden_tokens:
             length.add(bytes(chosen["bytes"]))
         return table
 
@@ -74,7 +75,12 @@ class _TextWriter(Writer):
 
     def _chunk(self, *choices: TextChoice) -> TextCompletion:
         return TextCompletion(
-            id=self.id, created=self.created, model=self.model, object="text_completion", choices=list(choices)
+            id=self.id,
+            created=self.created,
+            model=self.model,
+            system_fingerprint=self.fingerprint,
+            object="text_completion",
+            choices=list(choices),
         )
 
     def _choice(self, steps: list[Step]) -> TextChoice:
@@ -86,6 +92,8 @@ class _TextWriter(Writer):
             "logprobs": self.logprobs(steps[0]),
             "finish_reason": steps[-1].finish_reason,
         }
+        if steps[-1].stop_reason is not None:
+            choice["stop_reason"] = steps[-1].stop_reason
         if self.with_ids:
             choice["token_ids"] = [step.token for step in steps]
         if self.with_ids and is_first:

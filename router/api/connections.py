@@ -123,7 +123,7 @@ class Acceptor:
             return await self.config.loaded_app(scope, receive, send)  # type: ignore[no-any-return]
         await discard_body(Request(scope, receive))
         limit = f"{self._most_served} connections, since it may open only {self._descriptors} files (ulimit -n)"
-        response = error_response(out_of_room(f"the router is at its limit of {limit}"))
+        response = error_response(out_of_room(f"the router is at its limit of {limit}"), scope["path"])
         response.headers["Connection"] = "close"
         metrics.refusals.labels("overloaded").inc()
         return await response(scope, receive, send)

@@ -13,10 +13,11 @@ from starlette.types import Message, Receive, Scope, Send
 from router.api.body_limits import BodyLimits
 from router.api.errors import error_response
 from router.api.qos import presumed_tenant
+from router.api.shared_fields import ModelFields
 from router.budget import Claim
 from router.drain import STRAGGLER_S, cut_short
 from router.service import Service
-from router.telemetry.record import CLIENT_LEFT, recording
+from router.telemetry.record import CLIENT_LEFT, current_record, recording, request_id
 
 Body = TypeVar("Body", bound=BaseModel)
 T = TypeVar("T")
@@ -38,7 +39,10 @@ class Endpoint(ABC, Generic[Body]):
             body = await self.admission.read_json(request)
         request.state.effort_bytes = body.effort_bytes
         fields = await self.offload(request, body.parse)  # apart, so that the event loop has a turn between the two
-        return await self.offload(request, lambda: self.body_type.model_validate(fields))
+        validated = await self.offload(request, lambda: self.body_type.model_validate(fields))
+        if isinstance(validated, ModelFields) and validated.request_id and "x-request-id" not in request.headers:
+            current_record().id = request.state.id = request_id({"x-request-id": validated.request_id})
+        return validated
 
     async def offload(self, request: Request, work: Callable[[], T]) -> T:
         """For work that grows with a JSON body."""
@@ -76,7 +80,7 @@ class Endpoint(ABC, Generic[Body]):
         except ClientDisconnect:
             pass
         except Exception as error:
-            await error_response(error)(request.scope, request.receive, reply)
+            await error_response(error, request.scope["path"])(request.scope, request.receive, reply)
         return has_ended
 
     async def _answer_unless_over(

@@ -1,4 +1,4 @@
-"""Errors in OpenAI's shape, and in the native one."""
+"""Errors in OpenAI's shape, in Anthropic's, and in the native one."""
 
 import errno
 import logging
@@ -9,6 +9,7 @@ from starlette.responses import JSONResponse
 
 from common.api.native import Failure, error_kind
 from common.errors import without_values
+from router.api.anthropic.replies import AnthropicErrorBody
 from router.api.replies import ErrorBody
 from router.errors import RequestError, out_of_room
 from router.telemetry.record import current_record
@@ -18,6 +19,16 @@ log = logging.getLogger(__name__)
 # OpenAI's clients would try again: with the whole deadline, and be late, or with a request that crashes nodes.
 _FINAL = ("deadline_unmeetable", "crashes_nodes")
 _MAX_LISTED = 20_000  # pydantic can only list all its errors at once
+_ANTHROPIC_TYPES = {
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+    500: "api_error",
+    503: "overloaded_error",
+    504: "timeout_error",
+}
 
 
 def as_request_error(cause: Exception) -> RequestError:
@@ -39,7 +50,11 @@ def _explained(error: Exception) -> RequestError:
     if isinstance(error, ValidationError):
         problems = error.errors(include_input=False, include_url=False)
         problem = max(problems, key=lambda each: len(each["loc"]))  # of a union, the member that fitted best
-        steps = (step for step in problem["loc"] if not str(step).startswith(("list[", "constrained-")))
+        steps = (
+            step
+            for step in problem["loc"]
+            if not str(step).startswith(("list[", "constrained-", "dict[", "json[", "literal[", "function-"))
+        )
         param = "".join(f"[{s}]" if isinstance(s, int) else f".{s}" for s in steps).lstrip(".")[:200]
         cause = "this parameter is not supported" if problem["type"] == "extra_forbidden" else problem["msg"][:400]
         return RequestError(f"{param}: {cause}" if param else cause, param=param or None)
@@ -52,7 +67,16 @@ def error_body(error: RequestError) -> ErrorBody:
     return {"error": {"message": str(error), "type": kind, "param": error.param, "code": error.code}}
 
 
-def error_response(cause: Exception) -> JSONResponse:
+def anthropic_error_body(error: RequestError) -> AnthropicErrorBody:
+    kind = _ANTHROPIC_TYPES.get(error.status, "invalid_request_error")
+    return {"type": "error", "error": {"type": kind, "message": str(error)}}
+
+
+def is_anthropic(path: str) -> bool:
+    return "/v1/messages" in path  # its clients add /v1, also to a base URL that has it
+
+
+def error_response(cause: Exception, path: str) -> JSONResponse:
     error = as_request_error(cause)
     headers = dict(cause.headers or {}) if isinstance(cause, HTTPException) else {}
     if error.status == 401:
@@ -63,7 +87,7 @@ def error_response(cause: Exception) -> JSONResponse:
         headers["X-Should-Retry"] = "false"
     if error.code == "draining" or error.status == 408:
         headers["Connection"] = "close"  # so that the next try reaches another router, or the trickle ends
-    return JSONResponse(error_body(error), error.status, headers)
+    return JSONResponse(anthropic_error_body(error) if is_anthropic(path) else error_body(error), error.status, headers)
 
 
 def as_failure(cause: Exception) -> Failure:

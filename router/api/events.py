@@ -5,7 +5,7 @@ import secrets
 from collections.abc import Callable
 from json.encoder import encode_basestring_ascii
 from types import TracebackType
-from typing import Self
+from typing import Any, Self
 
 from starlette.types import Send
 
@@ -64,3 +64,12 @@ class EventStream(LineStream):
 
     def __init__(self, send: Send, timeline: Callable[[], WithTimeline]) -> None:
         super().__init__(send, lambda error: {**error_body(as_request_error(error)), **timeline()})
+
+
+class NamedEventStream(LineStream):
+    """Each event is named after its `type`, and none marks the end."""
+
+    media_type = "text/event-stream"
+
+    def add(self, data: Any) -> None:
+        self._pending.append(f"event: {data['type']}\ndata: {_as_json(data)}\n\n")

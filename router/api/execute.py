@@ -49,7 +49,10 @@ class Execute(Endpoint[ExecuteBatch]):
                 step = await anext(steps)
                 text += step.text
         reply = ExecuteReply(
-            request_id=body.request_id, text=text, usage=choices.usage, finish_reason=step.finish_reason
+            request_id=body.request_id,
+            text=text,
+            usage=choices.usage,
+            finish_reason="length" if step.finish_reason == "length" else "stop",
         )
         await JSONResponse(reply.model_dump())(request.scope, request.receive, send)
 

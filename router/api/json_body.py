@@ -21,7 +21,8 @@ MAX_STRINGS = 400_000
 MAX_TEXT_BYTES = 16 << 20
 _SLICE_BYTES = 32 << 10
 _LONGEST_ESCAPE = len(r"\u0000")
-_MEDIA_FIELDS = {"url", "data", "image_url", "video_url", "audio_url"}
+_MEDIA_FIELDS = {"url", "data", "image_url", "video_url", "audio_url", "file_data"}
+_PARTS = {("messages", "content"), ("input", "content"), ("input", "output")}
 
 _Path = tuple[str | int, ...]
 
@@ -132,7 +133,8 @@ class JsonBody:
         if not isinstance(value, str) or value not in self._long_strings:
             return value
         parts = self._long_strings.pop(value)
-        if path[:3:2] == ("messages", "content") and path[-1] in _MEDIA_FIELDS:
+        is_argument = path[4:5] == ("input",)  # of a call in Anthropic's API
+        if path[:3:2] in _PARTS and path[-1] in _MEDIA_FIELDS and not is_argument:
             return _split_text(parts)
         self._text_bytes += sum(map(len, parts))
         self._check_text()

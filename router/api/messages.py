@@ -1,19 +1,28 @@
-"""The messages of OpenAI's chat completion request."""
+"""The messages of OpenAI's chat completion request. An unknown key inside one is ignored."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, Field, ValidationInfo, field_validator
 
-from common.api.fields import MAX_PARTS, MediaData, SplitText, Strict
+from common.api.fields import MAX_PARTS, MediaData, SplitText
 from common.wire import Modality
+from router.api.files import file_part, no_stored_files
 from router.request import ChatMessage, MediaRef, ToolCall, as_data_url
 
 _MAX_CALLS = 1024
+Detail = Literal["auto", "low", "high", "original"]
 
 
-class MediaUrl(Strict):
+def or_bare_text(part_type: Any) -> BeforeValidator:
+    """For a list of parts, in whose place a string stands for one of text."""
+    return BeforeValidator(
+        lambda value: [{"type": "text", "text": value}] if isinstance(value, str) else value, str | list[part_type]
+    )
+
+
+class MediaUrl(BaseModel):
     url: MediaData
-    detail: Literal["auto", "low", "high"] | None = None
+    detail: Detail | None = None
 
     def ref(self, modality: Modality, where: str) -> MediaRef:
         return MediaRef(modality, SplitText.of(self.url), self.detail == "low", where)
@@ -25,38 +34,82 @@ _UrlOrBare = Annotated[
 ]
 
 
-class InputAudio(Strict):
+class InputAudio(BaseModel):
     data: MediaData
     format: str | None = None
     """Ignored: the content tells."""
+
+
+class File(BaseModel):
+    file_data: MediaData | None = None
+    file_id: str | None = None
+    """Only a URL, as LiteLLM puts one here."""
+    filename: str | None = None
 
 
 class TextPart(BaseModel):
     type: Literal["text"]
     text: str
 
+    def internal(self, where: str) -> str:
+        return self.text
+
+
+class RefusalPart(BaseModel):
+    type: Literal["refusal"]
+    refusal: str
+
+    def internal(self, where: str) -> str:
+        return self.refusal
+
 
 class ImagePart(BaseModel):
     type: Literal["image_url"]
     image_url: _UrlOrBare
+
+    def internal(self, where: str) -> MediaRef:
+        return self.image_url.ref(Modality.IMAGE, where)
 
 
 class VideoPart(BaseModel):
     type: Literal["video_url"]
     video_url: _UrlOrBare
 
+    def internal(self, where: str) -> MediaRef:
+        return self.video_url.ref(Modality.VIDEO, where)
+
 
 class AudioPart(BaseModel):
     type: Literal["audio_url"]
     audio_url: _UrlOrBare
+
+    def internal(self, where: str) -> MediaRef:
+        return self.audio_url.ref(Modality.AUDIO, where)
 
 
 class InputAudioPart(BaseModel):
     type: Literal["input_audio"]
     input_audio: InputAudio
 
+    def internal(self, where: str) -> MediaRef:
+        return MediaRef(Modality.AUDIO, as_data_url(self.input_audio.data), False, where)
 
-Part = Annotated[TextPart | ImagePart | VideoPart | AudioPart | InputAudioPart, Field(discriminator="type")]
+
+class FilePart(BaseModel):
+    type: Literal["file"]
+    file: File
+
+    def internal(self, where: str) -> str | MediaRef:
+        if self.file.file_data is not None:
+            return file_part(self.file.file_data, self.file.filename, where)
+        if self.file.file_id and "://" in self.file.file_id:
+            return MediaRef(Modality.IMAGE, SplitText.of(self.file.file_id), False, where)
+        raise no_stored_files(where)
+
+
+Part = Annotated[
+    TextPart | RefusalPart | ImagePart | VideoPart | AudioPart | InputAudioPart | FilePart, Field(discriminator="type")
+]
 
 
 class CalledFunction(BaseModel):
@@ -65,13 +118,12 @@ class CalledFunction(BaseModel):
 
 
 class EarlierCall(BaseModel):
+    id: str | None = None
     type: Literal["function"] = "function"
     function: CalledFunction
 
 
 class Message(BaseModel):
-    """Other keys are ignored, because clients send an earlier answer back with all its empty fields."""
-
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: list[Part] = Field(
         None,
@@ -81,12 +133,24 @@ class Message(BaseModel):
         description="Only an assistant may leave it out.",
     )
     tool_calls: Annotated[list[EarlierCall], Field(max_length=_MAX_CALLS, fail_fast=True)] | None = None
+    tool_call_id: str | None = None
+    name: str | None = None
+    refusal: str | None = None
+    reasoning: str | None = None
+    reasoning_content: str | None = None
+    """Another name of `reasoning`."""
 
     @field_validator("content", mode="before", json_schema_input_type=str | list[Part] | None)
     @classmethod
     def _bare_text(cls, value: object, info: ValidationInfo) -> object:
         value = "" if value is None and info.data.get("role") == "assistant" else value
         return [{"type": "text", "text": value}] if isinstance(value, str) else value
+
+    @field_validator("tool_call_id", "name", "refusal", "reasoning", "reasoning_content", mode="before")
+    @classmethod
+    def _only_text(cls, value: object) -> object:
+        """Some clients keep objects of their own under these keys."""
+        return value if isinstance(value, str) else None
 
     @field_validator("tool_calls")
     @classmethod
@@ -96,20 +160,12 @@ class Message(BaseModel):
         return value
 
     def internal(self, index: int) -> ChatMessage:
-        parts = [_part(part, f"messages[{index}].content[{number}]") for number, part in enumerate(self.content)]
-        calls = [ToolCall(call.function.name, call.function.arguments) for call in self.tool_calls or ()]
-        return ChatMessage("system" if self.role == "developer" else self.role, parts, calls)
-
-
-def _part(part: Part, where: str) -> str | MediaRef:
-    match part:
-        case TextPart():
-            return part.text
-        case ImagePart():
-            return part.image_url.ref(Modality.IMAGE, where)
-        case VideoPart():
-            return part.video_url.ref(Modality.VIDEO, where)
-        case AudioPart():
-            return part.audio_url.ref(Modality.AUDIO, where)
-        case InputAudioPart(input_audio=InputAudio(data=data)):
-            return MediaRef(Modality.AUDIO, as_data_url(data), False, where)
+        parts = [part.internal(f"messages[{index}].content[{number}]") for number, part in enumerate(self.content)]
+        return ChatMessage(
+            role="system" if self.role == "developer" else self.role,
+            parts=[*filter(None, parts), self.refusal] if self.refusal else parts,
+            tool_calls=[ToolCall(c.function.name, c.function.arguments, c.id or "") for c in self.tool_calls or ()],
+            reasoning=self.reasoning or self.reasoning_content or "",
+            name=self.name,
+            tool_call_id=self.tool_call_id,
+        )

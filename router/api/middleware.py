@@ -17,26 +17,31 @@ from router.telemetry.record import request_id
 def with_middleware(app: ASGIApp, keyring: Keyring) -> ASGIApp:
     async def guarded(scope: Scope, receive: Receive, send: Send) -> None:
         headers = Headers(scope=scope)
-        scope["state"] = {"id": (id_ := request_id(headers))}
+        scope["state"] = {"id": request_id(headers)}
 
         def send_with_id(message: Message) -> Awaitable[None]:
             if message["type"] in ("http.response.start", "websocket.accept"):
-                message["headers"] = [*message["headers"], (b"x-request-id", id_.encode())]
+                message["headers"] = [*message["headers"], (b"x-request-id", scope["state"]["id"].encode())]
             return send(message)
 
         try:
             if scope["path"] not in PROBES:
-                scope["state"]["caller"] = keyring.caller(headers.get("authorization", ""), scope["client"])
+                scope["state"]["caller"] = keyring.caller(_authorization(headers), scope["client"])
             if scope["type"] == "websocket" and not keyring.has_keys:
                 _check_origin(headers)
         except RequestError as error:
             if scope["type"] == "http" and scope["path"] == "/":  # a browser shows it, and it asks for the key
                 return await page_response(401)(scope, receive, send_with_id)
             metrics.refusals.labels(error.code).inc()
-            return await error_response(error)(scope, receive, send_with_id)
+            return await error_response(error, scope["path"])(scope, receive, send_with_id)
         await app(scope, receive, send_with_id)
 
     return guarded
+
+
+def _authorization(headers: Headers) -> str:
+    """Anthropic's clients have a header of their own."""
+    return headers.get("authorization") or f"Bearer {headers.get('x-api-key', '')}"
 
 
 def _check_origin(headers: Headers) -> None:

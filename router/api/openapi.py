@@ -7,7 +7,9 @@ from typing import Any
 from pydantic import TypeAdapter
 
 from common.api.fleet import FleetDescription
+from router.api.anthropic.replies import AnthropicErrorBody
 from router.api.endpoint import Endpoint
+from router.api.errors import is_anthropic
 from router.api.qos import UrgencyHeaders
 from router.api.replies import ErrorBody, ModelCard, ModelList, Probe
 
@@ -40,7 +42,7 @@ _READS: dict[str, tuple[str, object, list[int]]] = {
 
 
 def describe_api(endpoints: Mapping[str, Endpoint[Any]], models: list[str], needs_key: bool) -> dict[str, Any]:
-    kinds: list[Any] = [ErrorBody, str, *(reply for _, reply, _ in _READS.values())]
+    kinds: list[Any] = [ErrorBody, AnthropicErrorBody, str, *(reply for _, reply, _ in _READS.values())]
     kinds += [kind for endpoint in endpoints.values() for kind in (endpoint.body_type, *endpoint.replies.values())]
     schemas, definitions = TypeAdapter.json_schemas(
         [(kind, "validation", TypeAdapter[Any](kind)) for kind in kinds],
@@ -52,9 +54,8 @@ def describe_api(endpoints: Mapping[str, Endpoint[Any]], models: list[str], need
 
     def operation(path: str, summary: object, replies: Mapping[str, object], errors: list[int]) -> dict[str, Any]:
         responses = {"200": {"description": "Success.", "content": content(replies)}}
-        responses |= {
-            str(code): {"description": _ERRORS[code], "content": content({_JSON: ErrorBody})} for code in errors
-        }
+        failure = content({_JSON: AnthropicErrorBody if is_anthropic(path) else ErrorBody})
+        responses |= {str(code): {"description": _ERRORS[code], "content": failure} for code in errors}
         security: list[dict[str, list[str]]] = [{"key": []}] if needs_key and path not in PROBES else []
         return {"summary": summary, "responses": responses, "security": security}
 

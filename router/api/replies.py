@@ -4,7 +4,7 @@ from typing import Literal, NotRequired
 
 from typing_extensions import TypedDict
 
-FinishReason = Literal["stop", "length", "tool_calls"]
+from router.generation.output import FinishReason
 
 
 class Error(TypedDict):
@@ -22,11 +22,16 @@ class PromptTokensDetails(TypedDict):
     cached_tokens: int
 
 
+class CompletionTokensDetails(TypedDict):
+    reasoning_tokens: int
+
+
 class CompletionUsage(TypedDict):
     prompt_tokens: int
     completion_tokens: int
     total_tokens: int
     prompt_tokens_details: PromptTokensDetails
+    completion_tokens_details: NotRequired[CompletionTokensDetails]
 
 
 class TopLogprob(TypedDict):
@@ -65,12 +70,14 @@ class ToolCallReply(TypedDict):
 class MessageReply(TypedDict):
     role: NotRequired[Literal["assistant"]]
     content: str | None
+    reasoning: NotRequired[str]
     tool_calls: NotRequired[list[ToolCallReply]]
 
 
 class ChoiceHead(TypedDict):
     index: int
     finish_reason: FinishReason | None
+    stop_reason: NotRequired[str | int]
     token_ids: NotRequired[list[int]]
 
 
@@ -107,6 +114,7 @@ class Head(WithTimeline):
     id: str
     created: int
     model: str
+    system_fingerprint: str
 
 
 class ChatCompletion(Head):
@@ -154,6 +162,7 @@ class ModelCard(TypedDict):
     object: Literal["model"]
     created: int
     owned_by: str
+    max_model_len: int | None
 
 
 class ModelList(TypedDict):

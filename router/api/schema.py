@@ -2,38 +2,42 @@
 
 from dataclasses import replace
 from itertools import islice
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field, ValidatorFunctionWrapHandler, field_validator
 from starlette.requests import Request
 
-from common.api.fields import MAX_MESSAGES, MaxTokens, Penalty, Stops, Strict, Temperature, TopP
+from common.api.fields import MAX_MESSAGES, MaxTokens, Strict
 from common.scheduling.sampling_params import MAX_LOGPROBS, LogitBias
+from router.api.answer_formats import JsonObjectFormat, JsonSchemaFormat, StructuredOutputs, TextFormat, only_format
 from router.api.messages import Message
-from router.api.qos import Urgency, http_qos
+from router.api.shared_fields import Effort, SamplingFields, TemplateVariables, TokenId, chat_rendering
 from router.api.timeline import TimelineOption
-from router.errors import RequestError
-from router.request import ChatRequest, Tool
+from router.api.tool_fields import MAX_TOOLS, AllowedToolChoice, FunctionTool, NamedTool, ToolMode, with_tools
+from router.errors import refusal
+from router.request import ChatRequest, Rendering
 
-_SAMPLING_FIELDS = {
-    "temperature",
-    "top_p",
-    "top_k",
-    "seed",
-    "presence_penalty",
-    "frequency_penalty",
-    "repetition_penalty",
-}
 _MAX_CHOICES = 128
-_MAX_VOCABULARY = 2**21
 _BIAS_SLICE = 10_000
 _TEXT_MAX_TOKENS = 16
-_TIERS = {"flex": "background", "priority": "interactive"}
+_IGNORED = frozenset({"length_penalty", "session_id", "spaces_between_special_tokens", "stream_interval"})
+_NEUTRAL: dict[str, object] = {
+    "use_beam_search": False,
+    "watermarking": False,
+    "return_token_offsets": False,
+    "routed_experts_prompt_start": 0,
+    "logprob_token_ids": [],
+    "kv_transfer_params": {},
+    "ec_transfer_params": {},
+    "vllm_xargs": {},
+    "mm_payload": "tensors",
+}
 
 _TopCount = Annotated[int, Field(ge=0, le=MAX_LOGPROBS)]
 _TokenIds = Annotated[list[Annotated[int, Field(ge=0, strict=True)]], Field(min_length=1, fail_fast=True)]
-_Bias = dict[Annotated[int, Field(ge=0, lt=_MAX_VOCABULARY)], Annotated[float, Field(ge=-100, le=100)]]
+_Bias = dict[TokenId, Annotated[float, Field(ge=-100, le=100)]]
 _Several = Field(min_length=1, max_length=_MAX_CHOICES)
+_ResponseFormat = Annotated[TextFormat | JsonObjectFormat | JsonSchemaFormat, Field(discriminator="type")]
 
 
 class StreamOptions(Strict):
@@ -43,76 +47,23 @@ class StreamOptions(Strict):
     include_obfuscation: bool | None = None
 
 
-class TextFormat(Strict):
-    type: Literal["text"]
+class GenerationBody(SamplingFields, TimelineOption):
+    ignored: ClassVar = _IGNORED
+    neutral: ClassVar = _NEUTRAL
 
-
-class JsonObjectFormat(Strict):
-    type: Literal["json_object"]
-
-
-class NamedSchema(Strict):
-    name: str | None = None
-    description: str | None = None
-    schema_: dict[str, Any] = Field(default_factory=dict, alias="schema")
-    strict: bool | None = None
-    """A schema is enforced either way."""
-
-
-class JsonSchemaFormat(Strict):
-    type: Literal["json_schema"]
-    json_schema: NamedSchema
-
-
-class Function(Strict):
-    name: str = Field(pattern=r"^[A-Za-z0-9_.:/-]{1,128}$")
-    description: str | None = None
-    parameters: dict[str, Any] | None = None
-    strict: bool | None = None
-
-
-class FunctionTool(Strict):
-    type: Literal["function"]
-    function: Function
-
-
-class FunctionName(Strict):
-    name: str
-
-
-class NamedTool(Strict):
-    type: Literal["function"]
-    function: FunctionName
-
-
-class GenerationBody(Urgency, TimelineOption):
-    model: str
     max_tokens: MaxTokens | None = None
     n: int | None = Field(None, ge=1, le=_MAX_CHOICES)
-    stream: bool | None = None
     stream_options: StreamOptions | None = None
-    temperature: Temperature | None = None
-    top_p: TopP | None = None
-    top_k: int | None = Field(None, ge=-1, lt=2**31)
-    seed: int | None = Field(None, ge=-(2**63), lt=2**64)
-    stop: Stops | None = None
-    presence_penalty: Penalty | None = None
-    frequency_penalty: Penalty | None = None
-    repetition_penalty: float | None = Field(None, ge=0.01, le=100)
     logit_bias: _Bias | None = None
-    ignore_eos: bool | None = None
-    response_format: Annotated[TextFormat | JsonObjectFormat | JsonSchemaFormat, Field(discriminator="type")] | None = (
-        None
-    )
+    response_format: _ResponseFormat | None = None
+    structured_outputs: StructuredOutputs | None = None
+    add_special_tokens: bool | None = None
+    truncate_prompt_tokens: Annotated[int, Field(ge=1)] | Literal[-1] | None = None
+    truncation_side: Literal["left", "right"] = "left"
+    """The side that is cut off."""
     return_token_ids: bool | None = None
-    service_tier: str | None = None
-    """`flex` is the background priority, and `priority` the interactive one."""
+    return_tokens_as_token_ids: bool | None = None
     user: str | None = None
-
-    @field_validator("stop", mode="before", json_schema_input_type=str | Stops | None)
-    @classmethod
-    def _bare_stop(cls, value: object) -> object:
-        return ([value] if value else []) if isinstance(value, str) else value
 
     @field_validator("logit_bias", mode="wrap")
     @classmethod
@@ -125,41 +76,48 @@ class GenerationBody(Urgency, TimelineOption):
             bias |= validate(part)
         return bias
 
-    @field_validator("top_k")
-    @classmethod
-    def _all_tokens(cls, value: int) -> int:
-        return max(0, value)
+    def rendering(self) -> Rendering:
+        return Rendering()
 
     def to_request(self, request: Request) -> ChatRequest:
-        schema = {"type": "object"} if isinstance(self.response_format, JsonObjectFormat) else None
-        if isinstance(self.response_format, JsonSchemaFormat):
-            schema = self.response_format.json_schema.schema_
-        sampling = self.model_dump(include=_SAMPLING_FIELDS, exclude_none=True)
+        shared = super().to_request(request)
         if self.logit_bias:
-            sampling["logit_bias"] = LogitBias.of(self.logit_bias)
-        return ChatRequest(
-            qos=http_qos(
-                request, self.priority or _TIERS.get(self.service_tier or ""), self.deadline_s, self.cache_salt
-            ),
-            model=self.model,
-            messages=[],
-            max_tokens=self.max_tokens,
-            sampling=sampling,
-            stop=self.stop or [],
-            ignore_eos=bool(self.ignore_eos),
-            n=self.n or 1,
-            json_schema=schema,
+            shared.sampling["logit_bias"] = LogitBias.of(self.logit_bias)
+        answer_format = only_format(
+            self.response_format.internal("response_format") if self.response_format else None,
+            self.structured_outputs.internal("structured_outputs") if self.structured_outputs else None,
+        )
+        rendering = replace(
+            self.rendering(),
+            add_special_tokens=self.add_special_tokens,
+            truncate_to=self.truncate_prompt_tokens,
+            truncation_side=self.truncation_side,
+        )
+        return replace(
+            shared, max_tokens=self.max_tokens, n=self.n or 1, answer_format=answer_format, rendering=rendering
         )
 
 
 class ChatCompletionBody(GenerationBody):
+    ignored: ClassVar = _IGNORED | {"prediction", "prompt_cache_options"}
+    neutral: ClassVar = _NEUTRAL | {"echo": False, "return_prompt_text": False, "media_io_kwargs": {}, "functions": []}
+
     messages: list[Message] = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
     max_completion_tokens: MaxTokens | None = None
     logprobs: bool | None = None
     top_logprobs: _TopCount | None = None
-    tools: list[FunctionTool] | None = Field(None, max_length=512)
-    tool_choice: Literal["none", "auto", "required"] | NamedTool | None = None
+    tools: list[FunctionTool] | None = Field(None, max_length=MAX_TOOLS)
+    tool_choice: ToolMode | NamedTool | AllowedToolChoice | None = None
     parallel_tool_calls: bool | None = None
+    reasoning_effort: Effort | None = None
+    thinking_token_budget: int | None = Field(None, ge=-1, lt=2**31)
+    """-1 sets no limit."""
+    include_reasoning: bool | None = None
+    verbosity: Literal["low", "medium", "high"] | None = None
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool | None = None
+    chat_template_kwargs: TemplateVariables | None = None
+    documents: list[dict[str, str]] | None = Field(None, max_length=MAX_MESSAGES, fail_fast=True)
     mm_processor_kwargs: dict[str, Any] | None = None
     modalities: Annotated[list[Literal["text"]], Field(max_length=16)] | None = None
     # These do not change the result.
@@ -169,28 +127,36 @@ class ChatCompletionBody(GenerationBody):
     prompt_cache_retention: str | None = None
     safety_identifier: str | None = None
 
+    def rendering(self) -> Rendering:
+        variables = {"reasoning_effort": self.reasoning_effort, "verbosity": self.verbosity}
+        return chat_rendering(
+            self.chat_template_kwargs,
+            self.continue_final_message,
+            self.add_generation_prompt,
+            documents=self.documents or None,
+            **variables,
+        )
+
     def to_request(self, request: Request) -> ChatRequest:
         if self.top_logprobs and not self.logprobs:
-            raise _refusal("top_logprobs", "it needs logprobs to be true")
-        functions = [tool.function for tool in self.tools or () if self.tool_choice != "none"]
-        names = {function.name for function in functions}
-        named = self.tool_choice.function.name if isinstance(self.tool_choice, NamedTool) else None
-        must_call = named is not None or self.tool_choice == "required"
-        if len(names) < len(functions):
-            raise _refusal("tools", "two have the same name")
-        if must_call and not (names if named is None else named in names):
-            raise _refusal("tool_choice", "tools has no such function")
-        return replace(
+            raise refusal("top_logprobs", "it needs logprobs to be true")
+        chat = replace(
             super().to_request(request),
             messages=[message.internal(index) for index, message in enumerate(self.messages)],
             max_tokens=self.max_completion_tokens or self.max_tokens,
             processor_kwargs=self.mm_processor_kwargs or {},
             logprobs=(self.top_logprobs or 0) if self.logprobs else None,
-            tools=[Tool(each.name, each.description, each.parameters, bool(each.strict)) for each in functions],
-            must_call=must_call,
-            named_tool=named,
-            parallel_calls=self.parallel_tool_calls is not False,
+            separates_reasoning=True,
+            reasoning_budget=None if self.thinking_token_budget == -1 else self.thinking_token_budget,
         )
+        tools, parallel = [tool.function.internal() for tool in self.tools or ()], self.parallel_tool_calls is not False
+        match self.tool_choice:
+            case NamedTool(function=function):
+                return with_tools(chat, tools, "required", [function.name], parallel=False)
+            case AllowedToolChoice(allowed_tools=allowed):
+                return with_tools(chat, tools, allowed.mode, [tool.function.name for tool in allowed.tools], parallel)
+            case mode:
+                return with_tools(chat, tools, mode or "auto", None, parallel)
 
 
 class CompletionBody(GenerationBody):
@@ -210,14 +176,10 @@ class CompletionBody(GenerationBody):
 
     def to_request(self, request: Request) -> ChatRequest:
         if self.best_of not in (None, self.n or 1):
-            raise _refusal("best_of", "it is supported only if it equals n")
+            raise refusal("best_of", "it is supported only if it equals n")
         if self.echo and self.logprobs is not None:
-            raise _refusal("echo", "logprobs of the prompt are not supported")
+            raise refusal("echo", "logprobs of the prompt are not supported")
         if len(self.prompts) * (self.n or 1) > _MAX_CHOICES:
-            raise _refusal("n", f"all prompts together may have {_MAX_CHOICES} choices")
+            raise refusal("n", f"all prompts together may have {_MAX_CHOICES} choices")
         shared = super().to_request(request)
         return replace(shared, texts=self.prompts, default_max_tokens=_TEXT_MAX_TOKENS, logprobs=self.logprobs)
-
-
-def _refusal(param: str, reason: str) -> RequestError:
-    return RequestError(f"{param}: {reason}", param=param)

@@ -15,10 +15,17 @@ from starlette.types import Send
 
 from router.api.endpoint import Endpoint
 from router.api.events import EventStream
-from router.api.replies import ChatCompletionChunk, CompletionUsage, TextCompletion, TopLogprob, WithTimeline
+from router.api.replies import (
+    ChatCompletionChunk,
+    CompletionUsage,
+    TextCompletion,
+    TopLogprob,
+    WithTimeline,
+)
 from router.api.schema import GenerationBody
 from router.api.whole_reply import EncodedList, encode_reply, send_reply
-from router.generation.choices import Choices, Step
+from router.generation.choices import Choices
+from router.generation.output import Step
 from router.request import ChatRequest
 
 Body = TypeVar("Body", bound=GenerationBody)
@@ -34,11 +41,14 @@ class Writer(ABC):
     id_prefix: ClassVar[str]
 
     def __init__(self, body: GenerationBody, request: ChatRequest, choices: Choices) -> None:
-        self.id, self.created, self.model = f"{self.id_prefix}-{secrets.token_hex(12)}", int(time.time()), body.model
+        self.id, self.created = f"{self.id_prefix}-{body.request_id or secrets.token_hex(12)}", int(time.time())
+        self.model, self.fingerprint = body.model or choices.model.id.name, choices.model.id.public_revision
+        self.reading = choices.each[0].output.reading
+        self._names_ids = bool(body.return_tokens_as_token_ids)
         self.request = request
         self.choices = choices
         self.with_ids = bool(body.return_token_ids)
-        self.is_plain = not (self.with_ids or request.tools) and request.logprobs is None
+        self.is_plain = self.reading.is_plain and not self.with_ids and request.logprobs is None
         """Whether the chunks between a choice's first and last differ only in their text."""
 
     @abstractmethod
@@ -60,16 +70,19 @@ class Writer(ABC):
 
     def usage(self) -> CompletionUsage:
         usage = self.choices.usage
-        return {
+        reply: CompletionUsage = {
             "prompt_tokens": usage.input_tokens,
             "completion_tokens": usage.output_tokens,
             "total_tokens": usage.input_tokens + usage.output_tokens,
             "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
         }
+        if self.reading.reasoning:
+            reply["completion_tokens_details"] = {"reasoning_tokens": self.choices.reasoning_tokens}
+        return reply
 
     def logprob(self, token: int, logprob: float) -> TopLogprob:
         spelled = self.choices.model.token_bytes(token)
-        text = spelled.decode(errors="backslashreplace")
+        text = f"token_id:{token}" if self._names_ids else spelled.decode(errors="backslashreplace")
         return {"token": text, "logprob": max(_LEAST_LOGPROB, logprob), "bytes": list(spelled)}
 
 

@@ -18,7 +18,7 @@ from common.rpc.desired_models import PRELOAD_VERSION, DesiredModels, ModelEntry
 from common.rpc.protocol import Models
 from router.cluster.fleet import Fleet
 from router.cluster.load_progress import LoadProgress, is_anywhere, load_progress
-from router.errors import RequestError
+from router.errors import RequestError, refusal
 from router.prompt.chat_model import ChatModel
 from router.prompt.speech_model import SpeechModel
 from router.resources import SharedResources
@@ -51,9 +51,12 @@ class Catalog:
     def current(self) -> dict[str, ModelEntry]:
         return {entry.model.name: entry for entry in self.serving()}
 
-    def find(self, name: str, revision: str | None = None) -> ModelEntry:
-        """A name may end in `@revision`."""
+    def find(self, name: str | None, revision: str | None = None) -> ModelEntry:
+        """A name may end in `@revision`. None stands for the only model."""
         current = self.current()
+        if name is None and len(current) != 1:
+            raise refusal("model", f"name one of the served models: {', '.join(current) or 'there is none'}")
+        name = next(iter(current)) if name is None else name
         if revision is None and name not in current and "@" in name:
             name, _, revision = name.rpartition("@")
         revision = revision and self.desired.resolve_revision(name, revision)

@@ -1,39 +1,19 @@
-"""From tokens to text, for each of the answers that a request asks for."""
+"""Runs each of the answers that a request asks for."""
 
 import asyncio
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from dataclasses import dataclass
-from functools import partial
-from typing import Literal
-
-import msgspec
 
 from common.api.fields import Usage
-from common.engine.grammar import GrammarKey
-from common.scheduling.sampling_params import Logprobs, SamplingParams
+from common.scheduling.sampling_params import SamplingParams
 from router.deadlines.policy import Reservation
-from router.errors import RequestError
-from router.generation.detokenizer import Detokenizer, StopFilter
+from router.generation.output import Output, Step
 from router.generation.retry_loop import Answer, Generator
 from router.prompt.chat_model import ChatModel
-from router.prompt.tools import OPEN
 from router.request import ChatRequest
 
-_CONTEXT_TOKENS = 4
 _HEAVY_TOKENS = 1000
-
-
-class Step(msgspec.Struct, frozen=True, gc=False):
-    """One token of one choice."""
-
-    index: int
-    token: int
-    text: str
-    logprobs: Logprobs | None
-    finish_reason: Literal["stop", "length"] | None
-    has_more: bool
-    """Whether the choice's next step is ready, so that both may go in one write."""
 
 
 @dataclass(frozen=True)
@@ -42,6 +22,7 @@ class Choice:
     answer: Answer
     sampling: SamplingParams
     reservation: Reservation
+    output: Output
 
 
 class Choices:
@@ -70,38 +51,29 @@ class Choices:
     def prompt_tokens(self) -> int:
         return sum(len(choice.answer.prompt.token_ids) for choice in self.each[:: self._request.n])
 
+    @property
+    def reasoning_tokens(self) -> int:
+        return sum(choice.output.reasoning_tokens for choice in self.each)
+
     def steps(self) -> AsyncGenerator[Step, None]:
         """Closing this cancels the work on every node."""
         return self._steps(self.each[0]) if len(self.each) == 1 else self._merged()
 
     async def _steps(self, choice: Choice) -> AsyncGenerator[Step, None]:
         model, request, answer, sampling = self.model, self._request, choice.answer, choice.sampling
-        context = [] if request.messages else answer.prompt.token_ids[-_CONTEXT_TOKENS:]
-        detokenizer = Detokenizer(model.tokenizer.decode, context)
-        stops = StopFilter(() if request.must_call else request.stop, until=OPEN if request.tools else "")
         arrival_ns = request.qos.arrival_ns + choice.index
         async with aclosing(self._generator.tokens(answer, sampling, arrival_ns, choice.reservation)) as tokens:
             async for token, logprobs in tokens:
                 request.qos.claim.begin_answer()
-                reason = sampling.finish_reason(token, len(answer.token_ids))
-                text = "" if reason == "stop" or token in model.control_tokens else detokenizer.add(token)
-                if reason:
-                    text = stops.add(text + detokenizer.flush(), last=True)
-                elif request.stop:
-                    text = stops.add(text, last=False)
-                step = Step(choice.index, token, text, logprobs, "stop" if stops.stopped else reason, answer.has_more)
+                step = choice.output.step(token, logprobs, answer.has_more)
                 if step.finish_reason:
                     break
                 yield step
         model.admission.release(choice.reservation)
         if not request.ignore_eos:
             model.admission.note_length(len(answer.token_ids), was_cut=step.finish_reason == "length")
-        constraint = model.grammars.constraint(GrammarKey.of(sampling, answer.prompt.salt))
-        if reason == "stop" and constraint:  # a node whose matcher gives up can only end the answer
-            check = partial(constraint.rejection_reason, answer.token_ids[:-1])
-            rejection_reason = await model.offload_grammar(request, len(sampling.grammar or ""), check)
-            if rejection_reason:
-                raise RequestError(f"the answer could not be held to its schema: {rejection_reason[:400]}")
+        if sampling.grammar and token in model.eos_token_ids:  # a node whose matcher gives up can only end the answer
+            await model.check_answer(request, sampling.grammar, answer.token_ids[:-1])
         yield step  # after the nodes were told, so that a slow reader holds nothing of theirs
 
     async def _merged(self) -> AsyncGenerator[Step, None]:

@@ -39,25 +39,27 @@ class Detokenizer:
 
 
 class StopFilter:
-    def __init__(self, stops: Sequence[str], until: str = "") -> None:
+    def __init__(self, stops: Sequence[str], until: str = "", keeps_stop: bool = False) -> None:
         """Nothing stops the text once `until` has come."""
         self._stops = stops
         self._until = until
+        self._keeps_stop = keeps_stop
         self._held = ""
-        self.stopped = False
+        self.matched: str | None = None
 
-    def add(self, text: str, last: bool) -> str:
+    def add(self, text: str, last: bool, may_stop: bool = True) -> str:
         """The text that is safe to send. What may be the beginning of a stop string is held back."""
         text = self._held + text
-        found = [index for stop in self._stops if (index := text.find(stop)) >= 0]
-        if self._until and 0 <= text.find(self._until) <= min(found, default=len(text)):
+        found = [(index, len(stop)) for stop in self._stops if may_stop and (index := text.find(stop)) >= 0]
+        start, length = min(found, default=(len(text), 0))
+        if self._until and 0 <= text.find(self._until) <= start:
             self._stops = ()
         elif found:
-            self.stopped = True
-            return text[: min(found)]
+            self.matched = text[start : start + length]
+            return text[: start + length if self._keeps_stop else start]
         safe = len(text)
         if self._stops and not last:
-            marks = (*self._stops, self._until)
-            safe = next(i for i in range(len(text) + 1) if any(mark.startswith(text[i:]) for mark in marks))
+            beginnings = [mark[:-1] for mark in (*self._stops, self._until)]
+            safe = next(i for i in range(len(text) + 1) if any(each.startswith(text[i:]) for each in beginnings))
         self._held = text[safe:]
         return text[:safe]

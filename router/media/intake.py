@@ -56,7 +56,7 @@ class MediaIntake:
                 )
             rows += sum(piece.rows for piece in item.pieces)
             if rows > max_tokens:
-                raise too_long(f'the media needs more than the limit of {max_tokens} tokens; try detail "low"')
+                raise too_long(max_tokens, 'the media needs more than that; try detail "low"')
             sizes[key] = item.size_bytes
             return self._store.use(qos.claim, key, item, sum(sizes.values()))
 

@@ -23,7 +23,7 @@ def test_probes_models_and_fleet(cluster):
         ("decode", cluster.engine, "ready"),
     }
     assert len({node["pid"] for node in nodes}) == len({node["address"] for node in nodes}) == 3
-    assert cluster.http.get("/nowhere").json()["error"]["message"] == "Not Found"
+    assert cluster.http.get("/nowhere").json()["error"]["code"] == "unknown_route"
 
 
 def test_the_openai_client_streams_what_it_gets_whole(cluster):
@@ -159,7 +159,7 @@ def test_without_max_tokens_the_answer_fills_the_context(cluster):
         ({"temperature": -1}, 400, "temperature"),
         ({"n": 129}, 400, "n:"),
         ({"tools": [{"type": "function"}]}, 400, "tools[0].function"),
-        ({"prediction": {}}, 400, "prediction: this parameter is not supported"),
+        ({"audio": {"voice": "alloy"}}, 400, "audio: this parameter is not supported"),
         ({"logit_bias": {str(tiny.VOCABULARY): 1}}, 400, "logit_bias"),
         ({"mm_processor_kwargs": {"do_resize": False}}, 400, "do_resize"),
         ({"max_tokens": tiny.CONTEXT}, 400, f"limit of {tiny.CONTEXT}"),

@@ -10,36 +10,10 @@ import pytest
 import torch
 
 from support import tiny
-from support.cluster import Cluster
 from support.media import picture, user
+from support.tools import CITY, TOOLS, calls, held_to, streamed
 
 HELLO = user("Hello")
-CITY = {
-    "type": "object",
-    "properties": {
-        "city": {"type": "string", "maxLength": 12},
-        "days": {"type": "integer", "minimum": 1, "maximum": 9},
-    },
-    "required": ["city", "days"],
-    "additionalProperties": False,
-}
-TOOLS = [
-    {"type": "function", "function": {"name": "weather", "description": "The forecast.", "parameters": CITY}},
-    {"type": "function", "function": {"name": "clock"}},
-]
-
-
-def held_to(schema):
-    return {"type": "json_schema", "json_schema": {"name": "answer", "schema": schema}}
-
-
-def calls(message):
-    return [(call.function.name, json.loads(call.function.arguments)) for call in message.tool_calls or ()]
-
-
-def streamed(cluster, **request):
-    with cluster.openai.chat.completions.stream(**request) as stream:
-        return stream.until_done().current_completion_snapshot
 
 
 def test_completions_continue_texts_and_token_ids_as_the_reference_does(cluster, reference):
@@ -159,27 +133,10 @@ def test_earlier_calls_and_their_results_reach_any_model(cluster, reference):
     assert prompt.index("Be brief") < prompt.index('{"name": "clock", "arguments": {}}') < prompt.index("noon")
 
 
-def test_a_model_that_writes_tagged_calls_chooses_for_itself(tmp_path):
-    script = ["I will look.\n", "<tool_call>", '\n{"name": "wea', 'ther", "arguments": {"ci', 'ty": "Os}lo"}}\n']
-    with Cluster(tiny.save_reciter(tmp_path, [*script, "</tool_call>"])) as cluster:
-        cluster.start_roles([("prefill", "--device", "cpu"), ("decode", "--device", "cpu")])
-        request = {"model": cluster.model, "messages": HELLO, "tools": TOOLS, "temperature": 0}
-        stopped = cluster.openai.chat.completions.create(**request, stop="look").choices[0].message
-        assert (stopped.content, stopped.tool_calls) == ("I will ", None)
-        for completion in (
-            cluster.openai.chat.completions.create(**request),
-            streamed(cluster, **request, stop="city"),
-        ):
-            (choice,) = completion.choices
-            assert (choice.message.content, choice.finish_reason) == ("I will look.", "tool_calls")
-            assert calls(choice.message) == [("weather", {"city": "Os}lo"})]
-        for other in ({"tool_choice": "none"}, {"tools": TOOLS[1:]}):
-            (choice,) = cluster.openai.chat.completions.create(**request | other).choices
-            assert (choice.message.content, choice.message.tool_calls) == ("".join(script) + "</tool_call>", None)
-        strict = [{"type": "function", "function": TOOLS[0]["function"] | {"strict": True}}]
-        request |= {"tools": strict, "max_tokens": 200, "parallel_tool_calls": False}
-        ((_, arguments),) = calls(cluster.openai.chat.completions.create(**request).choices[0].message)
-        jsonschema.validate(arguments, CITY)
+def test_a_model_with_no_tool_format_is_told_of_the_tools_and_may_answer(cluster, reference):
+    completion = cluster.chat(HELLO, 4, tools=TOOLS)
+    assert completion["choices"][0]["message"]["content"]
+    assert "The forecast." in reference.tokenizer.decode(completion["prompt_token_ids"])
 
 
 @pytest.mark.parametrize(
@@ -187,15 +144,14 @@ def test_a_model_that_writes_tagged_calls_chooses_for_itself(tmp_path):
     [
         ({"top_logprobs": 2}, "needs logprobs"),
         ({"logprobs": True, "top_logprobs": 21}, "top_logprobs"),
-        ({"tools": TOOLS}, "not taught to call tools"),
         ({"tools": TOOLS * 2, "tool_choice": "required"}, "same name"),
         ({"tool_choice": "required"}, "no such function"),
         ({"response_format": held_to({"type": "array", "uniqueItems": True})}, "uniqueItems"),
         ({"response_format": held_to({"type": "string", "format": "x"})}, "response_format: failed .* Unknown format"),
         ({"response_format": held_to({"$ref": "#/nowhere"})}, "response_format"),
         ({"response_format": {"type": "json_object"}, "ignore_eos": True}, "ignore_eos"),
-        ({"reasoning_effort": "high"}, "not supported"),
-        ({"priority": 3}, "priority"),
+        ({"web_search_options": {}}, "web_search_options: this parameter is not supported"),
+        ({"priority": 0.5}, "priority"),
         ({"prompt": "a", "suffix": "b"}, "suffix"),
         ({"prompt": "a", "best_of": 2}, "best_of"),
         ({"prompt": "a", "echo": True, "logprobs": 0}, "logprobs of the prompt"),

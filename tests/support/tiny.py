@@ -35,6 +35,7 @@ _TOOL_TEMPLATE = (
     "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}"
     "{% for call in message.tool_calls %}<tool_call>\n{{ call.function | tojson }}\n</tool_call>{% endfor %}"
     "<|im_end|>\n{% endfor %}<|im_start|>assistant\n"
+    "{% if messages[-1].role == 'tool' %}<informed>{% elif enable_thinking is false %}<think></think>{% endif %}"
 )
 
 
@@ -96,20 +97,25 @@ def save_text_model(folder, model_type, **overrides):
     return folder
 
 
-def save_reciter(folder, script):
-    """A text model whose weights make it answer anything with `script`, a token for each part. It knows tools."""
+def save_reciter(folder, script, informed=()):
+    """A text model whose weights make it answer anything with `script`, a token for each part. It knows tools.
+
+    After a tool's result, it answers with `informed`. No part may come twice.
+    """
     tokenizer = AutoTokenizer.from_pretrained(by_file(SMOLLM2, weights=False))
-    tokenizer.add_tokens(script)
+    tokenizer.add_tokens([*script, "<informed>", *informed])
     tokenizer.chat_template = _TOOL_TEMPLATE
     tokenizer.save_pretrained(folder)
     config = AutoConfig.for_model("llama", vocab_size=len(tokenizer), eos_token_id=tokenizer.eos_token_id, **TEXT)
     model = AutoModelForCausalLM.from_config(config).requires_grad_(False)
     for name, parameter in model.named_parameters():
         parameter.fill_("norm" in name)
-    embeddings, axes = model.get_input_embeddings().weight, torch.eye(config.hidden_size)
-    embeddings[:] = axes[0]
-    for place, token in enumerate([*tokenizer.convert_tokens_to_ids(script), tokenizer.eos_token_id]):
-        model.lm_head.weight[token], embeddings[token] = 5 * axes[place], axes[place + 1]
+    embeddings, axes = model.get_input_embeddings().weight, iter(torch.eye(config.hidden_size))
+    for before, parts in ((slice(None), script), (tokenizer.convert_tokens_to_ids("<informed>"), informed)):
+        for token in [*tokenizer.convert_tokens_to_ids(list(parts)), tokenizer.eos_token_id]:
+            embeddings[before] = axis = next(axes)
+            model.lm_head.weight[token] += 5 * axis
+            before = token
     model.save_pretrained(folder)
     return folder
 

@@ -12,6 +12,7 @@ from common.scheduling.tenant import DEFAULT_TENANT
 from router.deadlines.admission import AdmissionController
 from router.deadlines.policy import Reservation
 from router.generation.choices import Choice, Choices
+from router.generation.output import Output, Reading
 from router.generation.retry_loop import Answer
 from router.request import ChatRequest, Prompt, Qos
 from simulation import model
@@ -33,10 +34,12 @@ def test_choices_beyond_what_a_step_allows_wait_in_the_router():
     async def ask():
         router, qos = current_process(), Qos(DEFAULT_TENANT, None)
         group = await router.fleet.wait_for_group(model.MODEL, needs_encoder=False)
+        request, sampling = ChatRequest(qos, "", [], 20, {}, n=100), SamplingParams(20)
+        outputs = (Output(n, request, sampling, reading, []) for n in range(100))
         each = [
-            Choice(n, Answer(prompt, n), SamplingParams(20), Reservation(qos.tenant, None, 0, 0, 0)) for n in range(100)
+            Choice(n, Answer(prompt, n), sampling, Reservation(qos.tenant, None, 0, 0, 0), output)
+            for n, output in enumerate(outputs)
         ]
-        request = ChatRequest(qos, "", [], 20, {}, n=100)
         choices = Choices(request, chat_model, router.generator, each, group.concurrent_choices(100))
         most = 0
         async for _ in choices.steps():
@@ -49,12 +52,8 @@ def test_choices_beyond_what_a_step_allows_wait_in_the_router():
         return await world.spawn("router-0", ask())
 
     prompt = Prompt(model.MODEL, [1] * 8, [])
-    chat_model = SimpleNamespace(
-        tokenizer=SimpleNamespace(decode=lambda tokens: "a" * len(tokens)),
-        control_tokens=set(),
-        admission=AdmissionController(),
-        grammars=model.ModelRunner.grammars,
-    )
+    reading = Reading(SimpleNamespace(decode=lambda tokens, **_: "a" * len(tokens)), frozenset())
+    chat_model = SimpleNamespace(admission=AdmissionController())
     world = World(0, [0, 0, 0], ["both"], kv_cache_size=400)
     assert world.run(scenario()) == 80
 

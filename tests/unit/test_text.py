@@ -40,9 +40,9 @@ def test_bytes_that_never_make_a_character_do_not_make_each_token_cost_more(proc
 
 
 def test_a_long_text_is_refused_from_its_beginning_only_if_it_cannot_fit(template):
-    template.check_tokens("information " * 30_000, 30_001)
+    template.tokenizer.check_tokens("information " * 30_000, 30_001)
     with pytest.raises(RequestError, match="longer than the limit"):
-        template.check_tokens("a b " * 1_000_000, 30_001)
+        template.tokenizer.check_tokens("a b " * 1_000_000, 30_001)
 
 
 @given(text=st.text() | st.text(" \n<|>a"))
@@ -92,7 +92,7 @@ def test_nothing_of_a_stop_string_leaks(chunks, stop):
     stops, sent = StopFilter([stop]), ""
     for index, chunk in enumerate(chunks):
         sent += stops.add(chunk, last=index == len(chunks) - 1)
-        if stops.stopped:
+        if stops.matched:
             break
     whole = "".join(chunks)
-    assert (sent, stops.stopped) == (whole.partition(stop)[0], stop in whole)
+    assert (sent, bool(stops.matched)) == (whole.partition(stop)[0], stop in whole)

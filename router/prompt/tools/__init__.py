@@ -1,3 +1,1 @@
-"""Tool calls, in the tagged JSON of Qwen's templates: `<tool_call>{"name": ..., "arguments": {...}}</tool_call>`."""
-
-OPEN, CLOSE = "<tool_call>", "</tool_call>"
+"""Tools on their way into a prompt, and calls on their way out of an answer."""

@@ -1,15 +1,14 @@
 """Splits a stream of text into content and tool calls. What only looks like a call stays content."""
 
-import json
-import re
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 
-from router.prompt.tools import CLOSE, OPEN
+from router.prompt.tags import before_tag
+from router.prompt.tools.formats import ToolFormat
+from router.request import Tool
 
-_HEAD = re.compile(r'\s*\{\s*"name"\s*:\s*"([^"\\]*)"\s*,\s*"arguments"\s*:\s*(?=\{)')
-_END = re.compile(f"{CLOSE}|(?={OPEN})")  # models leave out the closing tag between two calls
+_LONGEST_END = 32
 
 
 @dataclass(frozen=True)
@@ -20,58 +19,78 @@ class CallDelta:
     arguments: str
 
 
-Delta = str | CallDelta
+_Found = list[str | CallDelta] | None
+"""None when a state needs more text."""
 
 
 class CallParser:
-    def __init__(self, names: Collection[str]) -> None:
+    def __init__(self, form: ToolFormat, tools: Mapping[str, Tool]) -> None:
         self.calls = 0
-        self._names = names
+        self._form, self._tools = form, tools
         self._buffer = self._opening = ""
-        self._state: Callable[[bool], Delta | None] = self._in_text
+        self._state: Callable[[bool], _Found] = self._in_text
+        self._searched = 0
         self._depth, self._in_string, self._is_escaped = 0, False, False
 
-    def add(self, text: str, last: bool) -> list[Delta]:
+    def add(self, text: str, last: bool) -> list[str | CallDelta]:
         self._buffer += text
-        deltas = []
-        while (delta := self._state(last)) is not None:  # None: it needs more text
-            deltas += [delta] if delta else []
+        deltas: list[str | CallDelta] = []
+        while (found := self._state(last)) is not None:
+            deltas += filter(None, found)
         return deltas
 
     def _take(self, length: int) -> str:
-        taken, self._buffer = self._buffer[:length], self._buffer[length:]
+        taken, self._buffer, self._searched = self._buffer[:length], self._buffer[length:], 0
         return taken
 
-    def _in_text(self, last: bool) -> Delta | None:
+    def _begin_call(self, name: str, arguments: str) -> CallDelta:
+        self.calls += 1
+        return CallDelta(self.calls - 1, name, arguments)
+
+    def _in_text(self, last: bool) -> _Found:
         """Space before a tag is layout, and so is space after the last call."""
-        text, tag, _ = self._buffer.partition(OPEN)
+        text, tag, _ = self._buffer.partition(self._form.open)
+        if text.strip() and not self._form.is_tagged:
+            self._state = self._past_calls
+            return []
         if tag:
             content = self._take(len(text.rstrip()))
-            self._opening, self._state = self._take(len(text) - len(content) + len(OPEN)), self._in_head
-            return content
-        if last:
-            return self._take(len(text.rstrip() if self.calls else text)) or None
-        begun = next(length for length in reversed(range(len(OPEN))) if text.endswith(OPEN[:length]))
-        return self._take(len(text[: len(text) - begun].rstrip())) or None
+            self._opening, self._state = self._take(len(text) - len(content) + len(tag)), self._in_head
+            return [content]
+        if not last:
+            text = before_tag(text, self._form.open).rstrip()
+        content = self._take(len(text.rstrip() if self.calls else text))
+        return [content] if content else None
 
-    def _in_head(self, last: bool) -> Delta | None:
-        if (head := _HEAD.match(self._buffer)) and head[1] in self._names:
-            self._take(head.end())
-            self._state, self.calls = self._in_arguments, self.calls + 1
-            return CallDelta(self.calls - 1, head[1], "")
-        body, tag, _ = self._buffer.partition(CLOSE)
-        if not tag and not last:
+    def _past_calls(self, _: bool) -> _Found:
+        return [self._take(len(self._buffer))] if self._buffer else None
+
+    def _in_head(self, last: bool) -> _Found:
+        head = self._form.head.match(self._buffer, partial=not last)
+        if head and head.partial:
             return None
-        written, self._state = self._take(len(body + tag)), self._in_text
-        with suppress(ValueError, RecursionError):
-            match json.loads(body):  # its keys are in another order, or it has no arguments
-                case {"name": str(name), **rest} if name in self._names and rest.keys() <= {"arguments"}:
-                    arguments, self.calls = rest.get("arguments", {}), self.calls + 1
-                    text = arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
-                    return CallDelta(self.calls - 1, name, text)
-        return self._opening + written
+        if head and head["name"] in self._tools:
+            self._take(head.end())
+            self._state = self._in_arguments
+            return [self._begin_call(head["name"], "")]
+        self._state = self._in_whole_call if self._form.read else self._past_calls
+        return [] if self._form.read else [self._opening]
 
-    def _in_arguments(self, _: bool) -> Delta | None:
+    def _in_whole_call(self, last: bool) -> _Found:
+        end = self._form.end.search(self._buffer, self._searched)
+        if not end and not last:
+            self._searched = max(0, len(self._buffer) - _LONGEST_END)
+            return None
+        body = self._buffer[: end.start()] if end else self._buffer
+        written, self._state = self._take(end.end() if end else len(body)), self._in_text
+        assert self._form.read
+        with suppress(ValueError, RecursionError):
+            calls = self._form.read(body, self._tools)
+            if calls and all(call.name in self._tools for call in calls):
+                return [self._begin_call(call.name, call.arguments) for call in calls]
+        return [self._opening + written]
+
+    def _in_arguments(self, _: bool) -> _Found:
         for index, character in enumerate(self._buffer):
             if self._in_string:
                 self._in_string = self._is_escaped or character != '"'
@@ -82,12 +101,12 @@ class CallParser:
                 self._depth = 0 if character == "<" else self._depth + (character in "{[") - (character in "}]")
             if not self._depth:
                 self._state = self._in_tail
-                return CallDelta(self.calls - 1, None, self._take(index + (character != "<")))
-        return CallDelta(self.calls - 1, None, self._take(len(self._buffer))) if self._buffer else None
+                return [CallDelta(self.calls - 1, None, self._take(index + (character != "<")))]
+        return [CallDelta(self.calls - 1, None, self._take(len(self._buffer)))] if self._buffer else None
 
-    def _in_tail(self, _: bool) -> Delta | None:
-        if not (end := _END.search(self._buffer)):
+    def _in_tail(self, _: bool) -> _Found:
+        if not (end := self._form.end.search(self._buffer)):
             return None
         self._take(end.end())
         self._state = self._in_text
-        return ""
+        return []

@@ -1,34 +1,38 @@
-"""Tells of tools in plain messages, for a model whose chat template has no tagged calls."""
+"""Tells of tools in plain messages, for a model whose chat template has no calls that we can read."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from itertools import groupby
 
-from router.prompt.tools import CLOSE, OPEN
-from router.request import ChatMessage, MediaRef, Tool
+from router.prompt.tools.formats import ToolFormat
+from router.request import ChatMessage, Tool
 
 
-def as_plain_messages(messages: list[ChatMessage], tools: Sequence[Tool]) -> list[ChatMessage]:
+def as_plain_messages(messages: list[ChatMessage], tools: Sequence[Tool], form: ToolFormat) -> list[ChatMessage]:
     plain: list[ChatMessage] = []
-    for previous, message in zip([None, *messages], messages, strict=False):
-        if message.role == "tool":
-            parts: list[str | MediaRef] = ["<tool_response>", *message.parts, "</tool_response>"]
-            earlier = plain.pop().parts if previous and previous.role == "tool" else []  # templates want turns
-            plain.append(ChatMessage("user", [*earlier, *parts]))
-        elif message.tool_calls:
-            calls = "\n".join(_call(json.dumps(call.name), call.arguments) for call in message.tool_calls)
-            plain.append(ChatMessage(message.role, [*filter(None, message.parts), calls]))
+    for are_results, run in groupby(messages, lambda message: message.role == "tool"):
+        if are_results:
+            plain.append(as_user_message(run))
         else:
-            plain.append(message)
+            plain += (_with_written_calls(message, form) for message in run)
     if tools:
         system = plain.pop(0).parts if plain[0].role == "system" else []
-        plain.insert(0, ChatMessage("system", [*system, _introduction(tools)]))
+        plain.insert(0, ChatMessage("system", [*system, _introduction(tools, form)]))
     return plain
 
 
-def _introduction(tools: Sequence[Tool]) -> str:
+def as_user_message(results: Iterable[ChatMessage]) -> ChatMessage:
+    tagged = (["<tool_response>", *result.parts, "</tool_response>"] for result in results)
+    return ChatMessage("user", [part for parts in tagged for part in parts])
+
+
+def _with_written_calls(message: ChatMessage, form: ToolFormat) -> ChatMessage:
+    if not message.tool_calls:
+        return message
+    calls = "\n".join(form.write(call.name, call.arguments) for call in message.tool_calls)
+    return ChatMessage(message.role, [*filter(None, message.parts), calls], reasoning=message.reasoning)
+
+
+def _introduction(tools: Sequence[Tool], form: ToolFormat) -> str:
     listed = "\n".join(json.dumps(tool.description_for_model["function"], ensure_ascii=False) for tool in tools)
-    return f"You can call these functions:\n{listed}\n\nTo call one, write:\n{_call('NAME', 'JSON_OBJECT')}"
-
-
-def _call(name: str, arguments: str) -> str:
-    return f'{OPEN}\n{{"name": {name}, "arguments": {arguments}}}\n{CLOSE}'
+    return f"You can call these functions:\n{listed}\n\nTo call one, write:\n{form.write('NAME', 'JSON_OBJECT')}"
