@@ -8,7 +8,7 @@ TEMPLATES := trl==1.20.0
 # The installs compile nothing, so Python must be allowed to cache the few modules that it imports.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run test test-slow test-vllm test-gpu test-k8s simulate chaos lint simulate-scale
+.PHONY: run test test-slow test-vllm test-gpu test-k8s test-frameworks simulate chaos lint simulate-scale
 .PHONY: bench-vllm bench-compute bench-agreement bench-router bench-intake bench-bystanders bench-handoff bench-gpu
 
 run: .venv/.installed-bench
@@ -28,6 +28,9 @@ test-gpu: .venv/.installed-dev
 
 test-k8s: .venv/.installed-dev .tools/.installed
 	$(BIN)/pytest -m k8s tests/k8s $(ARGS)
+
+test-frameworks: .venv/.installed-dev .venv-frameworks/.installed
+	$(BIN)/pytest -m frameworks $(ARGS)
 
 simulate: .venv/.installed-dev
 	PYTHONPATH=tests $(BIN)/python -m simulation $(ARGS)
@@ -78,6 +81,11 @@ $(BIN)/python:
 
 .tools/.installed:
 	micromamba create -q -y -p $(CURDIR)/.tools -c conda-forge kubernetes-server kubernetes-client etcd prometheus bubblewrap
+	touch $@
+
+.venv-frameworks/.installed: tests/frameworks/requirements.txt
+	$(PYTHON) -m venv .venv-frameworks
+	.venv-frameworks/bin/python -m pip install --no-compile -r $<
 	touch $@
 
 .venv-vllm/.installed: pyproject.toml tests/support/install_vllm.py

@@ -1,41 +1,26 @@
 """The bodies of OpenAI's completion requests, with the extensions that vLLM's clients send."""
 
 from dataclasses import replace
-from itertools import islice
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import Field, ValidatorFunctionWrapHandler, field_validator
+from pydantic import Field
 from starlette.requests import Request
 
 from common.api.fields import MAX_MESSAGES, MaxTokens, Strict
-from common.scheduling.sampling_params import MAX_LOGPROBS, LogitBias
+from common.scheduling.sampling_params import MAX_LOGPROBS
 from router.api.answer_formats import JsonObjectFormat, JsonSchemaFormat, StructuredOutputs, TextFormat, only_format
 from router.api.messages import Message
-from router.api.shared_fields import Effort, SamplingFields, TemplateVariables, TokenId, chat_rendering
+from router.api.shared_fields import Effort, SamplingFields, TemplateVariables, chat_rendering
 from router.api.timeline import TimelineOption
 from router.api.tool_fields import MAX_TOOLS, AllowedToolChoice, FunctionTool, NamedTool, ToolMode, with_tools
 from router.errors import refusal
 from router.request import ChatRequest, Rendering
 
 _MAX_CHOICES = 128
-_BIAS_SLICE = 10_000
 _TEXT_MAX_TOKENS = 16
-_IGNORED = frozenset({"length_penalty", "session_id", "spaces_between_special_tokens", "stream_interval"})
-_NEUTRAL: dict[str, object] = {
-    "use_beam_search": False,
-    "watermarking": False,
-    "return_token_offsets": False,
-    "routed_experts_prompt_start": 0,
-    "logprob_token_ids": [],
-    "kv_transfer_params": {},
-    "ec_transfer_params": {},
-    "vllm_xargs": {},
-    "mm_payload": "tensors",
-}
 
 _TopCount = Annotated[int, Field(ge=0, le=MAX_LOGPROBS)]
 _TokenIds = Annotated[list[Annotated[int, Field(ge=0, strict=True)]], Field(min_length=1, fail_fast=True)]
-_Bias = dict[TokenId, Annotated[float, Field(ge=-100, le=100)]]
 _Several = Field(min_length=1, max_length=_MAX_CHOICES)
 _ResponseFormat = Annotated[TextFormat | JsonObjectFormat | JsonSchemaFormat, Field(discriminator="type")]
 
@@ -48,13 +33,9 @@ class StreamOptions(Strict):
 
 
 class GenerationBody(SamplingFields, TimelineOption):
-    ignored: ClassVar = _IGNORED
-    neutral: ClassVar = _NEUTRAL
-
     max_tokens: MaxTokens | None = None
     n: int | None = Field(None, ge=1, le=_MAX_CHOICES)
     stream_options: StreamOptions | None = None
-    logit_bias: _Bias | None = None
     response_format: _ResponseFormat | None = None
     structured_outputs: StructuredOutputs | None = None
     add_special_tokens: bool | None = None
@@ -65,24 +46,11 @@ class GenerationBody(SamplingFields, TimelineOption):
     return_tokens_as_token_ids: bool | None = None
     user: str | None = None
 
-    @field_validator("logit_bias", mode="wrap")
-    @classmethod
-    def _in_slices(cls, value: object, validate: ValidatorFunctionWrapHandler) -> object:
-        """Other threads can run between two."""
-        if not isinstance(value, dict):
-            return validate(value)
-        bias, entries = dict[int, float](), iter(value.items())
-        while part := dict(islice(entries, _BIAS_SLICE)):
-            bias |= validate(part)
-        return bias
-
     def rendering(self) -> Rendering:
         return Rendering()
 
     def to_request(self, request: Request) -> ChatRequest:
         shared = super().to_request(request)
-        if self.logit_bias:
-            shared.sampling["logit_bias"] = LogitBias.of(self.logit_bias)
         answer_format = only_format(
             self.response_format.internal("response_format") if self.response_format else None,
             self.structured_outputs.internal("structured_outputs") if self.structured_outputs else None,
@@ -99,8 +67,8 @@ class GenerationBody(SamplingFields, TimelineOption):
 
 
 class ChatCompletionBody(GenerationBody):
-    ignored: ClassVar = _IGNORED | {"prediction", "prompt_cache_options"}
-    neutral: ClassVar = _NEUTRAL | {"echo": False, "return_prompt_text": False, "media_io_kwargs": {}, "functions": []}
+    ignored: ClassVar = SamplingFields.ignored | {"prediction", "prompt_cache_options"}
+    neutral: ClassVar = SamplingFields.neutral | {"echo": False, "return_prompt_text": False, "functions": []}
 
     messages: list[Message] = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
     max_completion_tokens: MaxTokens | None = None

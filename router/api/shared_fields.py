@@ -1,17 +1,20 @@
 """What the bodies of all APIs for chat and text have in common, with vLLM's meaning where it has the field."""
 
-from typing import Annotated, Any
+from itertools import islice
+from typing import Annotated, Any, ClassVar
 
-from pydantic import Field, StrictInt, field_validator
+from pydantic import Field, StrictInt, ValidatorFunctionWrapHandler, field_validator
 from starlette.requests import Request
 
 from common.api.fields import Penalty, Stops, Temperature, TopP
+from common.scheduling.sampling_params import LogitBias
 from router.api.qos import AnyCasePriority, Urgency, http_qos
 from router.errors import refusal
 from router.request import ChatRequest, Qos, Rendering
 
 _MAX_VOCABULARY = 2**21
 _MAX_STOP_TOKENS, _MAX_ALLOWED_TOKENS, _MAX_BAD_WORDS, _MAX_VARIABLES = 1024, 32_768, 1024, 256
+_BIAS_SLICE = 10_000
 _TIERS = {"flex": "background", "priority": "interactive", "fast": "interactive"}
 _SAMPLING_FIELDS = {"temperature", "top_p", "top_k", "min_p", "seed", "min_tokens"}
 _PENALTIES = {"presence_penalty", "frequency_penalty", "repetition_penalty"}
@@ -38,6 +41,20 @@ class ModelFields(Urgency):
 
 
 class SamplingFields(ModelFields):
+    ignored: ClassVar = frozenset({"length_penalty", "session_id", "spaces_between_special_tokens", "stream_interval"})
+    neutral: ClassVar[dict[str, object]] = {
+        "use_beam_search": False,
+        "watermarking": False,
+        "return_token_offsets": False,
+        "routed_experts_prompt_start": 0,
+        "logprob_token_ids": [],
+        "media_io_kwargs": {},
+        "kv_transfer_params": {},
+        "ec_transfer_params": {},
+        "vllm_xargs": {},
+        "mm_payload": "tensors",
+    }
+
     stream: bool | None = None
     temperature: Temperature | None = None
     top_p: TopP | None = None
@@ -47,6 +64,7 @@ class SamplingFields(ModelFields):
     presence_penalty: Penalty | None = None
     frequency_penalty: Penalty | None = None
     repetition_penalty: float | None = Field(None, ge=0.01, le=100)
+    logit_bias: dict[TokenId, Annotated[float, Field(ge=-100, le=100)]] | None = None
     allowed_token_ids: list[TokenId] | None = Field(None, min_length=1, max_length=_MAX_ALLOWED_TOKENS)
     bad_words: list[Annotated[str, Field(max_length=256)]] | None = Field(None, max_length=_MAX_BAD_WORDS)
     min_tokens: int | None = Field(None, ge=0)
@@ -61,6 +79,17 @@ class SamplingFields(ModelFields):
     def _bare_stop(cls, value: object) -> object:
         return ([value] if value else []) if isinstance(value, str) else value
 
+    @field_validator("logit_bias", mode="wrap")
+    @classmethod
+    def _in_slices(cls, value: object, validate: ValidatorFunctionWrapHandler) -> object:
+        """Other threads can run between two."""
+        if not isinstance(value, dict):
+            return validate(value)
+        bias, entries = dict[int, float](), iter(value.items())
+        while part := dict(islice(entries, _BIAS_SLICE)):
+            bias |= validate(part)
+        return bias
+
     @field_validator("top_k")
     @classmethod
     def _all_tokens(cls, value: int) -> int:
@@ -69,6 +98,8 @@ class SamplingFields(ModelFields):
     def to_request(self, request: Request) -> ChatRequest:
         """With no prompt yet."""
         sampling = self.model_dump(include=_SAMPLING_FIELDS | _PENALTIES, exclude_none=True)
+        if self.logit_bias:
+            sampling["logit_bias"] = LogitBias.of(self.logit_bias)
         if self.allowed_token_ids:
             sampling["allowed_tokens"] = tuple(self.allowed_token_ids)
         return ChatRequest(

@@ -85,4 +85,4 @@ def test_real_weights_in_different_folders_equal_the_reference_and_an_option_pas
         cluster.start_router([f"127.0.0.1:{port}" for port in ports])
         completion = cluster.chat(messages, 16, mm_processor_kwargs=whole)
         reference.check(completion, messages, 16, mm_processor_kwargs=whole)
-        assert "limit is 512" in cluster.post(user("Long. " * 400)).json()["error"]["message"]
+        assert "length is 512 tokens" in cluster.post(user("Long. " * 400)).json()["error"]["message"]

@@ -54,13 +54,11 @@ class OutputConfig(Strict):
 
 
 class CountTokensBody(SamplingFields):
-    ignored: ClassVar = frozenset(
-        {
-            *("metadata", "cache_control", "inference_geo", "speed", "diagnostics"),
-            "context_management",  # a prompt that is too long gets its error either way
-        }
-    )
-    neutral: ClassVar = {"mcp_servers": []}
+    ignored: ClassVar = SamplingFields.ignored | {
+        *("metadata", "cache_control", "inference_geo", "speed", "diagnostics"),
+        "context_management",  # a prompt that is too long gets its error either way
+    }
+    neutral: ClassVar = SamplingFields.neutral | {"mcp_servers": []}
 
     messages: list[Turn] = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
     system: Annotated[list[TextBlock], Field(max_length=MAX_PARTS), or_bare_text(TextBlock)] | None = None

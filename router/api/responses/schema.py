@@ -50,15 +50,19 @@ class ReasoningOptions(Strict):
 
 
 class ResponsesBody(SamplingFields):
-    ignored: ClassVar = frozenset(
-        {
-            *("store", "user", "safety_identifier", "stream_options", "client_metadata"),
-            *("prompt_cache_key", "prompt_cache_retention", "prompt_cache_options"),
-            "max_tool_calls",  # of built-in tools
-            "truncation",  # a prompt that is too long gets its error either way
-        }
-    )
-    neutral: ClassVar = {"background": False, "top_logprobs": 0, "context_management": []}
+    ignored: ClassVar = SamplingFields.ignored | {
+        *("store", "user", "safety_identifier", "stream_options", "client_metadata"),
+        *("prompt_cache_key", "prompt_cache_retention", "prompt_cache_options"),
+        "max_tool_calls",  # of built-in tools
+        "truncation",  # a prompt that is too long gets its error either way
+    }
+    neutral: ClassVar = SamplingFields.neutral | {
+        "background": False,
+        "top_logprobs": 0,
+        "context_management": [],
+        "include_reasoning": True,
+        "enable_response_messages": False,
+    }
 
     input: list[Item] = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
     instructions: str | None = None
