@@ -95,8 +95,10 @@ def _any_model_name():
 
 
 def litellm(model):
+    import litellm
     from litellm import completion, stream_chunk_builder
 
+    litellm.suppress_debug_info = True
     schema = {"type": "object", "properties": {"city": {"type": "string"}, "days": {"type": "integer"}}}
     tools = [{"type": "function", "function": {"name": "weather", "parameters": schema}}]
     for provider in ("openai", "anthropic"):
