@@ -3,6 +3,7 @@
 import asyncio
 import base64
 import binascii
+import re
 import socket
 from contextlib import aclosing, suppress
 from http.cookiejar import DefaultCookiePolicy
@@ -18,7 +19,8 @@ from router.media.files import MediaFile
 
 _MAX_REDIRECTS = 5
 _MIN_BYTES_PER_S = 256 << 10
-_MAX_HEADER_CHARACTERS = 1000
+# The type's parameters may hold commas, as in `codecs=vp8,opus`, or a file's name.
+_DATA_HEADER = re.compile(r"data:.{0,4000}?; ?base64,", re.IGNORECASE)
 _CONNECTIONS, _DECODERS = 256, 4
 _PARTS_PER_TURN = 8  # about a millisecond of the event loop
 
@@ -101,11 +103,10 @@ class Downloader:
 
 
 async def _read_data_url(url: SplitText, into: MediaFile) -> None:
-    header, comma, _ = url.parts[0][:_MAX_HEADER_CHARACTERS].partition(",")
-    if not comma or not header.lower().endswith(";base64"):
+    if not (header := _DATA_HEADER.match(url.parts[0])):
         raise ValueError("a data URL must have the form data:TYPE;base64,DATA")
     quoted, rest = "", b""  # the beginnings of a %-escape and of a group of four
-    for number, part in enumerate([url.parts[0][len(header) + 1 :], *url.parts[1:]], start=1):
+    for number, part in enumerate([url.parts[0][header.end() :], *url.parts[1:]], start=1):
         is_last, quoted = number == len(url.parts), quoted + part
         end = len(quoted) if is_last or "%" not in quoted[-2:] else quoted.find("%", -2)
         text, quoted = rest + unquote_to_bytes(quoted[:end]).translate(None, b" \t\r\n="), quoted[end:]
