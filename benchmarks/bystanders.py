@@ -26,6 +26,7 @@ from common.engine.grammar import MAX_PROPERTIES
 from router.api.json_body import MAX_FIELDS, MAX_STRINGS, MAX_TEXT_BYTES, MAX_VALUES
 from support import tiny
 from support.cluster import Cluster
+from support.documents import numbered, pdf, stream
 from support.media import data_url, image_part, picture, saved, user
 
 CHAT, HELLO = "/v1/chat/completions", user("Hello")
@@ -49,6 +50,14 @@ def short_messages(count):
 
 def low(url):
     return {"messages": user(image_part(url, detail="low"))}
+
+
+def largest_pdf():
+    """As many pages as the tiny model's context takes, each a scan with the most pixels."""
+    entries = "/Subtype /Image /Width 14400 /Height 14400 /BitsPerComponent 8 /ColorSpace /DeviceGray"
+    scan = stream(picture(3, (14_400, 14_400)).convert("L").tobytes(), entries)
+    pages = [f"{560 + number} 0 0 792 0 0 cm /Scan Do" for number in range(48)]
+    return pdf(*pages, resources="/XObject << /Scan 4 0 R >>", objects=[scan])
 
 
 def heavy_requests(vocabulary, eos):
@@ -84,6 +93,8 @@ def heavy_requests(vocabulary, eos):
             "messages": user(*[image_part(data_url(saved(picture(n))), detail="low") for n in range(256)])
         },
         "most pixels": lambda: low(data_url(saved(picture(2, (14_400, 14_400)), "JPEG"))),
+        "most pages": lambda: low(data_url(numbered(256))),
+        "largest PDF": lambda: low(data_url(largest_pdf())),
         "largest body": lambda: low("data:;base64," + base64.b64encode(png.ljust(767 << 20, b"\0")).decode()),
         "largest download": lambda: low(serve_once(png, 4 << 30)),
     }

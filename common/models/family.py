@@ -52,6 +52,15 @@ class Grid:
 
 
 @dataclass(frozen=True)
+class ImagePlan:
+    """The size that a processor scales a picture to, before it cuts or crops it, and the rows of all its pieces."""
+
+    height: int
+    width: int
+    rows: int
+
+
+@dataclass(frozen=True)
 class ProcessedPiece:
     features: Tensor
     rows: int
@@ -103,6 +112,10 @@ class Processor:
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         self.reference = checkpoint.processor
+
+    def plan_image(self, height: int, width: int, spec: ProcessingSpec) -> ImagePlan:
+        """What `process_image` would do. A document's pages are counted by it, and a PDF's are rendered at its size."""
+        raise NotImplementedError
 
     def process_image(self, picture: torch.Tensor, spec: ProcessingSpec) -> ProcessedItem:
         raise NotImplementedError

@@ -1,11 +1,13 @@
 """SmolVLM and Idefics3: an image is cut into square tiles and an overview, and a video into frames."""
 
+import math
 import re
 from typing import Annotated
 
 import msgspec
 import torch
 from transformers.image_utils import SizeDict
+from transformers.models.idefics3.image_processing_idefics3 import get_resize_output_image_size
 from transformers.models.smolvlm.processing_smolvlm import DEFAULT_CHAT_TEMPLATE
 
 from common.config.checkpoint import Checkpoint
@@ -16,6 +18,7 @@ from common.models.family import (
     Family,
     FrameCount,
     FrameRate,
+    ImagePlan,
     Options,
     ProcessedItem,
     ProcessedPiece,
@@ -54,15 +57,24 @@ class Idefics3Processor(Processor):
             self.markers[Modality.VIDEO] = self.reference.video_token
             self.video_template = DEFAULT_CHAT_TEMPLATE
 
+    def plan_image(self, height: int, width: int, spec: ProcessingSpec) -> ImagePlan:
+        images, size = self.reference.image_processor, self._size(spec)
+        if images.do_resize and size.longest_edge:
+            height, width = get_resize_output_image_size(torch.empty(0, height, width), size.longest_edge)
+        # The processor rounds the long side up to whole tiles, and then the short side at that scale.
+        edge, aspect = images.max_image_size["longest_edge"], width / height
+        along = math.ceil(max(height, width) / edge)
+        across = math.ceil(int(along * edge / aspect if width >= height else along * edge * aspect) / edge)
+        tiles = along * across if self._splits(spec) and along > 1 else 0
+        return ImagePlan(height, width, (tiles + 1) * self._rows)
+
     def process_image(self, picture: torch.Tensor, spec: ProcessingSpec) -> ProcessedItem:
-        images, options = self.reference.image_processor, spec.options
-        splits = images.do_image_splitting if options.do_image_splitting is None else options.do_image_splitting
+        images = self.reference.image_processor
         if images.do_resize:  # the processor would first copy the whole picture twice
-            size = SizeDict(**(msgspec.to_builtins(options.size) or dict(images.size)))
-            picture = images.resize(picture[None], size, images.resample)[0]
+            picture = images.resize(picture[None], self._size(spec), images.resample)[0]
         out = images(
             [[picture]],
-            do_image_splitting=splits and not spec.low_detail,
+            do_image_splitting=self._splits(spec),
             return_row_col_info=True,
             input_data_format="channels_first",
             **dict.fromkeys(("do_resize", "do_rescale", "do_normalize", "do_pad"), False),
@@ -84,6 +96,13 @@ class Idefics3Processor(Processor):
         return ProcessedItem(
             re.sub(f"({_IMAGE})+", _IMAGE, text), [ProcessedPiece(frame, self._rows) for frame in frames]
         )
+
+    def _size(self, spec: ProcessingSpec) -> SizeDict:
+        return SizeDict(**(msgspec.to_builtins(spec.options.size) or dict(self.reference.image_processor.size)))
+
+    def _splits(self, spec: ProcessingSpec) -> bool:
+        wish = spec.options.do_image_splitting
+        return (self.reference.image_processor.do_image_splitting if wish is None else wish) and not spec.low_detail
 
 
 class Idefics3Tower:

@@ -6,7 +6,7 @@ from common.config.checkpoint import Checkpoint
 from common.device.compute import Compute
 from common.device.copies import upload
 from common.errors import StartupError
-from common.models.family import Family, ProcessedItem, ProcessedPiece, ProcessingSpec, Processor
+from common.models.family import Family, ImagePlan, ProcessedItem, ProcessedPiece, ProcessingSpec, Processor
 from common.models.features import as_features, normalized, read_squares
 from common.models.towers import load_parts
 from common.models.weights import Weights
@@ -24,16 +24,26 @@ def _rows(checkpoint: Checkpoint) -> int:
     return tokens - int(checkpoint.config.vision_feature_select_strategy == "default")
 
 
+def _check_aspect_ratio(height: int, width: int) -> None:
+    if max(height, width) > _MAX_ASPECT_RATIO * min(height, width):
+        raise ValueError(f"the model takes no image with an aspect ratio above {_MAX_ASPECT_RATIO}")
+
+
 class LlavaProcessor(Processor):
     def __init__(self, checkpoint: Checkpoint) -> None:
         self._rows = _rows(checkpoint)
+        self._edge: int = checkpoint.config.vision_config.image_size
         super().__init__(checkpoint)
         self.markers = {Modality.IMAGE: self.reference.image_token}
         self.placeholders = [self.reference.image_token]
 
+    def plan_image(self, height: int, width: int, spec: ProcessingSpec) -> ImagePlan:
+        _check_aspect_ratio(height, width)
+        short = min(height, width)
+        return ImagePlan(self._edge * height // short, self._edge * width // short, self._rows)
+
     def process_image(self, picture: torch.Tensor, spec: ProcessingSpec) -> ProcessedItem:
-        if max(picture.shape[1:]) > _MAX_ASPECT_RATIO * min(picture.shape[1:]):
-            raise ValueError(f"the model takes no image with an aspect ratio above {_MAX_ASPECT_RATIO}")
+        _check_aspect_ratio(*picture.shape[1:])
         raw = {"do_rescale": False, "do_normalize": False, "input_data_format": "channels_first"}
         (square,) = self.reference.image_processor([picture], **raw)["pixel_values"]
         return ProcessedItem(self.reference.image_token, [ProcessedPiece(as_features(square), self._rows)])

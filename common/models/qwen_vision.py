@@ -19,6 +19,7 @@ from common.models.family import (
     FrameCount,
     FrameRate,
     Grid,
+    ImagePlan,
     Options,
     ProcessedItem,
     ProcessedPiece,
@@ -79,14 +80,18 @@ class QwenProcessor(Processor, ABC):
         high = min(high, most or high)
         return min(low, high), high
 
-    def process_image(self, picture: torch.Tensor, spec: ProcessingSpec) -> ProcessedItem:
+    def plan_image(self, height: int, width: int, spec: ProcessingSpec) -> ImagePlan:
         images = self.reference.image_processor
         pixels = self.pixel_range(images, spec, _LOW_DETAIL_ROWS * self.cell**2 if spec.low_detail else None)
-        height, width = smart_resize(picture.shape[1], picture.shape[2], self.cell, *pixels)
-        grid = Grid(0, height // self.cell, width // self.cell)
-        spec.require(grid.height * grid.width)
-        features = as_features(_resized(picture, (height, width), images))
-        return ProcessedItem(self.reference.image_token, [ProcessedPiece(features, grid.height * grid.width, grid)])
+        height, width = smart_resize(height, width, self.cell, *pixels)
+        return ImagePlan(height, width, height * width // self.cell**2)
+
+    def process_image(self, picture: torch.Tensor, spec: ProcessingSpec) -> ProcessedItem:
+        plan = self.plan_image(picture.shape[1], picture.shape[2], spec)
+        spec.require(plan.rows)
+        grid = Grid(0, plan.height // self.cell, plan.width // self.cell)
+        features = as_features(_resized(picture, (plan.height, plan.width), self.reference.image_processor))
+        return ProcessedItem(self.reference.image_token, [ProcessedPiece(features, plan.rows, grid)])
 
     def process_video(self, clip: Clip, spec: ProcessingSpec) -> ProcessedItem:
         videos, group = self.reference.video_processor, self.vision.temporal_patch_size

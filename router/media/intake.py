@@ -1,8 +1,10 @@
 """Turns the media URLs of a chat into items."""
 
 import asyncio
-from contextlib import closing
-from typing import Any
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from dataclasses import dataclass, field
+from typing import IO, Any
 
 import msgspec
 
@@ -11,7 +13,8 @@ from common.models.family import ProcessingSpec, Processor, TooManyRowsError
 from common.wire import Modality
 from router.errors import RequestError, cannot_store, too_long
 from router.media.files import Allowance, MediaFile
-from router.media.preprocessor import Item, Preprocessor
+from router.media.preprocessor import Document, Item, Preprocessor, naming_page
+from router.media.workers.messages import Page
 from router.request import MediaRef, Qos
 from router.resources import SharedResources
 from router.settings import ServingSettings
@@ -19,6 +22,31 @@ from router.telemetry import metrics
 
 _PARALLEL_ITEMS = 4  # of one request, which therefore cannot fill the media workers' queue
 _VIDEO_SHARE = 0.75  # of the context, for all videos together
+
+
+@dataclass
+class _Totals:
+    """What one request's media has come to so far."""
+
+    allowance: Allowance
+    max_items: int
+    max_rows: int
+    items: int
+    rows: int = 0
+    sizes_bytes: dict[bytes, int] = field(default_factory=dict)
+
+    def add_rows(self, rows: int, advice: str = 'try detail "low"') -> None:
+        self.rows += rows
+        if self.rows > self.max_rows:
+            raise too_long(self.max_rows, f"the media needs more than that; {advice}")
+
+    def add_document(self, document: Document) -> None:
+        pages = len(document.pages)
+        self.items += pages - 1
+        if self.items > self.max_items:
+            raise ValueError(f"with its pages, the request exceeds the server's --max-items of {self.max_items}")
+        advice = f'a document takes {document.rows} in {pages} page(s). Send fewer, or try detail "low"'
+        self.add_rows(document.rows, advice)
 
 
 class MediaIntake:
@@ -33,8 +61,11 @@ class MediaIntake:
         self._store = resources.store
         self._disk = resources.disk
 
-    async def load(self, refs: list[MediaRef], kwargs: dict[str, Any], max_tokens: int, qos: Qos) -> list[Item]:
-        """Stops at the first bad item, or as soon as the media alone exceeds `max_tokens`."""
+    async def load(self, refs: list[MediaRef], kwargs: dict[str, Any], max_tokens: int, qos: Qos) -> list[list[Item]]:
+        """For each ref, its item or one for each of its pages.
+
+        Stops at the first bad item, or as soon as the media alone exceeds `max_tokens`.
+        """
         if len(refs) > (limit := self._settings.max_items):
             raise RequestError(f"{len(refs)} media items exceed the server's --max-items of {limit}", param="messages")
         try:
@@ -42,23 +73,16 @@ class MediaIntake:
         except msgspec.ValidationError as error:
             raise RequestError(f"mm_processor_kwargs: {str(error)[:400]}", param="mm_processor_kwargs") from error
         videos = sum(ref.modality is Modality.VIDEO for ref in refs)
-        allowance = Allowance(self._settings.max_media_size)
+        totals = _Totals(Allowance(self._settings.max_media_size), limit, max_tokens, items=len(refs))
         slots = asyncio.Semaphore(_PARALLEL_ITEMS)
-        rows = 0
-        sizes: dict[bytes, int] = {}
 
-        async def load_one(ref: MediaRef) -> Item:
-            nonlocal rows
+        async def load_one(ref: MediaRef) -> list[Item]:
             video_rows = int(_VIDEO_SHARE * max_tokens / videos) if ref.modality is Modality.VIDEO else 0
             async with slots:
-                key, item = await self._load(
-                    ref, ProcessingSpec(options, ref.low_detail, max_tokens, video_rows), allowance, qos
-                )
-            rows += sum(piece.rows for piece in item.pieces)
-            if rows > max_tokens:
-                raise too_long(max_tokens, 'the media needs more than that; try detail "low"')
-            sizes[key] = item.size_bytes
-            return self._store.use(qos.claim, key, item, sum(sizes.values()))
+                with _blaming(ref):
+                    return await self._load(
+                        ref, ProcessingSpec(options, ref.low_detail, max_tokens, video_rows), totals, qos
+                    )
 
         tasks = [asyncio.create_task(load_one(ref)) for ref in refs]
         try:
@@ -67,19 +91,50 @@ class MediaIntake:
             for task in tasks:
                 task.cancel()
 
-    async def _load(self, ref: MediaRef, spec: ProcessingSpec, allowance: Allowance, qos: Qos) -> tuple[bytes, Item]:
-        try:
-            with closing(MediaFile(allowance, self._disk, qos.claim)) as media:
-                await self._downloader.get(ref.url, media)
-                key = msgspec.msgpack.encode((self._model, media.finish(), ref.modality, spec, qos.salt))
-                known = self._store.get(key)
-                metrics.media_items.labels("hit" if known else "miss").inc()
-                if known:
-                    return key, known
+    async def _load(self, ref: MediaRef, spec: ProcessingSpec, totals: _Totals, qos: Qos) -> list[Item]:
+        with closing(MediaFile(totals.allowance, self._disk, qos.claim)) as media:
+            await self._downloader.get(ref.url, media)
+            key = msgspec.msgpack.encode((self._model, media.finish(), ref.modality, spec, qos.salt))
+            known = self._store.get(key)
+            if not known:
                 self._store.buffer.check(qos.claim)
-                return key, await self._preprocessor.process(ref.modality, media.file, spec, qos)
-        except ValueError as error:
-            code = "context_length_exceeded" if isinstance(error, TooManyRowsError) else f"invalid_{ref.kind}"
-            raise RequestError(f"{ref.where}: {error}", code=code, param=ref.where) from error
-        except OSError as error:
-            raise cannot_store(error) from error
+            result = known or await self._preprocessor.process(ref.modality, media.file, spec, qos)
+            if isinstance(result, Document):
+                totals.add_document(result)
+                return await self._load_pages(result.pages, key, media.file, spec, totals, qos)
+        metrics.media_items.labels("hit" if known else "miss").inc()
+        totals.add_rows(result.rows)
+        return [self._use(key, result, totals, qos)]
+
+    async def _load_pages(
+        self, pages: list[Page], file_key: bytes, file: IO[bytes], spec: ProcessingSpec, totals: _Totals, qos: Qos
+    ) -> list[Item]:
+        """Each page is a job of its own, so that documents take turns, and one that is too large stops early."""
+        keys = [file_key + msgspec.msgpack.encode(page.index) for page in pages]
+        # Those in the cache first. In a document that outgrows it, each new page would push out a later one.
+        items = {key: self._use(key, item, totals, qos) for key in keys if (item := self._store.get(key))}
+        for number, (key, page) in enumerate(zip(keys, pages, strict=True), start=1):
+            item = self._store.get(key)
+            metrics.media_items.labels("hit" if item else "miss").inc()
+            if not item:
+                self._store.buffer.check(qos.claim)
+                with naming_page(number):
+                    item = await self._preprocessor.process_page(page, file, spec, qos)
+            if key not in items:
+                items[key] = self._use(key, item, totals, qos)
+        return [items[key] for key in keys]
+
+    def _use(self, key: bytes, item: Item, totals: _Totals, qos: Qos) -> Item:
+        totals.sizes_bytes[key] = item.size_bytes
+        return self._store.use(qos.claim, key, item, sum(totals.sizes_bytes.values()))
+
+
+@contextmanager
+def _blaming(ref: MediaRef) -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        code = "context_length_exceeded" if isinstance(error, TooManyRowsError) else f"invalid_{ref.kind}"
+        raise RequestError(f"{ref.where}: {error}", code=code, param=ref.where) from error
+    except OSError as error:
+        raise cannot_store(error) from error

@@ -177,8 +177,7 @@ class ChatModel:
                 taken = ", ".join(["text", *(modality.name.lower() for modality in self._modalities)])
                 raise refusal(ref.where, f"{self.id.name} takes only {taken}")
         kwargs, qos = request.processor_kwargs, request.qos
-        loaded = await self._media.load(refs, kwargs, max_tokens, qos) if self._media and (refs or kwargs) else []
-        pages = [[item] for item in loaded]
+        pages = await self._media.load(refs, kwargs, max_tokens, qos) if self._media and (refs or kwargs) else []
         items = [item for each in pages for item in each]
 
         def render() -> list[int]:

@@ -8,6 +8,8 @@ import torch
 from support import families
 from support.clips import audio, audio_part, input_audio_part, moving, tones, video, video_part
 from support.cluster import Cluster
+from support.documents import document_part, numbered
+from support.image_plans import check_plans
 from support.media import data_url, image_part, picture, saved, user
 from support.reference import Reference
 
@@ -66,7 +68,22 @@ class Family:
         assert controls(typed) == controls("plain")
 
 
-class QwenFamily(Family):
+class VisionFamily(Family):
+    def test_an_images_plan_is_what_the_processor_does(self, cluster):
+        check_plans(cluster.model, {})
+
+    def test_a_pdfs_pages_are_spread_over_the_encoders(self, cluster):
+        def encoded():
+            cluster.settle()
+            return [node["counters"].get("pieces_encoded", 0) for node in cluster.nodes("encode")]
+
+        before = encoded()
+        cluster.chat(user(document_part(numbered(4))), 1)
+        added = [now - then for now, then in zip(encoded(), before, strict=True)]
+        assert sum(added) == 4 and all(added)
+
+
+class QwenFamily(VisionFamily):
     conversations = (
         user("Only text."),
         user(picture(1, (330, 170)), "What is this?"),
@@ -145,7 +162,7 @@ class TestQwen3VlMoe(Family):
     conversations = QwenFamily.conversations
 
 
-class TestLlava(Family):
+class TestLlava(VisionFamily):
     save = staticmethod(families.save_llava)
     conversations = (
         user("Only text."),

@@ -8,6 +8,8 @@ from urllib.parse import quote
 import pytest
 
 from common.rpc.address import reserve_port
+from support.clips import moving, video, video_part
+from support.documents import document_part, numbered
 from support.media import data_url, image_part, picture, saved, user
 
 
@@ -47,6 +49,11 @@ def test_a_url_is_read_again_each_time(cluster, site):
         assert cluster.tokens(user(image_part(f"{site.url}/moved"))) == cluster.tokens(user(picture(seed)))
 
 
+def test_a_pdf_by_url_equals_one_in_the_request(cluster, site):
+    site.photo = numbered(2, "Link")
+    assert cluster.tokens(user(image_part(f"{site.url}/photo"))) == cluster.tokens(user(document_part(site.photo)))
+
+
 def test_a_private_address_is_not_dialled_even_after_a_redirect(cluster, site):
     port = site.other.getsockname()[1]
     hosts = ("127.0.0.2", "2130706434", "0x7f.2", "[::ffff:127.0.0.2]")
@@ -58,6 +65,21 @@ def test_a_private_address_is_not_dialled_even_after_a_redirect(cluster, site):
 def test_a_wrong_type_and_wrapped_base64_are_read_as_the_clean_file(cluster):
     wrapped = "data:text/plain;base64," + base64.encodebytes(saved(picture(72))).decode().replace("\n", "\r\n")
     assert cluster.tokens(user(image_part(wrapped))) == cluster.tokens(user(picture(72)))
+
+
+@pytest.mark.parametrize(
+    "header",
+    [
+        "data:video/webm;codecs=vp8,opus;base64,",
+        'data:video/webm; codecs="vp8, opus"; base64,',
+        f"DATA:video/webm;name={quote('録画' * 100)},1.webm;BASE64,",
+    ],
+    ids=["recorder", "quoted", "long name"],
+)
+def test_parameters_after_the_type_change_nothing(cluster, header):
+    plain = video_part(video(moving(4)))
+    url = header + plain["video_url"]["url"].partition(",")[2]
+    assert cluster.tokens(user(plain | {"video_url": {"url": url}})) == cluster.tokens(user(plain))
 
 
 def test_a_long_data_url_with_escapes_is_read_whole(cluster):

@@ -10,11 +10,13 @@ from pathlib import Path
 import httpx
 import numpy as np
 import psutil
+import pypdfium2
 import pytest
 from PIL import Image
 
 from support import clips, tiny
 from support.cluster import Cluster, eventually, is_gone
+from support.documents import document_part, pdf, text
 from support.media import user
 from support.reference import Reference
 from triptych.bench.inputs import sample_photographs
@@ -98,6 +100,16 @@ def test_smolvlm_equals_the_reference():
         ):
             completion = cluster.chat(messages, 24, mm_processor_kwargs=kwargs)
             reference.check(completion, messages, 24, mm_processor_kwargs=kwargs)
+
+
+def test_a_pdf_on_granite_docling_equals_the_reference():
+    data = pdf(text("Annual report", 20, 200, 30) + text("Sales rose in every region.", 20, 160), size=(512, 256))
+    page, question = pypdfium2.PdfDocument(data)[0].render(scale=2).to_pil(), "Convert this page to docling."
+    with Cluster(tiny.GRANITE_DOCLING) as cluster:
+        cluster.start_roles([(role, "--dtype", "float32", "--device", "cpu") for role in ("encode", "worker")])
+        completion = cluster.chat(user(document_part(data), question), 48, mm_processor_kwargs=FIVE_TILES)
+    Reference(cluster.model).check(completion, user(page, question), 48, mm_processor_kwargs=FIVE_TILES)
+    assert "Sales rose in every region." in completion["choices"][0]["message"]["content"]
 
 
 def test_a_clip_on_smolvlm2_equals_the_reference():

@@ -13,6 +13,7 @@ import pytest
 from common.rpc.address import reserve_port
 from support.clips import moving, video, video_part
 from support.cluster import triptych
+from support.documents import document_part, numbered
 from support.media import picture, user
 from support.terminal import run
 from triptych.terminal.remote import printable
@@ -62,6 +63,12 @@ def test_chat_gives_the_apis_answer(cluster, tmp_path):
     assert piped.stdout == result.stdout
     both = run(cluster, "chat", "Sum up.", *GREEDY, input="A report.\n")
     assert both.stdout == shown(answer(cluster, user("A report.\n\nSum up."))) + "\n"
+
+
+def test_chat_takes_a_pdf(cluster, tmp_path):
+    (report := tmp_path / "report.pdf").write_bytes(numbered(2, "Part"))
+    expected = answer(cluster, user(document_part(report.read_bytes()), "Sum up."))
+    assert run(cluster, "chat", "Sum up.", "--file", report, *GREEDY).stdout == shown(expected) + "\n"
 
 
 def test_chat_names_what_is_wrong(cluster, tmp_path):

@@ -7,7 +7,7 @@ from functools import cache
 import numpy as np
 
 from common.scheduling.tenant import DEFAULT_TENANT
-from router.media.workers.messages import MediaLimits, OpenVideo, ReadAudio, ReadFrames, ReadImage
+from router.media.workers.messages import MediaLimits, OpenVideo, ReadAudio, ReadFrames, ReadImage, ReadPage
 from router.media.workers.pool import MediaWorkerPool
 from support.clips import RATE
 
@@ -29,8 +29,23 @@ def _limits(pixels=10**7, duration_s=1000):
 
 
 def read_image(data, **limits):
-    (pixels,) = _run(ReadImage(_limits(**limits)), data, lambda worker: list(worker.arrays()))
+    (pixels,) = _run(ReadImage(_limits(**limits), 1), data, lambda worker: list(worker.arrays()))
     return pixels
+
+
+def list_pages(data, max_pages=100, **limits):
+    def read(worker):
+        pages = worker.receive().pages
+        worker.receive()
+        return pages
+
+    return _run(ReadImage(_limits(**limits), max_pages), data, read)
+
+
+def read_pages(data, **limits):
+    """A PDF's are at 144 dpi."""
+    jobs = [ReadPage(_limits(**limits), page) for page in list_pages(data, **limits)]
+    return [pixels for job in jobs for pixels in _run(job, data, lambda worker: list(worker.arrays()))]
 
 
 def read_video(data, indices=None, **limits):

@@ -13,6 +13,7 @@ from common.config.settings import Settings
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 SMOLVLM2 = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+GRANITE_DOCLING = "ibm-granite/granite-docling-258M"
 WHISPER = "openai/whisper-tiny"
 
 TILE, ROWS, CONTEXT = 96, 36, 2048

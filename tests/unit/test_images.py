@@ -71,8 +71,8 @@ def test_deep_grey_is_scaled(kind, scale):
     assert (decoded(saved(Image.fromarray(grey * scale), kind)) == grey[..., None]).all()
 
 
-@pytest.mark.parametrize("kind", ["GIF", "WEBP", "PNG", "TIFF"])
-def test_an_animation_gives_its_first_frame(kind):
+@pytest.mark.parametrize("kind", ["GIF", "WEBP", "PNG", "AVIF", "MPO"])
+def test_an_animation_or_a_photo_with_a_preview_gives_its_first_frame(kind):
     data = saved(Image.new("RGB", (20, 20), "red"), kind, save_all=True, append_images=[Image.new("RGB", (20, 20))])
     assert np.abs(decoded(data) - (255, 0, 0)).max() < 8
 

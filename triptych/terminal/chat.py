@@ -17,8 +17,11 @@ from triptych.client import TriptychError
 from triptych.options import fail
 from triptych.terminal.remote import DEFAULT_URL, Key, Remote, Url, printable
 
-_KINDS = ("image", "video", "audio")
-_HELP = "/image, /video or /audio FILE adds a file to your next message. /reset forgets all. /exit or Ctrl-D ends."
+_PART_TYPES = {"file": "image_url", "image": "image_url", "video": "video_url", "audio": "audio_url"}
+_HELP = (
+    "/image, /video or /audio FILE adds a file to your next message, and /file a PDF. "
+    "/reset forgets all. /exit or Ctrl-D ends."
+)
 _Sources = Annotated[list[str] | None, typer.Option(metavar="FILE|URL", help="May be repeated.")]
 _Part = dict[str, Any]
 
@@ -27,6 +30,7 @@ def chat(
     prompt: Annotated[
         str | None, typer.Argument(help="It follows the text of a pipe. With neither, a conversation.")
     ] = None,
+    file: Annotated[list[str] | None, typer.Option(metavar="FILE|URL", help="A PDF. May be repeated.")] = None,
     image: _Sources = None,
     video: _Sources = None,
     audio: _Sources = None,
@@ -44,7 +48,7 @@ def chat(
         name = model or _default_model(models, has_only_sound=bool(audio) and prompt is None)
         if any(each.transcribes and each.name == name.partition("@")[0] for each in models):
             return _transcribe(remote, name, [*(audio or ()), *(video or ())])
-        given = zip(_KINDS, (image, video, audio), strict=True)
+        given = zip(_PART_TYPES, (file, image, video, audio), strict=True)
         parts = [_media(kind, source) for kind, sources in given for source in sources or ()]
         talk = _Conversation(remote, {"model": name, "max_tokens": max_tokens, "temperature": temperature}, system)
         if prompt is None and sys.stdin.isatty():
@@ -98,7 +102,7 @@ def _converse(talk: _Conversation, media: list[_Part]) -> None:
                 talk.turns, media = [], []
             elif line.startswith("/") and not source:
                 typer.echo(_HELP, err=True)
-            elif command.startswith("/") and command[1:] in _KINDS:
+            elif command.startswith("/") and command[1:] in _PART_TYPES:
                 media.append(_media(command[1:], source.strip().strip("'\"")))
             elif line:
                 sent, media = media, []
@@ -128,7 +132,7 @@ def _default_model(models: list[ModelDescription], has_only_sound: bool) -> str:
 def _media(kind: str, source: str) -> _Part:
     is_url = source.startswith(("http://", "https://", "data:"))
     url = source if is_url else f"data:;base64,{base64.b64encode(_read(source)).decode()}"  # the content tells its type
-    return {"type": f"{kind}_url", f"{kind}_url": {"url": url}}
+    return {"type": _PART_TYPES[kind], _PART_TYPES[kind]: {"url": url}}
 
 
 def _read(source: str) -> bytes:

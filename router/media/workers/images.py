@@ -1,15 +1,16 @@
 """Decodes an image file into the upright 8-bit RGB picture that a viewer shows."""
 
 from contextlib import suppress
-from typing import BinaryIO
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import ExifTags, Image, UnidentifiedImageError
+from PIL import ExifTags, Image
 from pillow_heif import register_heif_opener
 
+from router.media.workers.messages import check_pixels
+
 # Only these: some of Pillow's other readers start outside programs.
-_FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "HEIF")
+FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "HEIF")
 _TURN = Image.Transpose
 _UPRIGHT_BY_ORIENTATION = {
     2: _TURN.FLIP_LEFT_RIGHT,
@@ -26,16 +27,8 @@ Image.init()
 register_heif_opener(thumbnails=False, depth_images=False, aux_images=False)
 
 
-def check_pixels(width: int, height: int, max_pixels: int) -> None:
-    if width * height > max_pixels:
-        raise ValueError(f"its {width}x{height} pixels exceed the server's --max-pixels of {max_pixels}")
-
-
-def decode_image(file: BinaryIO, max_pixels: int) -> NDArray[np.uint8]:
-    try:
-        image: Image.Image = Image.open(file, formats=_FORMATS)
-    except UnidentifiedImageError:
-        raise ValueError(f"the file is not an image in a supported format ({', '.join(_FORMATS)})") from None
+def decode_image(image: Image.Image, frame: int, max_pixels: int) -> NDArray[np.uint8]:
+    image.seek(frame)
     check_pixels(image.width, image.height, max_pixels)
     image.load()  # some readers turn the picture themselves, and then drop the tag
     turn = None

@@ -16,14 +16,42 @@ class MediaLimits(msgspec.Struct, frozen=True):
     duration_s: float
 
 
+def check_pixels(width: int, height: int, max_pixels: int) -> None:
+    if width * height > max_pixels:
+        raise ValueError(f"its {width}x{height} pixels exceed the server's --max-pixels of {max_pixels}")
+
+
+class Page(msgspec.Struct, frozen=True):
+    index: int
+    """Among the pages of a PDF, or the frames of an image file."""
+    height: int
+    width: int
+    is_pdf: bool = False
+    """Then it can be rendered at any size."""
+
+
 class _Message(msgspec.Struct, array_like=True, tag=True):
     pass
 
 
 class ReadImage(_Message):
+    """Answered by an `Array` of uint8 [H, W, 3], or by `Pages` for a PDF or a file with several."""
+
+    limits: MediaLimits
+    max_pages: int
+
+
+class Pages(_Message):
+    """The list ends with the first page beyond `max_pages`."""
+
+    pages: list[Page]
+
+
+class ReadPage(_Message):
     """Answered by an `Array` of uint8 [H, W, 3]."""
 
     limits: MediaLimits
+    page: Page
 
 
 class OpenVideo(_Message):
@@ -64,8 +92,8 @@ class Done(_Message):
     refusal: str | None = None
 
 
-Job = ReadImage | OpenVideo | ReadAudio
-Message = Job | VideoInfo | ReadFrames | Array | Done
+Job = ReadImage | ReadPage | OpenVideo | ReadAudio
+Message = Job | Pages | VideoInfo | ReadFrames | Array | Done
 
 _decoder: msgspec.msgpack.Decoder[Message] = msgspec.msgpack.Decoder(Message)
 

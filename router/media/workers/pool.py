@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 from common.config.resources import usable_cores
 from common.fair_semaphore import FairExecutor
 from common.scheduling.tenant import Tenant
-from router.media.workers.messages import Done, Job, Message, ReadImage, receive, send
+from router.media.workers.messages import Done, Job, Message, ReadImage, ReadPage, receive, send
 
 log = logging.getLogger(__name__)
 
@@ -96,18 +96,22 @@ class _Lease:
 
 
 class MediaWorkerPool:
-    """Images and clips each have their own places, so that a photo never waits for somebody's film."""
+    """Images, pages and clips each have their own places, so that a photo never waits for somebody's book or film."""
 
     def __init__(self, timeout_s: float) -> None:
         workers = min(_MAX_WORKERS, usable_cores())
         self._timeout_s = timeout_s
-        self._images, self._clips = FairExecutor(workers, "image"), FairExecutor(workers, "clip")
+        self._lanes: dict[type[Job], FairExecutor] = {
+            ReadImage: FairExecutor(workers, "image"),
+            ReadPage: FairExecutor(workers, "page"),
+        }
+        self._clips = FairExecutor(workers, "clip")
         self._idle = [MediaWorker(timeout_s)]
 
     async def run(self, tenant: Tenant, job: Job, file: IO[bytes], read: Callable[[MediaWorker], T]) -> T:
         """Calls `read` in a thread, with a media worker that has begun the job. Cancelling this ends the worker."""
         lease = _Lease()
-        lane = self._images if isinstance(job, ReadImage) else self._clips
+        lane = self._lanes.get(type(job), self._clips)
         try:
             return await lane.run(tenant, partial(self._work, lease, job, file, read))
         finally:

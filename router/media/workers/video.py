@@ -16,8 +16,8 @@ from PIL import Image
 
 from router.media.workers.container import Damage, check_duration, open_container, stated_duration_s
 from router.media.workers.frame_times import PACKET, FrameTimes
-from router.media.workers.images import as_rgb, check_pixels
-from router.media.workers.messages import MediaLimits, VideoInfo
+from router.media.workers.images import as_rgb
+from router.media.workers.messages import MediaLimits, VideoInfo, check_pixels
 
 _MAX_FPS = 240  # with the limit on duration, this bounds the timeline
 _FALLBACK_FPS = 25

@@ -1,5 +1,6 @@
 """A media worker. Its standard input is a socket, over which come jobs and the files that they are about."""
 
+import logging
 import os
 import resource
 import signal
@@ -15,8 +16,18 @@ import av
 from numpy.typing import NDArray
 
 from router.media.workers.audio import decode_audio, windows
-from router.media.workers.images import decode_image
-from router.media.workers.messages import Done, Message, OpenVideo, ReadAudio, ReadFrames, ReadImage, receive, send
+from router.media.workers.documents import read_image, read_page
+from router.media.workers.messages import (
+    Done,
+    Message,
+    OpenVideo,
+    ReadAudio,
+    ReadFrames,
+    ReadImage,
+    ReadPage,
+    receive,
+    send,
+)
 from router.media.workers.video import Video
 
 # What the libraries import only when they need it. By then no file can be opened.
@@ -30,6 +41,7 @@ _LATE_IMPORTS = (
 def serve(timeout_s: float) -> None:
     router = socket.socket(fileno=0)
     warnings.simplefilter("ignore")  # they quote the files of clients
+    logging.disable()  # likewise
     _confine()
     while True:
         _, descriptors, _, _ = socket.recv_fds(router, 1, 1)
@@ -72,7 +84,9 @@ def _results(router: socket.socket, file: BinaryIO) -> Iterator[Message | NDArra
         raise ValueError("the file is empty")
     match job:
         case ReadImage():
-            yield decode_image(file, job.limits.pixels)
+            yield read_image(file, job.limits.pixels, job.max_pages)
+        case ReadPage():
+            yield read_page(file, job.page, job.limits.pixels)
         case ReadAudio():
             yield from windows(decode_audio(file, job.limits, job.sample_rate), job.sample_rate, job.window_samples)
         case OpenVideo():
