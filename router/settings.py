@@ -54,8 +54,8 @@ class ServingSettings(Settings):
     media_disk_size: ByteSize = Field(
         ByteSize(16 << 30), gt=0, description="Size of the temporary files of all requests. Default: 16GiB."
     )
-    max_items: int = Field(256, ge=1, description="Images, videos and sounds in one request.")
-    max_pixels: int = Field(210_000_000, ge=1, description="Pixels in one image or frame.")
+    max_items: int = Field(256, ge=1, description="Images, pages, videos and sounds in one request.")
+    max_pixels: int = Field(210_000_000, ge=1, description="Pixels in one image, page or frame.")
     max_video_frames: int = Field(1024, ge=1, description="Frames sampled from one video.")
     max_duration_s: float = Field(3 * 3600, gt=0, description="Length of one video or sound.")
     media_hosts: Listing = Field("", description="The only hosts that media URLs may name. * stands for any text.")

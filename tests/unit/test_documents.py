@@ -148,7 +148,8 @@ BAD_FILES = {
         objects=[stream("", "/Subtype /Image /Width 50000 /Height 50000 /BitsPerComponent 8 /ColorSpace /DeviceGray")],
     ),
     "truncated at image 3": scan(PAGES)[: len(scan(PAGES[:2])) + 20],
-    "truncated": scan(PAGES)[:-200],
+    "damaged: image file is truncated": scan(PAGES)[:-200],
+    "page 2 is damaged, or of an unsupported kind": tiff((PAGES[0], {}), (np.zeros((8, 8), complex), {})),
 }
 
 

@@ -28,4 +28,7 @@ def read_image(file: BinaryIO, max_pixels: int, max_pages: int) -> NDArray[np.ui
 def read_page(file: BinaryIO, page: Page, max_pixels: int) -> NDArray[np.uint8]:
     if page.is_pdf:
         return render_page(file, page, max_pixels)
-    return decode_image(Image.open(file, formats=FORMATS), page.index, max_pixels)
+    try:
+        return decode_image(Image.open(file, formats=FORMATS), page.index, max_pixels)
+    except OSError as error:
+        raise ValueError(f"the file is damaged: {error}") from error

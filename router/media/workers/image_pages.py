@@ -17,8 +17,11 @@ _UNREAD = -1
 
 def image_pages(image: Image.Image, file: BinaryIO) -> Iterator[Page]:
     """Decodes nothing. There is at least one page."""
-    for frame in _frames(image, file):
-        image.seek(frame)
+    for number, frame in enumerate(_frames(image, file), start=1):
+        try:
+            image.seek(frame)
+        except (OSError, SyntaxError, TypeError, KeyError) as error:
+            raise ValueError(f"page {number} is damaged, or of an unsupported kind: {error}") from error
         yield Page(frame, image.height, image.width)
 
 
@@ -53,5 +56,5 @@ def _tiff_frames(file: BinaryIO) -> Iterator[int]:
         if frame and tags.next == _UNREAD:  # the first may just have broken metadata
             raise ValueError(f"the file is damaged: it is truncated at image {frame + 1}")
         is_extra = tags.get(_TAG.NewSubfileType, 0) & _REDUCED_OR_MASK or tags.get(_TAG.SubfileType) == _REDUCED
-        if _TAG.ImageWidth in tags and not is_extra:
+        if (_TAG.ImageWidth in tags or _TAG.ImageLength in tags) and not is_extra:
             yield frame
