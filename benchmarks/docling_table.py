@@ -1,6 +1,7 @@
 """Turns a PDF of three pages into Markdown with granite-docling, and checks its table. It needs `docling-core`."""
 
 import argparse
+import base64
 import io
 import time
 
@@ -9,7 +10,7 @@ from docling_core.types.doc.document import DoclingDocument, DocTagsDocument
 
 from support import tiny
 from support.cluster import Cluster
-from support.documents import document_part, pdf, text
+from support.documents import pdf, text
 from support.media import user
 
 TABLE = [
@@ -46,8 +47,12 @@ def single_pages(data):
         yield file.getvalue()
 
 
+def file_part(data):
+    return {"type": "file", "file": {"file_data": f"data:application/pdf;base64,{base64.b64encode(data).decode()}"}}
+
+
 def as_markdown(cluster, data):
-    chats = [user(document_part(page), "Convert this page to docling.") for page in single_pages(data)]
+    chats = [user(file_part(page), "Convert this page to docling.") for page in single_pages(data)]
     completions = cluster.chat_at_once(chats, 1024, skip_special_tokens=False)
     tags = [completion["choices"][0]["message"]["content"] for completion in completions]
     pages = DocTagsDocument.from_doctags_and_image_pairs(tags, None)

@@ -1,5 +1,7 @@
 """A PDF or a scan is the same to the model as its pages, sent as images."""
 
+import base64
+
 import pypdfium2
 import pytest
 
@@ -22,6 +24,15 @@ def test_a_pdf_equals_its_pages_as_images(cluster, reference):
     pages = [page.render().to_pil() for page in pypdfium2.PdfDocument(data)]
     completion = cluster.chat(user("Read", document_part(data), "and", picture(800)))
     reference.check(completion, user("Read", *pages, "and", picture(800)), 16)
+
+
+@pytest.mark.parametrize("header", ["data:application/pdf;base64,", "data:application/octet-stream;base64,", ""])
+def test_a_file_part_equals_an_image_part(cluster, header):
+    data = report("File")
+    part = {"type": "file", "file": {"filename": "report.pdf", "file_data": header + base64.b64encode(data).decode()}}
+    as_file, as_image = cluster.chat(user(part, "Read.")), cluster.chat(user(document_part(data), "Read."))
+    assert (as_file["prompt_token_ids"], as_file["choices"]) == (as_image["prompt_token_ids"], as_image["choices"])
+    assert as_file["prompt_token_ids"].count(tiny.IMAGE) == 3 * 7 * tiny.ROWS
 
 
 def test_a_scan_equals_its_pages_as_images(cluster, reference):
