@@ -10,6 +10,7 @@ unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: run test test-slow test-vllm test-gpu test-k8s test-frameworks simulate chaos lint simulate-scale
 .PHONY: bench-vllm bench-compute bench-agreement bench-router bench-intake bench-bystanders bench-handoff bench-gpu
+.PHONY: bench-subtitles
 
 run: .venv/.installed-bench
 	$(BIN)/triptych up $(ARGS)
@@ -64,6 +65,9 @@ bench-intake: .venv/.installed-dev
 
 bench-bystanders: .venv/.installed-dev
 	PYTHONPATH=tests $(BIN)/python benchmarks/bystanders.py $(ARGS)
+
+bench-subtitles: .venv/.installed-dev
+	PYTHONPATH=tests $(BIN)/python benchmarks/subtitles.py $(ARGS)
 
 bench-handoff: .venv/.installed-dev
 	$(BIN)/python benchmarks/handoff.py $(ARGS)

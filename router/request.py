@@ -165,10 +165,17 @@ class SpeechRequest:
     model: str
     file: IO[bytes]
     task: Literal["transcribe", "translate"]
-    language: str | None
+    languages: Sequence[str]
+    """Those that may be spoken. With none, any may."""
     hint: str
+    is_timed: bool
+    """Whether the model is asked when each segment begins and ends."""
     temperature: float
     seed: int | None
+    sampling: dict[str, Any]
+    """Those other fields of `SamplingParams` that the client set."""
+    max_tokens: int | None
+    """For each window."""
 
 
 @dataclass(frozen=True)

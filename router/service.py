@@ -1,7 +1,7 @@
 """What the router does, whichever API asks."""
 
-from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator
-from contextlib import aclosing, asynccontextmanager, closing, contextmanager, suppress
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import asynccontextmanager, closing, contextmanager, suppress
 from typing import Any
 
 from common.scheduling.quota import Quota
@@ -17,6 +17,7 @@ from router.generation.choices import Choices
 from router.generation.planning import overlong_tokens, plan_choices
 from router.generation.retry_loop import Generator
 from router.generation.transcription import Transcription
+from router.generation.window_decoder import WindowDecoder
 from router.prompt.chat_model import ChatModel
 from router.prompt.speech_model import SpeechModel
 from router.request import ChatRequest, Prompt, Qos, SpeechRequest
@@ -125,8 +126,9 @@ class Service:
             return self._fleet.group(self.catalog.find(name).model, needs_encoder=False).max_tokens
         return None
 
-    async def transcribe(self, request: SpeechRequest) -> AsyncGenerator[tuple[str, float], None]:
-        """Yields at least once, with new text and the sound's duration in seconds."""
+    @asynccontextmanager
+    async def transcribe(self, request: SpeechRequest) -> AsyncIterator[Transcription]:
+        """Admits the request and reads its file, or raises. No node hears of it until its windows are read."""
         entry, record = self.catalog.find(request.model), current_record()
         record.model = entry.model.name
         with self._admitted(request.qos) as charge:
@@ -134,22 +136,19 @@ class Service:
                 if not isinstance(model, SpeechModel):
                     raise RequestError(f"{request.model} is a chat model; use /v1/chat/completions", param="model")
                 group = await self._fleet.wait_for_group(model.id, needs_encoder=True)
-                transcription = Transcription(model, self._generator, request, group.max_tokens)
+                decoder = WindowDecoder(model, self._generator, request, group.max_tokens)
                 with record.taking_in(has_media=True):
                     sound = await model.read(request.file, request.qos.claim)
                 with closing(sound):
-                    reservations = transcription.reservations(sound)
-                    charge.raise_to(
-                        sum(reservation.prompt_tokens + reservation.output_tokens for reservation in reservations)
-                    )
-                    with (
-                        model.admission.reserved(reservations, group),
-                        _charged(charge, lambda: transcription.used_tokens, request.qos),
-                    ):
-                        async with aclosing(transcription.texts(sound, reservations)) as texts:
-                            async for text in texts:
-                                record.input_tokens = transcription.input_tokens
-                                yield text, sound.duration_s
+                    transcription = Transcription(decoder, sound, request.qos, model.prompts.rows)
+                    charge.raise_to(sum(each.prompt_tokens + each.output_tokens for each in transcription.reservations))
+                    with model.admission.reserved(transcription.reservations, group):
+                        usage = decoder.usage
+                        try:
+                            with _charged(charge, lambda: usage.input_tokens + usage.output_tokens, request.qos):
+                                yield transcription
+                        finally:
+                            record.input_tokens = usage.input_tokens
 
     @asynccontextmanager
     async def _chat_model(

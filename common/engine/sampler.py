@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 
 from common.device.copies import upload
 from common.engine.grammar import Constraint, GrammarKey, Grammars
-from common.scheduling.sampling_params import Logprobs, SamplingParams
+from common.scheduling.sampling_params import Logprobs, SamplingParams, TimestampRules
 
 _NUCLEUS_GUESS = 1024
 _BANNED = -1e9  # finite, so that an answer goes on when a grammar allows only banned tokens
@@ -102,6 +102,8 @@ def score(logits: torch.Tensor, due: RowsToSample) -> None:
             row, allowed = logits[number], upload(sampler.allowed_tokens, logits.device)
             kept = row[allowed]
             row.fill_(-torch.inf)[allowed] = kept
+        if sampler.params.timestamps:
+            _follow_timestamp_rules(logits[number], sampler.params.timestamps, tokens[sampler.prompt_tokens :])
     drawn = [row for row, (sampler, _) in enumerate(due) if not sampler.params.is_greedy]
     if len(drawn) == len(due):
         _draw(logits, due)
@@ -136,6 +138,24 @@ def _penalize_repeats(logits: torch.Tensor, due: RowsToSample) -> None:
         places, factors = _sparse(rows, logits)
         old = logits.view(-1)[places]
         logits.view(-1)[places] = torch.where(old > 0, old / factors, old * factors)
+
+
+def _follow_timestamp_rules(row: torch.Tensor, rules: TimestampRules, output: list[int]) -> None:
+    untimed, timestamps = row[: rules.zero], row[rules.zero :]
+    if not output:
+        untimed.fill_(-torch.inf)
+        row[rules.latest_start + 1 :].fill_(-torch.inf)
+        return
+    latest = max(output)  # the last timestamp
+    if output[-1] < rules.zero:  # a segment has some length
+        row[rules.zero : latest + 1].fill_(-torch.inf)
+    elif len(output) > 1 and output[-2] < rules.zero:  # one has ended, and the next may begin at that very time
+        row[: rules.end_of_text].fill_(-torch.inf)
+        row[rules.zero : latest].fill_(-torch.inf)
+    else:  # one has begun
+        timestamps.fill_(-torch.inf)
+    # Many timestamps share the odds that a segment ends here, so they compete with the best word as one.
+    untimed.masked_fill_(timestamps.logsumexp(0) > untimed.amax(), -torch.inf)
 
 
 def _draw(logits: torch.Tensor, due: RowsToSample) -> torch.Tensor:

@@ -1,12 +1,13 @@
 """Whisper: each window of up to 30 s is a piece, and a sequence of its own."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 
 import torch
 from tokenizers import Tokenizer
 from transformers import GenerationConfig
+from transformers.convert_slow_tokenizer import bytes_to_unicode
 from transformers.models.whisper.tokenization_whisper import LANGUAGES, TO_LANGUAGE_CODE
 
 from common.config.checkpoint import Checkpoint
@@ -17,11 +18,12 @@ from common.models.features import spectrograms
 from common.models.towers import load_parts
 from common.models.weights import Weights
 from common.models.whisper_shape import WhisperShape
-from common.scheduling.sampling_params import LogitBias, SamplingParams
+from common.scheduling.sampling_params import MAX_LOGPROBS, LogitBias, Logprobs, SamplingParams, TimestampRules
 from common.wire import Tensor
 
 _MULTILINGUAL_VOCABULARY = 51_865
 _MAX_HINT_CHARACTERS = 8000
+_BYTES = {character: byte for byte, character in bytes_to_unicode().items()}
 
 
 class WhisperPrompts:
@@ -36,8 +38,14 @@ class WhisperPrompts:
         self.sample_rate: int = processor.feature_extractor.sampling_rate
         self.window_samples: int = processor.feature_extractor.n_samples
         self._ids: dict[str, int] = processor.tokenizer.get_added_vocab()
-        self._end = self._ids["<|endoftext|>"]
-        self._audio = [self._end] * shape.text_start
+        self._start, self._end = self._ids["<|startoftranscript|>"], self._ids["<|endoftext|>"]
+        self._no_timestamps = self._ids["<|notimestamps|>"]
+        self._no_speech = self._no_timestamps - 1  # its name differs among checkpoints
+        self._audio = [self._start] * shape.text_start  # never chosen, so a repetition penalty on it does no harm
+        self._step_s = self.window_samples / self.sample_rate / self.rows
+        zero = self._no_timestamps + 1  # older tokenizers do not list the timestamps
+        latest_start = getattr(generation, "max_initial_timestamp_index", None)
+        self._timestamps = TimestampRules(self._end, zero, zero + (self.rows if latest_start is None else latest_start))
         self._text_tokens = shape.context - shape.text_start
         self._multilingual = shape.vocabulary >= _MULTILINGUAL_VOCABULARY
         codes: Iterable[str] = LANGUAGES if self._multilingual else ["en"]
@@ -47,49 +55,69 @@ class WhisperPrompts:
         self._default_language: str | None = getattr(generation, "language", None) if self._multilingual else "en"
         banned = dict.fromkeys(generation.suppress_tokens or (), -math.inf)
         self._banned = LogitBias.of(banned) if banned else None
+        self._banned_if_timed = LogitBias.of(banned | {self._no_timestamps: -math.inf})
         self._banned_first = tuple(generation.begin_suppress_tokens or ())
         source = processor.tokenizer.backend_tokenizer
         self._plain = Tokenizer(source.model)  # without the added tokens, so that a hint's text stays text
-        self._plain.pre_tokenizer, self._plain.decoder = source.pre_tokenizer, source.decoder
+        self._plain.pre_tokenizer = source.pre_tokenizer
 
-    def language(self, name: str | None) -> int | None:
-        """The token for a code such as `de` or `de-CH`, or an English name. None asks for detection."""
-        name = name or self._default_language
-        if not name:
-            return None
+    def languages(self, names: Sequence[str]) -> list[int]:
+        """The tokens for codes such as `de` or `de-CH`, or for English names. With no name, all that may be spoken."""
+        if not names and self._default_language:
+            names = [self._default_language]
+        return sorted({*map(self._language, names)} or self._languages.values())
+
+    def _language(self, name: str) -> int:
         code = TO_LANGUAGE_CODE.get(name.lower()) or name.lower().strip("<|>").replace("_", "-").partition("-")[0]
         if code not in self._languages:
             raise ValueError(f"the model does not know {name[:40]!r}. It knows {', '.join(sorted(self._languages))}")
         return self._languages[code]
 
-    def detection(self) -> tuple[list[int], SamplingParams]:
-        """A request whose one token is the language."""
-        sampling = SamplingParams(1, temperature=0, allowed_tokens=tuple(self._languages.values()))
-        return [*self._audio, self._ids["<|startoftranscript|>"]], sampling
+    def language_name(self, token: int) -> str:
+        """In English and lower case, as OpenAI's API gives it."""
+        return next(str(LANGUAGES[code]) for code, known in self._languages.items() if known == token)
+
+    def detection(self, languages: Sequence[int]) -> tuple[list[int], SamplingParams]:
+        """A request whose one token is the likeliest of these. Its logprobs give `no_speech_prob`."""
+        sampling = SamplingParams(1, temperature=0, allowed_tokens=tuple(languages), logprobs=MAX_LOGPROBS)
+        return [*self._audio, self._start], sampling
+
+    def no_speech_prob(self, detection: Logprobs) -> float:
+        """0 where twenty tokens are likelier."""
+        return math.exp(dict(detection.best).get(self._no_speech, -math.inf))
+
+    def hint(self, text: str) -> list[int]:
+        """The tokens that make the model take `text` as said before."""
+        if not (text := text.strip()[-_MAX_HINT_CHARACTERS:]):
+            return []
+        return [self._ids["<|startofprev|>"], *self._plain.encode(f" {text}").ids[1 - self._text_tokens // 2 :]]
 
     def transcription(
-        self, language: int, task: str, hint: str, temperature: float, seed: int
+        self, language: int, task: str, hint: list[int], is_timed: bool
     ) -> tuple[list[int], SamplingParams]:
-        tokens = []
-        if hint := hint.strip()[-_MAX_HINT_CHARACTERS:]:
-            tokens = [self._ids["<|startofprev|>"], *self._plain.encode(f" {hint}").ids[1 - self._text_tokens // 2 :]]
-        tokens.append(self._ids["<|startoftranscript|>"])
+        tokens = [*hint, self._start]
         if self._multilingual:
             tokens += [language, self._ids[f"<|{task}|>"]]
-        tokens.append(self._ids["<|notimestamps|>"])
+        if not is_timed:
+            tokens.append(self._no_timestamps)
         return self._audio + tokens, SamplingParams(
             self._text_tokens - len(tokens),
-            temperature,
-            seed=seed,
-            logit_bias=self._banned,
+            logit_bias=self._banned_if_timed if is_timed else self._banned,
             min_tokens=1,
             banned_early_tokens=self._banned_first,
             stop_token_ids=frozenset([self._end]),
+            timestamps=self._timestamps if is_timed else None,
+            logprobs=0,
         )
 
-    def text(self, tokens: list[int]) -> str:
-        text: str = self._plain.decode([token for token in tokens if token < self._end])
-        return text
+    def time_s(self, token: int) -> float | None:
+        """None unless the token is a timestamp."""
+        return (token - self._timestamps.zero) * self._step_s if token >= self._timestamps.zero else None
+
+    def spelling(self, token: int) -> bytes:
+        """It may be only part of a character. Control tokens and timestamps have none."""
+        characters = self._plain.id_to_token(token) if token < self._end else None
+        return bytes(_BYTES[character] for character in characters or "")
 
 
 class WhisperTower:

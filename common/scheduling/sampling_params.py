@@ -46,6 +46,17 @@ class LogitBias(msgspec.Struct, frozen=True, array_like=True):
         return int(np.frombuffer(self.tokens, np.uint32).max()) if self.tokens else len(self.values) // 4 - 1
 
 
+class TimestampRules(msgspec.Struct, frozen=True, array_like=True):
+    """Whisper's: the output is runs of text, each between two timestamps, which never go back."""
+
+    end_of_text: _Token
+    """Text tokens lie below it."""
+    zero: Annotated[int, Meta(ge=1)]
+    """The token for 0 s. All above it are later times."""
+    latest_start: _Token
+    """The output begins with a timestamp up to this one."""
+
+
 class SamplingParams(msgspec.Struct, frozen=True):
     max_tokens: Annotated[int, Meta(ge=1)]
     temperature: Annotated[float, Meta(ge=0)] = 1.0
@@ -68,6 +79,7 @@ class SamplingParams(msgspec.Struct, frozen=True):
     """Until the output has `min_tokens`."""
     bad_words: tuple[Annotated[tuple[_Token, ...], Meta(min_length=1)], ...] = ()
     """Runs of tokens that the output never completes."""
+    timestamps: TimestampRules | None = None
     grammar: str | None = None
     """In llguidance's notation. The output follows it, and only then may the model's own stop tokens come."""
     logprobs: Annotated[int, Meta(ge=0, le=MAX_LOGPROBS)] | None = None
@@ -81,7 +93,8 @@ class SamplingParams(msgspec.Struct, frozen=True):
     def largest_token(self) -> int:
         """Of those that the sampler looks up in the logits."""
         biased = self.logit_bias.largest_token if self.logit_bias else 0
-        return max([biased, *self.allowed_tokens, *self.banned_early_tokens, *(word[-1] for word in self.bad_words)])
+        banned = [*self.banned_early_tokens, *(word[-1] for word in self.bad_words)]
+        return max([biased, *self.allowed_tokens, *banned, self.timestamps.zero if self.timestamps else 0])
 
     def finish_reason(self, token: int, output_tokens: int) -> Literal["stop", "length"] | None:
         """Why the output ends with `token`, its nth. The router and the decode node both go by this."""

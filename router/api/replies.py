@@ -137,26 +137,6 @@ class TextCompletion(Head):
     usage: NotRequired[CompletionUsage]
 
 
-class DurationUsage(TypedDict):
-    type: Literal["duration"]
-    seconds: int
-
-
-class Transcript(WithTimeline):
-    text: str
-    usage: DurationUsage
-
-
-class TranscriptDelta(TypedDict):
-    type: Literal["transcript.text.delta"]
-    delta: str
-
-
-class TranscriptDone(WithTimeline):
-    type: Literal["transcript.text.done"]
-    text: str
-
-
 class ModelCard(TypedDict):
     id: str
     object: Literal["model"]

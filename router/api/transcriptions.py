@@ -1,48 +1,48 @@
 """`POST /v1/audio/transcriptions` and `/v1/audio/translations`."""
 
-import math
 from collections.abc import AsyncGenerator, Callable
 from contextlib import ExitStack, aclosing
-from typing import Annotated, ClassVar, Literal
+from functools import partial
+from itertools import chain
+from typing import ClassVar
 
-from pydantic import ConfigDict, Field, WithJsonSchema
 from python_multipart.exceptions import FormParserError
 from starlette.datastructures import UploadFile
 from starlette.formparsers import MultiPartException, MultiPartParser
 from starlette.requests import Request
-from starlette.responses import JSONResponse, PlainTextResponse
+from starlette.responses import JSONResponse, PlainTextResponse, Response
 from starlette.types import Send
 
 from router.api.body_limits import BodyLimits
 from router.api.endpoint import Endpoint
 from router.api.events import EventStream
-from router.api.qos import Urgency, http_qos
-from router.api.replies import ErrorBody, Transcript, TranscriptDelta, TranscriptDone, WithTimeline
-from router.api.timeline import TimelineOption
+from router.api.replies import ErrorBody, WithTimeline
+from router.api.transcript_replies import (
+    Transcript,
+    TranscriptDelta,
+    TranscriptDone,
+    deltas,
+    described,
+    duration_usage,
+    logprobs,
+    plain_text,
+    srt,
+    token_usage,
+    vtt,
+)
+from router.api.transcription_schema import Task, TranscriptionBody
 from router.errors import RequestError, cannot_store
+from router.generation.segments import Segment
+from router.generation.transcription import Transcription
 from router.media.files import close_later
-from router.request import SpeechRequest
 from router.service import Service
 
-_MAX_FIELDS = 32
-
-
-class TranscriptionBody(Urgency, TimelineOption):
-    model_config = ConfigDict(arbitrary_types_allowed=True)
-
-    file: Annotated[UploadFile, WithJsonSchema({"type": "string", "format": "binary"})]
-    model: str
-    language: str | None = None
-    prompt: str = ""
-    response_format: Literal["json", "text"] = "json"
-    temperature: float = Field(0, ge=0, le=100)
-    seed: int | None = Field(None, ge=-(2**63), lt=2**64)
-    stream: bool = False
-    chunking_strategy: Literal["auto"] = "auto"
+_MAX_FIELDS = 64
+_TEXT_FORMATS = {"text": plain_text, "srt": srt, "vtt": vtt}
 
 
 class Transcriptions(Endpoint[TranscriptionBody]):
-    """Turn speech into text with a Whisper model. A translation is in English."""
+    """Turn speech into text or subtitles with a Whisper model. A translation is in English."""
 
     body_type = TranscriptionBody
     body_media_type = "multipart/form-data"
@@ -52,7 +52,7 @@ class Transcriptions(Endpoint[TranscriptionBody]):
         "text/event-stream": TranscriptDelta | TranscriptDone | ErrorBody,
     }
 
-    def __init__(self, service: Service, admission: BodyLimits, task: Literal["transcribe", "translate"]) -> None:
+    def __init__(self, service: Service, admission: BodyLimits, task: Task) -> None:
         super().__init__(service, admission)
         self._task = task
 
@@ -70,37 +70,62 @@ class Transcriptions(Endpoint[TranscriptionBody]):
         if not isinstance(upload := form.get("file"), UploadFile):
             raise RequestError("file: an uploaded file is required", param="file")
         held.callback(close_later, upload.file)
-        return TranscriptionBody.model_validate({name: value for name, value in form.items() if value != ""})
+        return TranscriptionBody.of(form)
 
     async def answer(self, body: TranscriptionBody, request: Request, send: Send) -> None:
-        qos, timeline = http_qos(request, body.priority, body.deadline_s, body.cache_salt), body.start_timeline()
-        speech = SpeechRequest(
-            qos, body.model, body.file.file, self._task, body.language, body.prompt, body.temperature, body.seed
-        )
-        async with aclosing(self.service.transcribe(speech)) as steps:
-            text, duration_s = await anext(steps)  # until then, a failure still gets its own status
+        speech, timeline = body.to_request(request, self._task), body.start_timeline()
+        async with self.service.transcribe(speech) as transcription, aclosing(transcription.windows()) as windows:
             if body.stream:
-                return await _stream(text, steps, send, timeline)
-            text += "".join([more async for more, _ in steps])
-        transcript: Transcript = {"text": text, "usage": {"type": "duration", "seconds": math.ceil(duration_s)}}
-        is_json = body.response_format == "json"
-        response = JSONResponse({**transcript, **timeline()}) if is_json else PlainTextResponse(text)
+                return await _stream(body, transcription, windows, send, timeline)
+            segments = [segment async for window in windows for segment in window]
+        render = partial(self._response, body, transcription, segments, timeline())
+        response = await self.service.resources.offload(speech.qos.tenant, transcription.usage.output_tokens, render)
         await response(request.scope, request.receive, send)
+
+    def _response(
+        self, body: TranscriptionBody, transcription: Transcription, segments: list[Segment], timeline: WithTimeline
+    ) -> Response:
+        if write := _TEXT_FORMATS.get(body.response_format):
+            return PlainTextResponse(write(segments))
+        transcript = Transcript(text=plain_text(segments), usage=duration_usage(transcription.duration_s))
+        if body.response_format == "verbose_json":
+            transcript["task"] = self._task
+            transcript["language"] = "english" if self._task == "translate" else transcription.language or "unknown"
+            transcript["duration"] = round(transcription.duration_s, 3)
+            transcript["segments"] = described(segments)
+        if body.include:
+            transcript["logprobs"] = logprobs(token for segment in segments for token in segment.tokens)
+        return JSONResponse({**transcript, **timeline})
 
 
 async def _stream(
-    first: str, steps: AsyncGenerator[tuple[str, float], None], send: Send, timeline: Callable[[], WithTimeline]
+    body: TranscriptionBody,
+    transcription: Transcription,
+    windows: AsyncGenerator[list[Segment], None],
+    send: Send,
+    timeline: Callable[[], WithTimeline],
 ) -> None:
-    texts = []
+    """A window's text is sent when it is whole, since a retry may replace all of it."""
+    first = await anext(windows, [])  # until then, a failure still gets its own status
+    told: list[TranscriptDelta] = []
     async with EventStream(send, timeline) as events:
 
-        async def tell(text: str) -> None:
-            if text:
-                texts.append(text)
-                events.add(TranscriptDelta(type="transcript.text.delta", delta=text))
-                await events.flush()
+        async def tell(segments: list[Segment]) -> None:
+            for text, tokens in chain.from_iterable(map(deltas, segments)):
+                if text := text if told else text.lstrip():
+                    delta = TranscriptDelta(type="transcript.text.delta", delta=text)
+                    if body.include:
+                        delta["logprobs"] = logprobs(tokens)
+                    told.append(delta)
+                    events.add(delta)
+            await events.flush()
 
         await tell(first)
-        async for text, _ in steps:
-            await tell(text)
-        events.add({**TranscriptDone(type="transcript.text.done", text="".join(texts)), **timeline()})
+        async for segments in windows:
+            await tell(segments)
+        done = TranscriptDone(type="transcript.text.done", text="".join(delta["delta"] for delta in told))
+        if body.include:
+            done["logprobs"] = [entry for delta in told for entry in delta["logprobs"]]
+        if body.stream_include_usage:
+            done["usage"] = token_usage(transcription.usage)
+        events.add({**done, **timeline()})

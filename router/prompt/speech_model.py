@@ -4,7 +4,11 @@ import asyncio
 import os
 import tempfile
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import IO
+
+import numpy as np
+from numpy.typing import NDArray
 
 from common.config.checkpoint import Checkpoint
 from common.identity import piece_key
@@ -14,6 +18,7 @@ from router.budget import Claim
 from router.deadlines.admission import AdmissionController
 from router.errors import RequestError, cannot_store
 from router.media.files import close_later
+from router.media.voice_activity import Interval, has_pitch, voice_activity
 from router.media.workers.messages import MediaLimits, ReadAudio
 from router.media.workers.pool import MediaWorker
 from router.request import Piece
@@ -21,31 +26,55 @@ from router.resources import SharedResources
 from router.settings import ServingSettings
 
 _SAMPLE_BYTES = 4
+_FAINT_PEAK, _USUAL_PEAK = 0.01, 0.3
+
+
+@dataclass(frozen=True)
+class Window:
+    """Its times count from the recording's start."""
+
+    extent: Interval
+    activity: list[Interval]
+    has_pitch: bool
+    gain: float
 
 
 class Sound:
     """Decoded samples in a temporary file. The media worker is soon free, and a bad file is refused before any text."""
 
     def __init__(self, worker: MediaWorker, sample_rate: int, reserve: Callable[[int], None]) -> None:
+        self.windows: list[Window] = []
+        """Only those in which someone may be speaking. Whisper makes words up for the others."""
+        self.duration_s = 0.0
+        self._rate = sample_rate
         self._file = tempfile.TemporaryFile()  # noqa: SIM115
-        self._offsets = [0]
         try:
-            for window in worker.arrays():
-                reserve(self._offsets[-1] + window.nbytes)
-                self._offsets.append(self._offsets[-1] + self._file.write(window.data))
+            for samples in worker.arrays():
+                reserve(self._file.tell() + samples.nbytes)
+                self._file.write(samples.data)
+                extent = Interval(self.duration_s, self._file.tell() / _SAMPLE_BYTES / sample_rate)
+                if activity := voice_activity(samples, sample_rate):
+                    activity = [run.shifted(extent.start_s) for run in activity]
+                    self.windows.append(Window(extent, activity, has_pitch(samples, sample_rate), _gain(samples)))
+                self.duration_s = extent.end_s
             self._file.flush()
         except BaseException:
             self._file.close()
             raise
-        self.windows = len(self._offsets) - 1
-        self.duration_s = self._offsets[-1] / _SAMPLE_BYTES / sample_rate
 
-    def window(self, index: int) -> Tensor:
-        start, end = self._offsets[index : index + 2]
-        return Tensor("float32", [(end - start) // _SAMPLE_BYTES], os.pread(self._file.fileno(), end - start, start))
+    def samples(self, extent: Interval, gain: float) -> Tensor:
+        start, end = (round(time_s * self._rate) for time_s in extent)
+        data = os.pread(self._file.fileno(), (end - start) * _SAMPLE_BYTES, start * _SAMPLE_BYTES)
+        return Tensor("float32", [end - start], (np.frombuffer(data, np.float32) * np.float32(gain)).data)
 
     def close(self) -> None:
         close_later(self._file)
+
+
+def _gain(samples: NDArray[np.float32]) -> float:
+    """Whisper mishears faint speech, or takes it for none."""
+    peak = float(np.abs(samples).max())
+    return _USUAL_PEAK / peak if peak < _FAINT_PEAK else 1
 
 
 class SpeechModel:
