@@ -162,7 +162,7 @@ class ChatRequest:
 @dataclass(frozen=True)
 class SpeechRequest:
     qos: Qos
-    model: str
+    model: str | None
     file: IO[bytes]
     task: Literal["transcribe", "translate"]
     languages: Sequence[str]

@@ -134,7 +134,7 @@ class Service:
         with self._admitted(request.qos) as charge:
             async with self.catalog.using(entry) as model:
                 if not isinstance(model, SpeechModel):
-                    raise RequestError(f"{request.model} is a chat model; use /v1/chat/completions", param="model")
+                    raise RequestError(f"{entry.model.name} is a chat model; use /v1/chat/completions", param="model")
                 group = await self._fleet.wait_for_group(model.id, needs_encoder=True)
                 decoder = WindowDecoder(model, self._generator, request, group.max_tokens)
                 with record.taking_in(has_media=True):

@@ -25,7 +25,7 @@ class TranscriptionBody(Urgency, TimelineOption):
     model_config = ConfigDict(arbitrary_types_allowed=True)
 
     file: Annotated[UploadFile, WithJsonSchema({"type": "string", "format": "binary"})]
-    model: str
+    model: str | None = None
     language: str | None = None
     languages: list[str] = Field(default_factory=list)
     """Each window's language is detected among these."""

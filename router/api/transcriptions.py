@@ -58,7 +58,7 @@ class Transcriptions(Endpoint[TranscriptionBody]):
 
     async def read(self, request: Request, held: ExitStack) -> TranscriptionBody:
         if not request.headers.get("content-type", "").lower().startswith("multipart/form-data"):
-            raise RequestError("the body must be multipart/form-data, with the fields file and model")
+            raise RequestError("the body must be multipart/form-data, with the field file")
         parser = MultiPartParser(request.headers, self.admission.upload(request), max_files=1, max_fields=_MAX_FIELDS)
         try:
             with self.admission.place(request.state.claim):
@@ -106,7 +106,7 @@ async def _stream(
     timeline: Callable[[], WithTimeline],
 ) -> None:
     """A window's text is sent when it is whole, since a retry may replace all of it."""
-    first = await anext(windows, [])  # until then, a failure still gets its own status
+    first: list[Segment] = await anext(windows, [])  # until then, a failure still gets its status
     told: list[TranscriptDelta] = []
     async with EventStream(send, timeline) as events:
 

@@ -72,8 +72,8 @@ class Decoding:
         return self.no_speech_prob > _MAX_NO_SPEECH_PROB and self.avg_logprob < _MIN_AVG_LOGPROB
 
     @property
-    def needs_retry(self) -> bool:
-        return self.loops or self.avg_logprob < _MIN_AVG_LOGPROB
+    def is_unlikely(self) -> bool:
+        return self.avg_logprob < _MIN_AVG_LOGPROB
 
 
 def best_of(failed: Sequence[Decoding]) -> Decoding | None:

@@ -106,9 +106,11 @@ class WindowDecoder:
             decoding = Decoding(tokens, tokens[-1].id not in sampling.stop_token_ids, temperature, no_speech_prob)
             if decoding.is_no_speech:
                 return None
-            if not decoding.needs_retry:
+            if not (decoding.loops or decoding.is_unlikely):
                 return decoding
             failed.append(decoding)
+            if not failed[0].loops:  # the reference would go on, but a random draw is seldom better, and costs as much
+                break
         return best_of(failed)
 
     async def _generate(self, clip: _Clip, token_ids: list[int], sampling: SamplingParams) -> list[Token]:

@@ -3,6 +3,7 @@
 import socket
 from concurrent.futures import ThreadPoolExecutor
 from copy import copy
+from dataclasses import astuple
 
 import httpx
 import numpy as np
@@ -11,7 +12,7 @@ import pytest
 import torch
 from transformers import AutoProcessor, WhisperForConditionalGeneration
 
-from support import tiny
+from support import recordings, tiny
 from support.browser import ask, expect, opened
 from support.clips import RATE, audio, espeak, samples, speech
 from support.cluster import Cluster, eventually, frozen
@@ -124,6 +125,50 @@ def test_silence_has_no_words(cluster):
     silence = np.zeros(65 * RATE, np.float32)
     assert transcribe(cluster, audio(silence)).text == ""
     assert [event.text for event in transcribe(cluster, audio(silence), stream=True)] == [""]
+    verbose = transcribe(cluster, audio(silence), response_format="verbose_json")
+    assert (verbose.duration, verbose.segments) == (65, [])
+    assert transcribe(cluster, audio(silence), response_format="vtt").strip() == "WEBVTT"
+
+
+def test_noise_has_no_words_alone_in_gusts_or_after_speech(cluster):
+    noise = np.random.default_rng(0).normal(0, 0.01, 60 * RATE).astype(np.float32)
+    gusts = noise[: 20 * RATE] * 5 * np.sin(np.arange(20 * RATE) * 4 / RATE) ** 2
+    assert [transcribe(cluster, audio(each)).text for each in (noise[: 20 * RATE], gusts)] == ["", ""]
+    sentence = speech(SENTENCES[1])
+    heard = [transcribe(cluster, audio(each)).text for each in (sentence, np.concatenate([sentence, noise]))]
+    assert recordings.words(heard[0]) == recordings.words(heard[1]) and "in the morning" in heard[0]
+
+
+def test_quiet_speech_is_kept(cluster):
+    assert "in the morning" in transcribe(cluster, audio(speech(SENTENCES[1]) / 300)).text
+
+
+def test_segments_and_subtitles_are_timed_from_the_recordings_start(cluster):
+    sound, truth = recordings.recording(speech, 70, seed=1)
+    wav = audio(sound)
+    verbose = transcribe(cluster, wav, language="en", response_format="verbose_json")
+    assert (verbose.duration, verbose.language) == (70, "english")
+    assert verbose.text == "".join(each.text for each in verbose.segments).lstrip()
+    cues = [recordings.Cue(each.start, each.end, each.text.strip()) for each in verbose.segments]
+    assert cues[-1].end_s > 45 and max(recordings.time_errors_s(cues, truth)) < 1
+    srt, vtt = (transcribe(cluster, wav, language="en", response_format=name) for name in ("srt", "vtt"))
+    assert [(round(cue.start_s, 3), round(cue.end_s, 3), cue.text) for cue in recordings.read_srt(srt)] == [
+        *map(astuple, cues)
+    ]
+    assert vtt.startswith("WEBVTT\n\n00:00:0") and vtt.count(" --> ") == len(cues)
+
+
+def test_timed_text_equals_the_reference(cluster, expected):
+    wav = audio(np.concatenate([np.pad(speech(text), (0, RATE // 2)) for text in SENTENCES[:3]]))
+    verbose = transcribe(cluster, wav, language="en", response_format="verbose_json")
+    assert len(verbose.segments) > 1
+    assert verbose.text == expected(samples(wav), language="en", return_timestamps=True).lstrip()
+
+
+def test_a_window_that_loops_is_tried_again_and_gives_the_same_text_each_time(cluster):
+    wav = audio(speech("no " * 30))
+    first, again = (transcribe(cluster, wav, language="en", response_format="verbose_json") for _ in range(2))
+    assert first.segments[0].temperature > 0 and len(first.segments[0].tokens) < 100 and first.text == again.text
 
 
 def test_a_disconnect_cancels_every_window(cluster, long_wav):
@@ -142,7 +187,9 @@ def test_a_disconnect_cancels_every_window(cluster, long_wav):
         (b"", {}, "file: the file is empty"),
         (b"<html></html>", {}, "not video or audio"),
         (b"x", {"language": "klingon"}, "language: the model does not know"),
-        (b"x", {"response_format": "srt"}, "response_format"),
+        (b"x", {"response_format": "diarized_json"}, "response_format"),
+        (b"x", {"response_format": "srt", "stream": True}, "a stream has no times"),
+        (b"x", {"extra_body": {"use_beam_search": True}}, "use_beam_search"),
         (b"x", {"timestamp_granularities": ["word"]}, "not supported"),
     ],
 )
