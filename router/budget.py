@@ -19,7 +19,9 @@ class Claim:
         self.tenant = tenant
         """It may change once the body has been read."""
         self.is_answering = False
-        """Once it has a token, nothing is taken from it."""
+        """Once it has a token, no budget refuses or displaces it."""
+        self.unsent_reply_in: Budget | None = None
+        """But this one does. A reply that is sent whole could else grow past any bound, and its client has none."""
         self.has_ended = False
         self.budgets: set[Budget] = set()
         self._refusal: RequestError | None = None
@@ -27,6 +29,9 @@ class Claim:
     @property
     def was_revoked(self) -> bool:
         return self._refusal is not None
+
+    def is_safe_from(self, budget: "Budget") -> bool:
+        return self.is_answering and self.unsent_reply_in is not budget
 
     def begin_answer(self) -> None:
         if self._refusal:  # it has yet to be cancelled
@@ -71,19 +76,14 @@ class Budget:
         self._sizes: dict[Hashable, int] = {}
         self._holders: Counter[Hashable] = Counter()
         self._things: dict[Claim, set[Hashable]] = {}  # the oldest claim first
-        self._refused_bytes = 0
 
     def hold(self, claim: Claim, thing: Hashable, size_bytes: int) -> None:
-        """Call this again when the thing grows. One that several requests hold counts once.
-
-        A request that has a token is not refused. What it then takes has others refused sooner.
-        """
+        """Call this again when the thing grows. One that several requests hold counts once."""
         if claim.has_ended:
             raise self._refusal()
         growth_bytes = size_bytes - self._sizes.get(thing, 0)
-        victims = [] if claim.is_answering else self._victims(claim, growth_bytes)
+        victims = [] if claim.is_safe_from(self) else self._victims(claim, growth_bytes)
         if victims is None:
-            self._refused_bytes = min(growth_bytes, int(RESERVE_SHARE * self._capacity_bytes))
             raise self._refusal()
         if thing not in self._things.setdefault(claim, set()):
             self._things[claim].add(thing)
@@ -94,9 +94,9 @@ class Budget:
         for victim in victims:
             victim.revoke(self._refusal())
 
-    def check(self, claim: Claim) -> None:
-        """Refuse before the work that tells the size, if the like was refused and nothing has left since."""
-        if self._victims(claim, self._refused_bytes) is None:
+    def check(self, claim: Claim, size_bytes: int) -> None:
+        """Raises what `hold` would."""
+        if self._victims(claim, size_bytes) is None:
             raise self._refusal()
 
     def release(self, claim: Claim, thing: Hashable) -> None:
@@ -107,7 +107,6 @@ class Budget:
         if not self._holders[thing]:
             del self._holders[thing]
             self.used_bytes -= self._sizes.pop(thing)
-            self._refused_bytes = 0
 
     def release_all(self, claim: Claim) -> None:
         for thing in list(self._things.get(claim, ())):
@@ -122,9 +121,7 @@ class Budget:
         if not outranked:
             return None
         excess_bytes = self.used_bytes + growth_bytes - (1 + RESERVE_SHARE) * self._capacity_bytes
-        candidates = sorted(
-            (each for each in outranked if not each.is_answering), key=lambda each: -each.tenant.priority
-        )
+        candidates = [each for each in outranked if not each.is_safe_from(self)]
         victims, leaving = [], Counter[Hashable]()
         while excess_bytes > 0:
             if not candidates:
@@ -135,6 +132,7 @@ class Budget:
         return victims
 
     def _outranked(self, tenant: Tenant, growth_bytes: int) -> list[Claim]:
+        """The last has the least right: the newest of the client that holds the most, in the lowest priority."""
         held = Counter({tenant: growth_bytes})
         for claim, things in self._things.items():
             held[claim.tenant] += sum(self._sizes[thing] for thing in things)
@@ -144,7 +142,8 @@ class Budget:
                 return other.priority < tenant.priority
             return held[other] / other.weight >= _MUCH_MORE * held[tenant] / tenant.weight
 
-        return [claim for claim, things in self._things.items() if things and has_less_right(claim.tenant)]
+        outranked = [claim for claim, things in self._things.items() if things and has_less_right(claim.tenant)]
+        return sorted(outranked, key=lambda each: (-each.tenant.priority, held[each.tenant] / each.tenant.weight))
 
     def _refusal(self) -> RequestError:
         return RequestError(f"the router's {self._flag} is used up", status=503, code="overloaded")

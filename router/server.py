@@ -19,7 +19,7 @@ from common.rpc.address import Address, is_loopback
 from common.telemetry.port import serve_metrics
 from common.transfer import segments
 from router.api.app import create_app
-from router.api.connections import Acceptor
+from router.api.connections import Acceptor, most_requests
 from router.auth.keys import Keyring
 from router.cluster.fleet import Fleet
 from router.drain import STRAGGLER_S, Drain
@@ -87,6 +87,7 @@ async def serve(settings: RouterSettings) -> None:
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # or each prompt would visit its thread pool
     sys.setswitchinterval(_SWITCH_S)
     segments.keep_sweeping()
+    settings = settings.model_copy(update={"max_requests": most_requests(settings.max_requests)})
     keyring = Keyring(settings)
     if not keyring.has_keys and not is_loopback(settings.host):
         log.warning("there is no --api-key, so anyone who reaches %s may use, load and unload models", address)

@@ -1,7 +1,8 @@
 """Holds an output to a grammar. The state follows from the output alone, so any node can take it up."""
 
+import threading
 import time
-from functools import lru_cache
+from collections import OrderedDict
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,8 +12,9 @@ from common.scheduling.sampling_params import SamplingParams
 
 MAX_PROPERTIES = 2000
 """Optional ones of one object in a schema. Each that may come next takes two of the parser's items."""
-_LIMITS = LLParserLimits(max_items_in_row=4 * MAX_PROPERTIES, step_max_items=100 * MAX_PROPERTIES, verbose_errors=False)
+_LIMITS = LLParserLimits(max_items_in_row=5 * MAX_PROPERTIES, step_max_items=125 * MAX_PROPERTIES, verbose_errors=False)
 _COMPILED_KEPT = 64
+_QUICK_CHARACTERS = 16_000
 
 
 class GrammarKey(NamedTuple):
@@ -34,6 +36,10 @@ class Constraint:
         self._mask = -1, b""
         self.cost_s = 0.0
         """Of its last mask."""
+
+    @property
+    def is_quick(self) -> bool:
+        return self._grammars.is_quick(self._key)
 
     def allowed(self, output: list[int]) -> bytes:
         """A byte for each token, 0 unless it may come next. After an error, only a stop token may."""
@@ -63,7 +69,8 @@ class Grammars:
     """Of one model. Compiling lets other threads run, but indexing the vocabulary does not, so that is done at once."""
 
     def __init__(self, folder: Path, vocabulary: int, stop_tokens: frozenset[int]) -> None:
-        self.compiled = lru_cache(_COMPILED_KEPT)(self._compile)
+        self._kept: OrderedDict[GrammarKey, Any] = OrderedDict()
+        self._lock = threading.Lock()
         path = folder / "tokenizer.json"
         self.has_index = path.exists() and bool(stop_tokens)
         if self.has_index:
@@ -77,7 +84,17 @@ class Grammars:
         """Why no output could be held to this grammar."""
         return self.compiled(key).get_error() or None
 
-    def _compile(self, key: GrammarKey) -> Any:
-        matcher = LLMatcher(self.tokenizer, key.grammar, log_level=0, limits=_LIMITS)
-        matcher.compute_bitmask()
+    def is_quick(self, key: GrammarKey) -> bool:
+        """To compile. The others get a thread of their own, so that these never wait for them."""
+        return len(key.grammar) <= _QUICK_CHARACTERS or key in self._kept
+
+    def compiled(self, key: GrammarKey) -> Any:
+        if (matcher := self._kept.get(key)) is None:
+            matcher = LLMatcher(self.tokenizer, key.grammar, log_level=0, limits=_LIMITS)
+            matcher.compute_bitmask()
+        with self._lock:
+            self._kept[key] = matcher
+            self._kept.move_to_end(key)
+            if len(self._kept) > _COMPILED_KEPT:
+                self._kept.popitem(last=False)
         return matcher

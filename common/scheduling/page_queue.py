@@ -48,9 +48,9 @@ class PageQueue:
         own_share = (held[head.tenant] + 1) / head.tenant.weight
 
         def gives_way(holder: Sequence) -> bool:
-            if holder.priority is head.priority and (held[holder.tenant] - 1) / holder.tenant.weight < own_share:
-                return False
-            return holder.priority <= head.priority and holder.awaits_encoder
+            if holder.priority is not head.priority:  # also once encoded, since it may wait long for a batch place
+                return holder.priority < head.priority
+            return holder.awaits_encoder and (held[holder.tenant] - 1) / holder.tenant.weight >= own_share
 
         return self._queue.evict(head, gives_way, self._has_room)
 

@@ -55,9 +55,14 @@ class BodyLimits:
         if size_bytes > _SMALL_BODY_BYTES:
             self._resources.bodies.hold(claim, (claim, what), size_bytes)
 
-    def admit_large_reply(self, claim: Claim) -> None:
-        """Raises a 503 if the buffer is full. It will not be refused as it grows."""
-        self._resources.bodies.hold(claim, (claim, "reply"), 1)
+    @contextmanager
+    def gathering_reply(self, claim: Claim) -> Iterator[None]:
+        """Meanwhile, a full buffer may refuse or displace a large reply, although it has tokens."""
+        claim.unsent_reply_in = self._resources.bodies
+        try:
+            yield
+        finally:
+            claim.unsent_reply_in = None
 
     async def upload(self, request: Request) -> AsyncGenerator[bytes, None]:
         """A form, whose file goes to temporary disk."""

@@ -1,6 +1,7 @@
 """Accepts the router's connections, bounds their number, and closes those that never finish a request's headers."""
 
 import asyncio
+import logging
 import os
 import resource
 import socket
@@ -21,6 +22,8 @@ from router.api.errors import error_response
 from router.errors import out_of_room
 from router.telemetry import metrics
 
+log = logging.getLogger(__name__)
+
 _MAX_CONNECTIONS = 50_000
 _SERVED_SHARE, _REFUSED_SHARE = 0.6, 0.1  # of the descriptors. The rest are for nodes, downloads and files.
 _BACKLOG = 4096
@@ -29,6 +32,18 @@ _MAX_HEADER_BYTES, _FIRST_READ_BYTES = 256 << 10, 16 << 10
 _DISPENSABLE_AFTER_S = 1
 _REFUSAL_TIMEOUT_S = 2
 _SWEEP_S, _PAUSE_S = 0.5, 0.02
+
+
+def most_requests(wanted: int) -> int:
+    """Requests give way by priority, and connections cannot. So a flood must meet the limit on requests first."""
+    most = max(1, min(_MAX_CONNECTIONS, int(_SERVED_SHARE * _free_descriptors())) // 2)
+    if most < wanted:
+        log.warning("--max-requests is lowered to %d, since the router may open few files (ulimit -n)", most)
+    return min(wanted, most)
+
+
+def _free_descriptors() -> int:
+    return int(resource.getrlimit(resource.RLIMIT_NOFILE)[0] - psutil.Process().num_fds())
 
 
 class Acceptor:
@@ -44,7 +59,7 @@ class Acceptor:
         hooks = "on_message_begin", "on_headers_complete", "on_response_complete"
         require_names("uvicorn", HttpToolsProtocol(config, state, {}), "cycle", "app", "transport", *hooks)
         self._descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
-        free = self._descriptors - psutil.Process().num_fds()
+        free = _free_descriptors()
         self._most_served = min(_MAX_CONNECTIONS, int(_SERVED_SHARE * free))
         self._most_open = self._most_served + max(1, min(_MAX_CONNECTIONS, int(_REFUSED_SHARE * free)))
 

@@ -122,14 +122,13 @@ class GenerationEndpoint(Endpoint[Body]):
         each: list[list[Step]] = [[] for _ in writer.choices.each]
         tables = [defaultdict[str, EncodedList](EncodedList) for _ in each]
         claim, size_bytes = writer.request.qos.claim, 0
-        if writer.request.logprobs is not None:
-            self.admission.admit_large_reply(claim)
-        async for step in steps:
-            for name, (item,) in (writer.logprobs(step) or {}).items():
-                size_bytes += tables[step.index][name].append(item)
-            each[step.index].append(replace(step, logprobs=None) if step.logprobs else step)
-            size_bytes += _STEP_BYTES
-            self.admission.buffer(claim, "reply", size_bytes)
+        with self.admission.gathering_reply(claim):
+            async for step in steps:
+                for name, (item,) in (writer.logprobs(step) or {}).items():
+                    size_bytes += tables[step.index][name].append(item)
+                each[step.index].append(replace(step, logprobs=None) if step.logprobs else step)
+                size_bytes += _STEP_BYTES
+                self.admission.buffer(claim, "reply", size_bytes)
         spans = timeline()
 
         def encode() -> list[bytes | bytearray]:

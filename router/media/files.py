@@ -32,14 +32,14 @@ class MediaFile:
         self.claim = claim
         self.file = tempfile.TemporaryFile()  # noqa: SIM115
         self._disk = disk
-        self._size_bytes = 0
+        self.size_bytes = 0
         self._hash = blake3()
 
     def write(self, chunk: bytes) -> None:
         self.allowance.check(len(chunk))
         self.allowance.left_bytes -= len(chunk)
-        self._size_bytes += len(chunk)
-        self._disk.hold(self.claim, self, self._size_bytes)
+        self.size_bytes += len(chunk)
+        self._disk.hold(self.claim, self, self.size_bytes)
         self._hash.update(chunk)
         self.file.write(chunk)
 

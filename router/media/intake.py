@@ -1,7 +1,7 @@
 """Turns the media URLs of a chat into items."""
 
 import asyncio
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
 from typing import IO, Any
@@ -79,7 +79,7 @@ class MediaIntake:
         async def load_one(ref: MediaRef) -> list[Item]:
             video_rows = int(_VIDEO_SHARE * max_tokens / videos) if ref.modality is Modality.VIDEO else 0
             async with slots:
-                with _blaming(ref):
+                with _blaming(ref, max_tokens):
                     return await self._load(
                         ref, ProcessingSpec(options, ref.low_detail, max_tokens, video_rows), totals, qos
                     )
@@ -95,46 +95,48 @@ class MediaIntake:
         with closing(MediaFile(totals.allowance, self._disk, qos.claim)) as media:
             await self._downloader.get(ref.url, media)
             key = msgspec.msgpack.encode((self._model, media.finish(), ref.modality, spec, qos.salt))
-            known = self._store.get(key)
+            known, kind = self._store.get(key), (ref.modality, ref.low_detail, media.size_bytes.bit_length() // 2)
             if not known:
-                self._store.buffer.check(qos.claim)
+                self._store.check_room(qos.claim, kind)
             result = known or await self._preprocessor.process(ref.modality, media.file, spec, qos)
             if isinstance(result, Document):
                 totals.add_document(result)
                 return await self._load_pages(result.pages, key, media.file, spec, totals, qos)
         metrics.media_items.labels("hit" if known else "miss").inc()
         totals.add_rows(result.rows)
-        return [self._use(key, result, totals, qos)]
+        return [self._use(key, kind, result, totals, qos)]
 
     async def _load_pages(
         self, pages: list[Page], file_key: bytes, file: IO[bytes], spec: ProcessingSpec, totals: _Totals, qos: Qos
     ) -> list[Item]:
         """Each page is a job of its own, so that documents take turns, and one that is too large stops early."""
         keys = [file_key + msgspec.msgpack.encode(page.index) for page in pages]
+        kind = Page, spec.low_detail
         # Those in the cache first. In a document that outgrows it, each new page would push out a later one.
-        items = {key: self._use(key, item, totals, qos) for key in keys if (item := self._store.get(key))}
+        items = {key: self._use(key, kind, item, totals, qos) for key in keys if (item := self._store.get(key))}
         for number, (key, page) in enumerate(zip(keys, pages, strict=True), start=1):
             item = self._store.get(key)
             metrics.media_items.labels("hit" if item else "miss").inc()
             if not item:
-                self._store.buffer.check(qos.claim)
+                self._store.check_room(qos.claim, kind)
                 with naming_page(number):
                     item = await self._preprocessor.process_page(page, file, spec, qos)
             if key not in items:
-                items[key] = self._use(key, item, totals, qos)
+                items[key] = self._use(key, kind, item, totals, qos)
         return [items[key] for key in keys]
 
-    def _use(self, key: bytes, item: Item, totals: _Totals, qos: Qos) -> Item:
+    def _use(self, key: bytes, kind: Hashable, item: Item, totals: _Totals, qos: Qos) -> Item:
         totals.sizes_bytes[key] = item.size_bytes
-        return self._store.use(qos.claim, key, item, sum(totals.sizes_bytes.values()))
+        return self._store.use(qos.claim, key, kind, item, sum(totals.sizes_bytes.values()))
 
 
 @contextmanager
-def _blaming(ref: MediaRef) -> Iterator[None]:
+def _blaming(ref: MediaRef, max_tokens: int) -> Iterator[None]:
     try:
         yield
+    except TooManyRowsError as error:
+        raise too_long(max_tokens, f"{ref.where}: {error}") from error
     except ValueError as error:
-        code = "context_length_exceeded" if isinstance(error, TooManyRowsError) else f"invalid_{ref.kind}"
-        raise RequestError(f"{ref.where}: {error}", code=code, param=ref.where) from error
+        raise RequestError(f"{ref.where}: {error}", code=f"invalid_{ref.kind}", param=ref.where) from error
     except OSError as error:
         raise cannot_store(error) from error

@@ -124,16 +124,24 @@ def _check_size(schemas: list[Any], choices: int) -> None:
 
 
 def _most_properties(schema: Any) -> int:
+    """Of any value in the schema."""
     if isinstance(schema, list):
         return max(map(_most_properties, schema), default=0)
     if not isinstance(schema, dict):
         return 0
+    return max(_optional_properties(schema), _most_properties(list(schema.values())))
+
+
+def _optional_properties(schema: Any) -> int:
+    """Of one value. The parser follows all its alternatives at once, so they add up."""
+    if not isinstance(schema, dict):
+        return 0
     properties, required = schema.get("properties"), schema.get("required")
     required = {name for name in required if isinstance(name, str)} if isinstance(required, list) else set()
-    return max(
-        len(properties.keys() - required) if isinstance(properties, dict) else 0,
-        _most_properties(list(schema.values())),
-    )
+    lists = (schema.get(keyword) for keyword in ("anyOf", "oneOf", "allOf"))
+    alternatives = [each for listed in lists if isinstance(listed, list) for each in listed]
+    own = len(properties.keys() - required) if isinstance(properties, dict) else 0
+    return own + sum(map(_optional_properties, alternatives))
 
 
 def _quoted(text: str) -> str:

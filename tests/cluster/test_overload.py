@@ -151,9 +151,10 @@ def test_a_bias_on_the_whole_vocabulary_holds_for_every_choice(cluster):
 
 
 def test_a_schema_with_thousands_of_optional_properties_is_served_or_refused_at_once(cluster):
-    def post(count, **fields):
-        properties = {f"p{number}": {"type": "boolean"} for number in range(count)}
-        schema = {"type": "object", "properties": properties, "additionalProperties": False}
+    def post(count, variants=1, is_open=False, **fields):
+        names = [[f"p{variant}{number}" for number in range(count)] for variant in range(variants)]
+        shared = {"type": "object", "additionalProperties": is_open}
+        schema = {"anyOf": [shared | {"properties": {name: {"type": "boolean"} for name in each}} for each in names]}
         return cluster.post(
             HELLO, 24, response_format={"type": "json_schema", "json_schema": {"schema": schema}}, **fields
         )
@@ -161,6 +162,8 @@ def test_a_schema_with_thousands_of_optional_properties_is_served_or_refused_at_
     (choice,) = post(2000).raise_for_status().json()["choices"]
     assert choice["finish_reason"] == "length" or isinstance(json.loads(choice["message"]["content"]), dict)
     assert "the limit is 2000" in post(2001).text and "the limit is 1000" in post(2000, n=32).text
+    assert post(2000, is_open=True).status_code == 200
+    assert "the limit is 2000" in post(1500, variants=3).text and post(1000, variants=2).status_code == 200
 
 
 @only_torch
@@ -172,6 +175,25 @@ def test_a_router_with_few_descriptors_answers_every_connection_and_says_why_it_
             assert status(clients.pop()) == 503
             assert other.http.get("/health").is_success
         assert set(map(status, clients)) == {200, 503} and "ulimit -n" in other.log()
+
+
+@only_torch
+def test_with_few_descriptors_a_background_flood_leaves_connections_for_others(cluster):
+    with Cluster(cluster.model, descriptors=256) as other, ExitStack() as stack:
+        other.start_router([node["address"] for node in cluster.nodes()], *ALWAYS_HAND_OFF)
+        with frozen(cluster.node("prefill")):
+            flood = [stack.enter_context(other.abandoned(HELLO, 1, priority="background")) for _ in range(120)]
+            eventually(lambda: len(select.select(flood, [], [], 0)[0]) > 40)
+            urgent = stack.enter_context(other.abandoned(HELLO, 1, priority="interactive"))
+        assert status(urgent) == 200
+
+
+@only_torch
+def test_an_unstreamed_reply_cannot_outgrow_the_buffer(cluster):
+    with router(cluster, "--body-buffer-size", "2MiB", "--max-body-size", "2MiB") as other:
+        response = other.post(HELLO, 200, n=16, logprobs=True, top_logprobs=20, ignore_eos=True)
+        assert response.status_code == 503 and "--body-buffer-size" in response.text
+        assert other.post(HELLO, 20, logprobs=True, top_logprobs=20).status_code == 200
 
 
 @only_torch

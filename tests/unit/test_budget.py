@@ -10,6 +10,7 @@ from common.fair_semaphore import FairSemaphore
 from common.scheduling.tenant import Priority, Tenant
 from router.budget import Budget, Claim
 from router.errors import RequestError
+from router.media.store import ItemStore
 
 BACKGROUND, NORMAL, INTERACTIVE = (Tenant("a", 1, priority) for priority in Priority)
 OTHER = Tenant("other")
@@ -55,25 +56,43 @@ def test_a_better_right_takes_the_reserve_and_then_the_place_of_the_newest_witho
     asyncio.run(scenario())
 
 
-def test_a_request_that_has_a_token_may_overdraw_and_others_are_then_refused():
-    budget, answering = Budget(100, "--flag"), Claim()
-    answering.begin_answer()
-    budget.hold(answering, "reply", 300)
-    with pytest.raises(RequestError, match="--flag"):
-        budget.hold(Claim(), "another", 1)
-
-
-def test_a_full_budget_refuses_before_the_work_until_something_leaves():
+def test_the_client_that_holds_the_most_is_displaced_first():
     async def scenario():
         budget = Budget(100, "--flag")
-        first, second = [await holder(budget, BACKGROUND, 90) for _ in range(2)]
-        assert is_refused(second)
-        budget.check(Claim(INTERACTIVE))
-        with pytest.raises(RequestError, match="--flag"):
-            budget.check(Claim(BACKGROUND))
-        first.cancel()
-        await turns()
-        budget.check(Claim(BACKGROUND))
+        flood = [await holder(budget, BACKGROUND, 10) for _ in range(9)]
+        modest = await holder(budget, Tenant("other", 1, Priority.BACKGROUND), 10)
+        await holder(budget, NORMAL, 30)
+        assert is_refused(flood[-1]) and not modest.done()
+
+    asyncio.run(scenario())
+
+
+def test_a_request_that_has_a_token_may_overdraw_unless_its_reply_is_unsent():
+    budget, answering = Budget(100, "--flag"), Claim()
+    answering.begin_answer()
+    budget.hold(answering, "media", 300)
+    with pytest.raises(RequestError, match="--flag"):
+        budget.hold(Claim(), "another", 1)
+    answering.unsent_reply_in = budget
+    with pytest.raises(RequestError, match="--flag"):
+        budget.hold(answering, "reply", 1)
+
+
+def test_a_full_media_buffer_refuses_before_the_work_only_the_like_of_what_it_has_refused():
+    class Item:
+        size_bytes = 90
+
+    async def scenario():
+        store = ItemStore(0, 100)
+        async with (first := Claim(BACKGROUND)).held():
+            store.use(first, b"1", "large", Item(), 90)
+            with pytest.raises(RequestError, match="--media-buffer-size"):
+                store.use(Claim(BACKGROUND), b"2", "large", Item(), 90)
+            with pytest.raises(RequestError, match="--media-buffer-size"):
+                store.check_room(Claim(BACKGROUND), "large")
+            store.check_room(Claim(BACKGROUND), "small")
+            store.check_room(Claim(INTERACTIVE), "large")
+        store.check_room(Claim(BACKGROUND), "large")
 
     asyncio.run(scenario())
 

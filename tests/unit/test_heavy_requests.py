@@ -1,11 +1,14 @@
 """Requests whose every step is costly: they take longer themselves, and leave the others' steps short."""
 
 import asyncio
+import threading
 from types import SimpleNamespace
 
 import pytest
 
+from common.engine.grammar import GrammarKey
 from common.engine.torch.engine import _prepare_masks
+from common.engine.vllm.compiler import BackgroundCompiler
 from common.scheduling.sampling_params import SamplingParams
 from common.scheduling.step_profile import concurrent_choices
 from common.scheduling.tenant import DEFAULT_TENANT
@@ -18,6 +21,7 @@ from router.request import ChatRequest, Prompt, Qos
 from simulation import model
 from simulation.loop import current_process
 from simulation.world import World
+from support.cluster import eventually
 
 
 @pytest.mark.parametrize(
@@ -73,3 +77,14 @@ def test_slow_grammars_take_turns_and_a_quick_one_is_in_every_step():
     steps = [spans.keys() - _prepare_masks(spans) for _ in range(6)]
     assert all("quick" in step and len(step) == 3 for step in steps)
     assert set().union(*steps) == spans.keys()
+
+
+def test_a_quick_grammar_does_not_wait_for_a_slow_one_to_compile():
+    slow, later, quick = (GrammarKey(name, b"") for name in ("slow", "later", "quick"))
+    ends = {slow: threading.Event(), later: threading.Event()}
+    grammars = SimpleNamespace(is_quick=quick.__eq__, compiled=lambda key: key in ends and ends[key].wait(60))
+    compiler = BackgroundCompiler(grammars)
+    ends[later].set()
+    eventually(lambda: compiler.poll([slow, later, quick]) == [False, False, True])
+    ends[slow].set()
+    eventually(lambda: all(compiler.poll([slow, later])))

@@ -119,10 +119,10 @@ def test_a_backlog_leaves_embedding_pages_to_a_prompt_with_a_better_right(holder
     pages = PageQueue(BlockPool(8))
     backlog = [photo(number, holder) for number in range(9)]
     assert list(pages.admit()) == backlog[:4] and not pages.evict()
-    backlog[3].pieces[0].arrived = True  # so it is about to give its pages back
-    new = photo(9, newcomer)
-    assert not pages.admit() and pages.evict() == [backlog[2]] * gives_way
-    pages.release(backlog[2])
+    backlog[3].pieces[0].arrived = True  # so only a higher priority may undo its encoding
+    new, victim = photo(9, newcomer), backlog[3 if newcomer.priority > holder.priority else 2]
+    assert not pages.admit() and pages.evict() == [victim] * gives_way
+    pages.release(victim)
     assert list(pages.admit()) == [new if gives_way else backlog[4]]
 
 

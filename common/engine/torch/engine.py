@@ -63,7 +63,7 @@ class TorchEngine(Engine):
     def __init__(self, config: EngineConfig, host: EngineHost) -> None:
         super().__init__(config, host)
         self._entries: dict[Sequence, _Entry] = {}
-        self._compiler = FairExecutor(1, "grammars")
+        self._quick_compiler, self._slow_compiler = FairExecutor(1, "grammars"), FairExecutor(1, "large-grammars")
 
     def choose_compute(self, checkpoint: Checkpoint) -> Compute:
         return Compute.choose(self.config.settings, checkpoint)
@@ -164,8 +164,9 @@ class TorchEngine(Engine):
 
     async def _schedule_once_compiled(self, request: Request, constraint: Constraint) -> None:
         work, output = request.work, request.sequence.tokens[request.work.prompt_tokens :]
+        compiler = self._quick_compiler if constraint.is_quick else self._slow_compiler
         try:
-            await self._compiler.run(work.tenant, partial(constraint.allowed, output))
+            await compiler.run(work.tenant, partial(constraint.allowed, output))
         except Exception as error:
             self.host.report(Report(failed={work.attempt: (FailureKind.INVALID, f"its grammar failed: {error!r}")}))
             return

@@ -8,14 +8,16 @@ from common.engine.grammar import GrammarKey, Grammars
 class BackgroundCompiler:
     def __init__(self, grammars: Grammars) -> None:
         self._grammars = grammars
-        self._thread = ThreadPoolExecutor(1, "grammars")
+        self._threads = ThreadPoolExecutor(2, "grammars")
         self._begun: dict[GrammarKey, Future[object]] = {}
+        self._latest: dict[bool, Future[object]] = {}  # of the quick ones, and of the others
 
     def poll(self, wanted: list[GrammarKey]) -> list[bool]:
-        """Which are ready. They are compiled one at a time, in this order."""
+        """Which are ready. They are compiled in this order, a quick one and a slow one at a time."""
         keys = set(wanted)
         self._begun = {key: work for key, work in self._begun.items() if key in keys or not work.done()}
-        following = next((key for key in wanted if key not in self._begun), None)
-        if following and all(work.done() for work in self._begun.values()):
-            self._begun[following] = self._thread.submit(self._grammars.compiled, following)
+        for key in wanted:
+            latest = self._latest.get(is_quick := self._grammars.is_quick(key))
+            if key not in self._begun and (latest is None or latest.done()):
+                self._latest[is_quick] = self._begun[key] = self._threads.submit(self._grammars.compiled, key)
         return [key in self._begun and self._begun[key].done() for key in wanted]
