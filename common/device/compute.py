@@ -25,6 +25,7 @@ from common.kernels.native import MAX_HEAD_DIM, PANEL, Kernels
 log = logging.getLogger(__name__)
 
 _M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_THRESHOLD = -1, -2, -3
+_set_num_threads = torch.set_num_threads  # which vLLM later disables
 
 
 @dataclass(frozen=True)
@@ -100,7 +101,7 @@ def prepare_compute_thread(threads: int | None, nice: int) -> None:
 def use_threads(threads: int) -> None:
     """On the compute thread, for what it runs next."""
     if threads != torch.get_num_threads():
-        torch.set_num_threads(threads)
+        _set_num_threads(threads)
 
 
 def _preferred_dtype(setting: Dtype) -> torch.dtype:

@@ -74,7 +74,7 @@ class StepLimits:
     prefill_budget: int
     """The prompt tokens that a step may have beside streams."""
     threads: int = 1
-    """Its share of the cores, if the engine can follow that."""
+    """Its share of the cores."""
 
 
 @dataclass

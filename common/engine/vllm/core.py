@@ -66,6 +66,8 @@ class VllmCore:
         self.blocks: int = self._pool.get_num_free_blocks()
         self._groups = self._scheduler.kv_cache_config.kv_cache_groups
         self._ranks: int = config.parallel_config.tensor_parallel_size
+        self._is_on_cpu = config.device_config.device_type == "cpu"
+        self._threads = 0  # the ranks' last share of the cores; without one they use all
         specs = [group.kv_cache_spec for group in self._groups]
         self.block_sizes = [spec.block_size if type(spec) is FullAttentionSpec else None for spec in specs]
         self.vocabulary: int = config.model_config.get_vocab_size()
@@ -92,7 +94,7 @@ class VllmCore:
             tokens = [secrets.randbelow(self.vocabulary)] * min(length, self.max_tokens - 2)
             self.add(Job(number, Duty.BOTH, tokens, len(tokens), 2, SamplingParams(2)))
             while self._scheduler.has_unfinished_requests():
-                step = self.step(StepLimits(0)).report.step
+                step = self.step(StepLimits(0, self._threads)).report.step
                 if step and number and (step.prompts or self._duty.decodes):
                     (prompt_profiler if step.prompts else profiler).record(
                         step.tokens, time.monotonic() - step.started_s
@@ -168,6 +170,10 @@ class VllmCore:
     def step(self, limits: StepLimits) -> CoreReport:
         if self._compiling:
             self._submit_compiled()
+        if self._is_on_cpu and limits.threads != self._threads:
+            self._threads = limits.threads
+            for_each_rank = max(1, limits.threads // self._ranks)
+            self._core.model_executor.collective_rpc("triptych_use_threads", args=(for_each_rank,))
         self._order.limits, started_s = limits, time.monotonic()
         outputs, has_run = self._core.step_fn()
         self._core.post_step(has_run)

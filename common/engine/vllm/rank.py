@@ -16,6 +16,7 @@ from vllm.distributed.ec_transfer.ec_connector.base import ECConnectorBase, ECCo
 from vllm.distributed.kv_transfer.kv_connector.v1.nixl import base_worker, metadata
 from vllm.v1.sample import sampler
 
+from common.device.compute import use_threads
 from common.device.memory import default_pool_bytes
 from common.engine.grammar import GrammarKey, Grammars
 from common.engine.vllm.compiler import BackgroundCompiler
@@ -87,6 +88,9 @@ class RankExtension:
         model = self.model_config
         ExactSampling.grammars = Grammars(Path(model.model), model.get_vocab_size(), stop_tokens)
         self.triptych_compiler = BackgroundCompiler(ExactSampling.grammars)
+
+    def triptych_use_threads(self: Any, threads: int) -> None:
+        use_threads(threads)
 
     def triptych_compile(self: Any, keys: list[GrammarKey]) -> list[bool]:
         return list(self.triptych_compiler.poll(keys))
