@@ -6,7 +6,8 @@ import typer
 
 from common.config.checkpoint import fetch_checkpoint
 from common.config.registry import serves_own_model
-from common.config.settings import NodeSettings
+from common.config.resources import shorten_openmp_spins
+from common.config.settings import EngineName, KernelChoice, NodeSettings
 from common.node.base import BaseNode
 from common.rpc.protocol import Role
 from common.scheduling.duty import Duty
@@ -81,6 +82,8 @@ def worker(settings: WorkerSettings) -> None:
 
 def _run_node(role: Role, settings: NodeSettings, duty: Duty | None = None) -> None:
     set_up_process(role, settings)
+    if settings.kernels is KernelChoice.TORCH or (settings.engine is EngineName.VLLM and role is not Role.ENCODE):
+        shorten_openmp_spins()
     if _starts_empty(role, settings):
         run_to_exit(lambda: BaseNode(role, settings, duty).run())
     from triptych.nodes import SERVERS

@@ -23,6 +23,15 @@ def usable_cores() -> int:
     return cores
 
 
+def shorten_openmp_spins() -> None:
+    """For steps made of hundreds of parallel operations. It works only before torch is imported.
+
+    After each operation a thread spins for milliseconds by default. If another process has taken a core, it thereby
+    keeps the thread that it waits for from running, and a step takes twenty times as long.
+    """
+    os.environ.setdefault("GOMP_SPINCOUNT", "1000")
+
+
 def affinity() -> str:
     """Equal for processes of one host that run on the same cores."""
     process = psutil.Process()
