@@ -2,6 +2,8 @@
 
 import base64
 import json
+import os
+import signal
 
 import anthropic
 import jsonschema
@@ -240,8 +242,9 @@ def test_a_stream_that_fails_raises_in_each_client(agent):
             message = claude(other).create(
                 model=other.model, messages=HELLO, max_tokens=9, stream=True, extra_body={"temperature": 0}
             )
-            other.processes[0].kill()
+            os.kill(other.processes[0].pid, signal.SIGKILL)
         with pytest.raises(openai.APIError, match="no decode node"):
             list(response)
-        with pytest.raises(anthropic.APIStatusError, match=r"overloaded_error.*no decode node"):
+        with pytest.raises(anthropic.APIStatusError, match="no decode node") as failure:
             list(message)
+        assert failure.value.body["error"]["type"] == "overloaded_error"

@@ -25,7 +25,25 @@ from support.session import session
 
 ROLES = ("encode", "prefill", "decode")
 BIAS = LogitBias.of({7: 1.0})
-SAMPLING = SamplingParams(4, 0.5, 0.9, 5, 1, True, 0.1, 0.1, 1.1, BIAS, frozenset([3]), (7, 8, 9), (8,), None, 2)
+SAMPLING = SamplingParams(
+    max_tokens=4,
+    temperature=0.5,
+    top_p=0.9,
+    top_k=5,
+    min_p=0.01,
+    seed=1,
+    is_repeatable=True,
+    presence_penalty=0.1,
+    frequency_penalty=0.1,
+    repetition_penalty=1.1,
+    logit_bias=BIAS,
+    stop_token_ids=frozenset([3]),
+    allowed_tokens=(7, 8, 9),
+    min_tokens=1,
+    banned_early_tokens=(8,),
+    bad_words=((7, 9),),
+    logprobs=2,
+)
 TARGETS = ["offer", "features", "prefill", "inputs", "decode", "location", "start", "room", "local"]
 
 
