@@ -106,7 +106,7 @@ class Service:
     async def tokenize(self, request: ChatRequest) -> tuple[ChatModel, Prompt, int]:
         """The prompt, which may be too long to answer, and the length of the context."""
         async with self._chat_model(request.model, request.revision, request.qos) as (model, group, _):
-            (prompt,) = await model.prompts(request, overlong_tokens(group.max_tokens))
+            (prompt,) = await model.prompts.build(request, overlong_tokens(group.max_tokens))
             return model, prompt, group.max_tokens
 
     async def detokenize(self, name: str | None, tokens: list[int], qos: Qos) -> str:

@@ -38,7 +38,8 @@ class _ChatWriter(Writer):
 
     def __init__(self, body: ChatCompletionBody, request: ChatRequest, choices: Choices) -> None:
         super().__init__(body, request, choices)
-        self._shows_reasoning = body.include_reasoning is not False
+        self._hides_reasoning = body.include_reasoning is False and self.reading.reasoning is not None
+        """Then, as on vLLM, there are no logprobs or token ids either, which would spell it out."""
         self._opened = 0
 
     def whole(self, steps: list[list[Step]]) -> ChatCompletion:
@@ -75,7 +76,7 @@ class _ChatWriter(Writer):
         return chunks
 
     def logprobs(self, step: Step) -> ChatLogprobs | None:
-        if step.logprobs is None:
+        if step.logprobs is None or self._hides_reasoning:
             return None
         best = [self.logprob(*each) for each in step.logprobs.best]
         return {"content": [{**self.logprob(step.token, step.logprobs.chosen), "top_logprobs": best}]}
@@ -96,7 +97,8 @@ class _ChatWriter(Writer):
     def _message(self, steps: list[Step]) -> MessageReply:
         deltas = [delta for step in steps for delta in step.deltas]
         message: MessageReply = {"content": "".join(delta for delta in deltas if isinstance(delta, str))}
-        if self._shows_reasoning and (thoughts := [each.text for each in deltas if isinstance(each, ReasoningDelta)]):
+        thoughts = [each.text for each in deltas if isinstance(each, ReasoningDelta)]
+        if thoughts and not self._hides_reasoning:
             message["reasoning"] = "".join(thoughts)
         if calls := _calls([delta for delta in deltas if isinstance(delta, CallDelta)]):
             message["content"], message["tool_calls"] = message["content"] or None, calls
@@ -107,7 +109,7 @@ class _ChatWriter(Writer):
         head: ChoiceHead = {"index": last.index, "finish_reason": last.finish_reason}
         if last.stop_reason is not None:
             head["stop_reason"] = last.stop_reason
-        if self.with_ids:
+        if self.with_ids and not self._hides_reasoning:
             head["token_ids"] = [step.token for step in steps]
         return head
 

@@ -4,6 +4,7 @@ import errno
 import logging
 
 from pydantic import ValidationError
+from pydantic_core import ErrorDetails
 from starlette.exceptions import HTTPException
 from starlette.responses import JSONResponse
 
@@ -56,10 +57,18 @@ def _explained(error: Exception) -> RequestError:
             if not str(step).startswith(("list[", "constrained-", "dict[", "json[", "literal[", "function-"))
         )
         param = "".join(f"[{s}]" if isinstance(s, int) else f".{s}" for s in steps).lstrip(".")[:200]
-        cause = "this parameter is not supported" if problem["type"] == "extra_forbidden" else problem["msg"][:400]
+        cause = _cause(problem)[:400]
         return RequestError(f"{param}: {cause}" if param else cause, param=param or None)
     log.error("unforeseen error: %s", without_values(error), extra=current_record().about())
     return RequestError(f"internal error in the router: {type(error).__name__}", status=500)
+
+
+def _cause(problem: ErrorDetails) -> str:
+    if problem["type"] == "extra_forbidden":
+        return "this parameter is not supported"
+    if problem["type"] == "union_tag_invalid":
+        return "the type {tag!r:.80} is not supported, only {expected_tags}".format(**problem["ctx"])
+    return problem["msg"].removeprefix("Value error, ")
 
 
 def error_body(error: RequestError) -> ErrorBody:
@@ -69,7 +78,10 @@ def error_body(error: RequestError) -> ErrorBody:
 
 def anthropic_error_body(error: RequestError) -> AnthropicErrorBody:
     kind = _ANTHROPIC_TYPES.get(error.status, "invalid_request_error")
-    return {"type": "error", "error": {"type": kind, "message": str(error)}}
+    body: AnthropicErrorBody = {"type": "error", "error": {"type": kind, "message": str(error)}}
+    if error.code:
+        body["error"]["details"] = {"error_code": error.code}
+    return body
 
 
 def is_anthropic(path: str) -> bool:

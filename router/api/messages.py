@@ -7,6 +7,7 @@ from pydantic import BaseModel, BeforeValidator, Field, ValidationInfo, field_va
 from common.api.fields import MAX_PARTS, MediaData, SplitText
 from common.wire import Modality
 from router.api.files import file_part, no_stored_files
+from router.errors import refusal
 from router.request import ChatMessage, MediaRef, ToolCall, as_data_url
 
 _MAX_CALLS = 1024
@@ -48,7 +49,7 @@ class File(BaseModel):
 
 
 class TextPart(BaseModel):
-    type: Literal["text"]
+    type: Literal["text", "input_text", "output_text"]
     text: str
 
     def internal(self, where: str) -> str:
@@ -63,12 +64,28 @@ class RefusalPart(BaseModel):
         return self.refusal
 
 
+class ThinkingPart(BaseModel):
+    type: Literal["thinking"]
+    thinking: str
+
+
 class ImagePart(BaseModel):
     type: Literal["image_url"]
     image_url: _UrlOrBare
 
     def internal(self, where: str) -> MediaRef:
         return self.image_url.ref(Modality.IMAGE, where)
+
+
+class InputImage(BaseModel):
+    type: Literal["input_image"]
+    image_url: MediaData | None = None
+    detail: Detail | None = None
+
+    def internal(self, where: str) -> MediaRef:
+        if self.image_url is None:
+            raise no_stored_files(where)
+        return MediaRef(Modality.IMAGE, SplitText.of(self.image_url), self.detail == "low", where)
 
 
 class VideoPart(BaseModel):
@@ -108,7 +125,8 @@ class FilePart(BaseModel):
 
 
 Part = Annotated[
-    TextPart | RefusalPart | ImagePart | VideoPart | AudioPart | InputAudioPart | FilePart, Field(discriminator="type")
+    TextPart | RefusalPart | ThinkingPart | ImagePart | InputImage | VideoPart | AudioPart | InputAudioPart | FilePart,
+    Field(discriminator="type"),
 ]
 
 
@@ -139,12 +157,17 @@ class Message(BaseModel):
     reasoning: str | None = None
     reasoning_content: str | None = None
     """Another name of `reasoning`."""
+    function_call: Any = None
+    """Refused, like `functions`."""
 
     @field_validator("content", mode="before", json_schema_input_type=str | list[Part] | None)
     @classmethod
     def _bare_text(cls, value: object, info: ValidationInfo) -> object:
         value = "" if value is None and info.data.get("role") == "assistant" else value
-        return [{"type": "text", "text": value}] if isinstance(value, str) else value
+        value = [value] if isinstance(value, str) else value
+        if not isinstance(value, list) or len(value) > MAX_PARTS:
+            return value
+        return [{"type": "text", "text": part} if isinstance(part, str) else part for part in value]
 
     @field_validator("tool_call_id", "name", "refusal", "reasoning", "reasoning_content", mode="before")
     @classmethod
@@ -160,12 +183,19 @@ class Message(BaseModel):
         return value
 
     def internal(self, index: int) -> ChatMessage:
-        parts = [part.internal(f"messages[{index}].content[{number}]") for number, part in enumerate(self.content)]
+        if self.function_call:
+            raise refusal(f"messages[{index}].function_call", "it is not supported; send tool_calls")
+        thoughts = [part.thinking for part in self.content if isinstance(part, ThinkingPart)]
+        parts = [
+            part.internal(f"messages[{index}].content[{number}]")
+            for number, part in enumerate(self.content)
+            if not isinstance(part, ThinkingPart)
+        ]
         return ChatMessage(
             role="system" if self.role == "developer" else self.role,
             parts=[*filter(None, parts), self.refusal] if self.refusal else parts,
             tool_calls=[ToolCall(c.function.name, c.function.arguments, c.id or "") for c in self.tool_calls or ()],
-            reasoning=self.reasoning or self.reasoning_content or "",
+            reasoning=self.reasoning or self.reasoning_content or "".join(thoughts),
             name=self.name,
             tool_call_id=self.tool_call_id,
         )

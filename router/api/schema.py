@@ -68,7 +68,12 @@ class GenerationBody(SamplingFields, TimelineOption):
 
 class ChatCompletionBody(GenerationBody):
     ignored: ClassVar = SamplingFields.ignored | {"prediction", "prompt_cache_options"}
-    neutral: ClassVar = SamplingFields.neutral | {"echo": False, "return_prompt_text": False, "functions": []}
+    neutral: ClassVar = SamplingFields.neutral | {
+        "echo": False,
+        "return_prompt_text": False,
+        "functions": [],
+        "function_call": "none",
+    }
 
     messages: list[Message] = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
     max_completion_tokens: MaxTokens | None = None

@@ -3,7 +3,7 @@
 from itertools import islice
 from typing import Annotated, Any, ClassVar
 
-from pydantic import Field, StrictInt, ValidatorFunctionWrapHandler, field_validator
+from pydantic import AfterValidator, Field, StrictInt, ValidatorFunctionWrapHandler, field_validator
 from starlette.requests import Request
 
 from common.api.fields import Penalty, Stops, Temperature, TopP
@@ -21,6 +21,10 @@ _PENALTIES = {"presence_penalty", "frequency_penalty", "repetition_penalty"}
 
 TokenId = Annotated[int, Field(ge=0, lt=_MAX_VOCABULARY)]
 TemplateVariables = Annotated[dict[str, Any], Field(max_length=_MAX_VARIABLES)]
+TopK = Annotated[int, Field(ge=-1, lt=2**31), AfterValidator(lambda value: max(0, value))]
+MinP = Annotated[float, Field(ge=0, le=1)]
+Seed = Annotated[int, Field(ge=-(2**63), lt=2**64)]
+RepetitionPenalty = Annotated[float, Field(ge=0.01, le=100)]
 Effort = Annotated[str, Field(pattern=r"^[a-z]{1,16}$", examples=["none", "low", "medium", "high"])]
 
 
@@ -58,12 +62,12 @@ class SamplingFields(ModelFields):
     stream: bool | None = None
     temperature: Temperature | None = None
     top_p: TopP | None = None
-    top_k: int | None = Field(None, ge=-1, lt=2**31)
-    min_p: float | None = Field(None, ge=0, le=1)
-    seed: int | None = Field(None, ge=-(2**63), lt=2**64)
+    top_k: TopK | None = None
+    min_p: MinP | None = None
+    seed: Seed | None = None
     presence_penalty: Penalty | None = None
     frequency_penalty: Penalty | None = None
-    repetition_penalty: float | None = Field(None, ge=0.01, le=100)
+    repetition_penalty: RepetitionPenalty | None = None
     logit_bias: dict[TokenId, Annotated[float, Field(ge=-100, le=100)]] | None = None
     allowed_token_ids: list[TokenId] | None = Field(None, min_length=1, max_length=_MAX_ALLOWED_TOKENS)
     bad_words: list[Annotated[str, Field(max_length=256)]] | None = Field(None, max_length=_MAX_BAD_WORDS)
@@ -89,11 +93,6 @@ class SamplingFields(ModelFields):
         while part := dict(islice(entries, _BIAS_SLICE)):
             bias |= validate(part)
         return bias
-
-    @field_validator("top_k")
-    @classmethod
-    def _all_tokens(cls, value: int) -> int:
-        return max(0, value)
 
     def to_request(self, request: Request) -> ChatRequest:
         """With no prompt yet."""

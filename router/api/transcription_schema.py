@@ -2,14 +2,15 @@
 
 from typing import Annotated, Literal, Self
 
-from pydantic import ConfigDict, Field, WithJsonSchema, field_validator
+from pydantic import ConfigDict, Field, WithJsonSchema
 from starlette.datastructures import FormData, UploadFile
 from starlette.requests import Request
 
 from common.api.fields import MaxTokens, Penalty, Temperature, TopP
 from router.api.qos import Urgency, http_qos
+from router.api.shared_fields import MinP, RepetitionPenalty, Seed, TopK
 from router.api.timeline import TimelineOption
-from router.errors import RequestError
+from router.errors import refusal
 from router.request import SpeechRequest
 
 Task = Literal["transcribe", "translate"]
@@ -42,13 +43,13 @@ class TranscriptionBody(Urgency, TimelineOption):
     stream: bool = False
     stream_include_usage: bool = False
     temperature: Temperature = 0
-    seed: int | None = Field(None, ge=-(2**63), lt=2**64)
+    seed: Seed | None = None
     top_p: TopP | None = None
-    top_k: int | None = Field(None, ge=-1, lt=2**31)
-    min_p: float | None = Field(None, ge=0, le=1)
+    top_k: TopK | None = None
+    min_p: MinP | None = None
     presence_penalty: Penalty | None = None
     frequency_penalty: Penalty | None = None
-    repetition_penalty: float | None = Field(None, ge=0.01, le=100)
+    repetition_penalty: RepetitionPenalty | None = None
     max_completion_tokens: MaxTokens | None = None
     """For each window."""
     # Only at these values.
@@ -77,11 +78,6 @@ class TranscriptionBody(Urgency, TimelineOption):
                 fields[key] = value
         return cls.model_validate({**fields, **lists})
 
-    @field_validator("top_k")
-    @classmethod
-    def _all_tokens(cls, value: int) -> int:
-        return max(0, value)
-
     def to_request(self, request: Request, task: Task) -> SpeechRequest:
         self._check(task)
         vocabulary = ", ".join(filter(None, [*self.keywords, self.hotwords]))
@@ -102,18 +98,14 @@ class TranscriptionBody(Urgency, TimelineOption):
     def _check(self, task: Task) -> None:
         for name in ("use_beam_search", "watermarking", "stream_continuous_usage_stats"):
             if getattr(self, name):
-                raise _refusal(name, "only false is supported")
+                raise refusal(name, "only false is supported")
         if "word" in self.timestamp_granularities:
-            raise _refusal("timestamp_granularities", "word times are not supported; ask for segment")
+            raise refusal("timestamp_granularities", "word times are not supported; ask for segment")
         if self.language and self.languages:
-            raise _refusal("languages", "send either it or language")
+            raise refusal("languages", "send either it or language")
         if self.to_language and (task != "translate" or self.to_language.lower() not in ("en", "english")):
-            raise _refusal("to_language", "the model translates only into English, at /v1/audio/translations")
+            raise refusal("to_language", "the model translates only into English, at /v1/audio/translations")
         if self.stream and self.response_format in _TIMED_FORMATS:
-            raise _refusal("stream", f"a stream has no times, so response_format cannot be {self.response_format}")
+            raise refusal("stream", f"a stream has no times, so response_format cannot be {self.response_format}")
         if self.include and not (self.stream or self.response_format in ("json", "verbose_json")):
-            raise _refusal("include", f"the format {self.response_format} has no place for logprobs")
-
-
-def _refusal(param: str, reason: str) -> RequestError:
-    return RequestError(f"{param}: {reason}", param=param)
+            raise refusal("include", f"the format {self.response_format} has no place for logprobs")

@@ -57,13 +57,13 @@ async def plan_choices(request: ChatRequest, model: ChatModel, group: NodeGroup,
 
 async def _prompts(request: ChatRequest, model: ChatModel, limit: int) -> list[Prompt]:
     if (length := request.rendering.truncate_to) is None:
-        prompts = await model.prompts(request, limit)
+        prompts = await model.prompts.build(request, limit)
     elif request.has_media:
         raise refusal("truncate_prompt_tokens", "a prompt with media cannot be cut")
     else:
         length = max(1, limit - (request.max_tokens or request.default_max_tokens or 1)) if length < 0 else length
         kept = slice(-length, None) if request.rendering.truncation_side == "left" else slice(length)
-        whole = await model.prompts(request, overlong_tokens(limit))
+        whole = await model.prompts.build(request, overlong_tokens(limit))
         prompts = [dataclasses.replace(prompt, token_ids=prompt.token_ids[kept]) for prompt in whole]
     for prompt in prompts:
         if not prompt.token_ids:

@@ -73,7 +73,7 @@ class WindowDecoder:
             piece = self._model.piece(sound.samples(heard, window.gain), self._request.qos.salt)
             clip = _Clip(piece, arrival_ns, reservation)
             language, no_speech_prob = await self._detect(clip, languages)
-            is_noise = no_speech_prob > DOUBTFUL_NO_SPEECH_PROB and not window.has_pitch
+            is_noise = no_speech_prob > DOUBTFUL_NO_SPEECH_PROB and window.lacks_vowels
             if is_noise or not (decoding := await self._decode(clip, language, no_speech_prob)):
                 break
             runs = list(split(decoding.tokens))

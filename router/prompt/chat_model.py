@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Callable, Iterator
-from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
 
@@ -15,14 +14,12 @@ from common.errors import StartupError
 from common.models.family import family_of
 from common.scheduling.sampling_params import SamplingParams
 from router.deadlines.admission import AdmissionController
-from router.errors import RequestError, refusal, too_long
-from router.media.intake import MediaIntake
-from router.media.preprocessor import Item
+from router.errors import RequestError, refusal
+from router.prompt.builder import PART_EFFORT, PromptBuilder
 from router.prompt.output_grammar import OutputGrammar
-from router.prompt.positions import mrope_positions
 from router.prompt.reasoning import Reasoning
 from router.prompt.template import ChatTemplate
-from router.request import ChatMessage, ChatRequest, MediaRef, Piece, Prompt
+from router.request import ChatRequest, Prompt
 from router.resources import INLINE_BYTES, SharedResources
 from router.settings import ServingSettings
 
@@ -30,7 +27,6 @@ T = TypeVar("T")
 
 _NO_INDEX = "the model needs a tokenizer.json and a stop token"
 _GRAMMAR_EFFORT = 10  # times that of as much text
-_PART_EFFORT = 20  # as so many characters
 _ENDING_TOKENS = 16
 _POSITION = re.compile(r"^at \d+\(\d+\): ")  # in our grammar, which the client has not seen
 _DEFAULTED = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
@@ -44,17 +40,14 @@ class ChatModel:
         self.eos_token_ids = checkpoint.eos_token_ids
         self.grammars = Grammars(checkpoint.folder, self.vocabulary, self.eos_token_ids)
         self._resources = resources
-        self._media: MediaIntake | None = None
         processor = None
         if checkpoint.has_tower and (make_processor := family_of(checkpoint).processor):
             processor = make_processor(checkpoint)
             tokenizer = processor.reference.tokenizer
-            self._media = MediaIntake(self.id, processor, resources, settings)
         else:
             tokenizer = AutoTokenizer.from_pretrained(checkpoint.folder, trust_remote_code=False)
-        self._modalities = list(processor.markers) if processor else []
-        self._placeholders = set(tokenizer.convert_tokens_to_ids(list(processor.placeholders)) if processor else ())
         self._template = ChatTemplate(tokenizer, processor, settings.tool_call_parser, settings.reasoning_parser)
+        self.prompts = PromptBuilder(checkpoint, tokenizer, processor, self._template, settings, resources)
         self.tokenizer = tokenizer.backend_tokenizer
         self.tokenizer.no_truncation()
         self.tokenizer.no_padding()
@@ -65,11 +58,6 @@ class ChatModel:
         self._control_tokens = {token.content: id_ for id_, token in added if token.special}
         self._control_ids = frozenset(self._control_tokens.values())
         self.sampling_defaults = _sampling_defaults(checkpoint.generation_config)
-
-    async def prompts(self, request: ChatRequest, max_tokens: int) -> list[Prompt]:
-        """Raises RequestError for one that is far longer than `max_tokens`."""
-        prompts = [await self._plain_prompt(text, request, max_tokens) for text in request.texts]
-        return prompts or [await self._chat_prompt(request, max_tokens)]
 
     def reasoning(self, request: ChatRequest, prompt: Prompt) -> Reasoning | None:
         """None if the answer can have none, or if the request has no place for it."""
@@ -110,12 +98,12 @@ class ChatModel:
 
         def spell() -> Iterator[tuple[int, ...]]:
             for word in map(str.lstrip, request.bad_words):
-                first, later = (self._encode(text, add_special_tokens=False) for text in (word, f" {word}"))
+                first, later = (self.prompts.encode(text, add_special_tokens=False) for text in (word, f" {word}"))
                 if not first:
                     raise refusal("bad_words", "one of them is blank")
                 yield from map(tuple, [first, later] if len(later) == len(first) else [first])
 
-        effort = sum(len(word) + _PART_EFFORT for word in request.bad_words)
+        effort = sum(len(word) + PART_EFFORT for word in request.bad_words)
         return await self._resources.offload(request.qos.tenant, effort, lambda: tuple(spell()))
 
     def token_bytes(self, token: int) -> bytes:
@@ -144,72 +132,10 @@ class ChatModel:
         if not self.grammars.has_index:
             raise refusal(param, _NO_INDEX)
         if reason := self.grammars.rejection_reason(GrammarKey(grammar, request.qos.salt)):
-            raise refusal(param, _POSITION.sub("", reason.splitlines()[0])[:400])
+            first, *rest = reason.splitlines()  # the rest quotes the grammar, and may name a pattern's fault
+            fault = [line.removeprefix("error: ") for line in rest if line.startswith("error: ")]
+            raise refusal(param, " ".join([_POSITION.sub("", first), *fault[:1]])[:400])
         return grammar
-
-    def _encode(self, text: str, add_special_tokens: bool) -> list[int]:
-        return list[int](self.tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids)
-
-    async def _plain_prompt(self, text: str | list[int], request: ChatRequest, max_tokens: int) -> Prompt:
-        def encode(text: str) -> list[int]:
-            self._template.tokenizer.check_tokens(text, max_tokens)
-            return self._encode(text, request.rendering.add_special_tokens is not False)
-
-        if isinstance(text, str):
-            self._template.tokenizer.check_length(len(text), max_tokens)
-            text = await self._resources.offload(request.qos.tenant, len(text), partial(encode, text))
-        elif len(text) > max_tokens:
-            raise too_long(max_tokens, f"it has {len(text)} tokens")
-        elif max(text) >= self.vocabulary:
-            raise refusal("prompt", f"the model has only token ids below {self.vocabulary}")
-        return Prompt(self.id, text, [], salt=request.qos.salt)
-
-    async def _chat_prompt(self, request: ChatRequest, max_tokens: int) -> Prompt:
-        self._template.check(request.rendering)
-        parts = [part for message in request.messages for part in message.parts]
-        characters = sum(len(part) for part in parts if isinstance(part, str))
-        characters += sum(len(call.name + call.arguments) for each in request.messages for call in each.tool_calls)
-        characters += sum(len(msgspec.json.encode(tool)) for tool in request.tools)
-        self._template.tokenizer.check_length(characters, max_tokens, len(request.messages))
-        refs = [part for part in parts if isinstance(part, MediaRef)]
-        for ref in refs:
-            if ref.modality not in self._modalities:
-                taken = ", ".join(["text", *(modality.name.lower() for modality in self._modalities)])
-                raise refusal(ref.where, f"{self.id.name} takes only {taken}")
-        kwargs, qos = request.processor_kwargs, request.qos
-        pages = await self._media.load(refs, kwargs, max_tokens, qos) if self._media and (refs or kwargs) else []
-        items = [item for each in pages for item in each]
-
-        def render() -> list[int]:
-            messages = with_pages(request.messages, pages) if len(items) > len(refs) else request.messages
-            return self._template.token_ids(messages, items, request.tools, request.rendering, max_tokens)
-
-        effort = characters + _PART_EFFORT * len(parts) + len(msgspec.json.encode(request.rendering.variables))
-        effort += sum(len(message.reasoning) + len(message.name or "") for message in request.messages)
-        compact = await self._resources.offload(qos.tenant, effort, render)
-        if not items:
-            return Prompt(self.id, compact, [], salt=qos.salt)
-        token_ids: list[int] = []
-        placed: list[tuple[int, Piece]] = []
-        pieces = (piece for item in items for piece in item.pieces)
-        for token in compact:
-            if token in self._placeholders:
-                piece = next(pieces)
-                placed.append((len(token_ids), piece))
-                token_ids.extend([token] * piece.rows)
-            else:
-                token_ids.append(token)
-        return Prompt(self.id, token_ids, placed, mrope_positions(len(token_ids), placed), qos.salt)
-
-
-def with_pages(messages: list[ChatMessage], pages: list[list[Item]]) -> list[ChatMessage]:
-    """A file stands in its message once for each of its pages. `pages` has a list for each file."""
-    counts = map(len, pages)
-
-    def repeated(part: str | MediaRef) -> list[str | MediaRef]:
-        return [part] * (1 if isinstance(part, str) else next(counts))
-
-    return [replace(message, parts=[each for part in message.parts for each in repeated(part)]) for message in messages]
 
 
 def _sampling_defaults(generation: dict[str, Any]) -> dict[str, Any]:

@@ -26,6 +26,7 @@ from router.resources import SharedResources
 from router.settings import ServingSettings
 
 _SAMPLE_BYTES = 4
+_FEW_WORDS_S = 3
 _FAINT_PEAK, _USUAL_PEAK = 0.01, 0.3
 
 
@@ -35,7 +36,8 @@ class Window:
 
     extent: Interval
     activity: list[Interval]
-    has_pitch: bool
+    lacks_vowels: bool
+    """Whether its activity has no pitch, though it lasts too long to be a word or two, such as "six"."""
     gain: float
 
 
@@ -55,7 +57,9 @@ class Sound:
                 extent = Interval(self.duration_s, self._file.tell() / _SAMPLE_BYTES / sample_rate)
                 if activity := voice_activity(samples, sample_rate):
                     activity = [run.shifted(extent.start_s) for run in activity]
-                    self.windows.append(Window(extent, activity, has_pitch(samples, sample_rate), _gain(samples)))
+                    is_long = sum(run.length_s for run in activity) > _FEW_WORDS_S
+                    lacks_vowels = is_long and not has_pitch(samples, sample_rate)
+                    self.windows.append(Window(extent, activity, lacks_vowels, _gain(samples)))
                 self.duration_s = extent.end_s
             self._file.flush()
         except BaseException:

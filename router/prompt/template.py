@@ -145,9 +145,10 @@ class ChatTemplate:
         return fields
 
     def _call(self, call: ToolCall) -> dict[str, Any]:
-        arguments = call.arguments
-        with suppress(msgspec.DecodeError):  # templates write them as JSON again
-            arguments = msgspec.json.decode(arguments or "{}")
+        """Templates write the arguments again, and many take only an object. A broken call must not end the chat."""
+        arguments: dict[str, Any] = {}
+        with suppress(msgspec.DecodeError):
+            arguments = msgspec.json.decode(call.arguments, type=dict)
         function = map_strings(self.tokenizer.hide, {"name": call.name, "arguments": arguments})
         return {"id": _short_id(call.id), "type": "function", "function": function}
 

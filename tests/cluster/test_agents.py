@@ -59,6 +59,8 @@ def test_a_chat_may_stop_early_hide_its_reasoning_or_leave_calls_as_text(agent):
     assert message(stop="look") == {"role": "assistant", "reasoning": THOUGHT, "content": "I will "}
     assert message(2) == {"role": "assistant", "reasoning": "Which city?", "content": ""}
     assert "reasoning" not in message(include_reasoning=False)
+    hidden = agent.chat(HELLO, 50, include_reasoning=False, logprobs=True, return_token_ids=True)["choices"][0]
+    assert hidden["message"]["content"] and not hidden["logprobs"] and "token_ids" not in hidden
     for other in ({"tool_choice": "none"}, {"tools": TOOLS[1:]}):
         assert message(**other) == {
             "role": "assistant",
@@ -131,9 +133,10 @@ def test_a_response_may_follow_a_schema_or_be_cut_short(agent):
     [
         ({"previous_response_id": "resp_1"}, "previous_response_id: this server keeps no responses"),
         ({"input": [{"type": "item_reference", "id": "msg_1"}]}, r"input\[0\]: this server keeps no responses"),
+        ({"input": [{"id": "msg_1"}]}, r"input\[0\]: this server keeps no responses"),
         ({"input": [{"type": "web_search_call"}]}, "web_search_call"),
         ({"input": [{"role": "user", "content": [{"type": "input_file", "file_id": "f"}]}]}, "stores no files"),
-        ({"tools": [{"type": "web_search"}]}, "web_search"),
+        ({"tools": [{"type": "web_search"}]}, "web_search.* is not supported"),
         ({"background": True}, "background: this parameter is not supported"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -159,6 +162,19 @@ def test_a_message_has_thinking_text_and_tool_use_whole_and_streamed(agent):
         **request | {"messages": [*HELLO, {"role": "assistant", "content": message.content}, result]}
     )
     assert ([block.text for block in answer.content], answer.stop_reason) == ([ANSWER], "end_turn")
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_anthropics_tool_runner_goes_on_without_its_thread(agent, stream):
+    @anthropic.beta_tool
+    def weather(city: str, days: int) -> str:
+        """Get the forecast for a city."""
+        return "rain"
+
+    runner = anthropic.Anthropic(base_url=agent.url, api_key="key").beta.messages.tool_runner(
+        model=agent.model, messages=HELLO, tools=[weather], max_tokens=99, stream=stream, extra_body={"temperature": 0}
+    )
+    assert runner.until_done().content[-1].text == ANSWER
 
 
 def test_a_message_says_why_it_ended_and_may_follow_a_schema(agent):

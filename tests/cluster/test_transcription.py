@@ -12,6 +12,7 @@ import pytest
 import torch
 from transformers import AutoProcessor, WhisperForConditionalGeneration
 
+from router.media.voice_activity import has_pitch
 from support import recordings, tiny
 from support.browser import ask, expect, opened
 from support.clips import RATE, audio, espeak, samples, speech
@@ -137,6 +138,11 @@ def test_noise_has_no_words_alone_in_gusts_or_after_speech(cluster):
     sentence = speech(SENTENCES[1])
     heard = [transcribe(cluster, audio(each)).text for each in (sentence, np.concatenate([sentence, noise]))]
     assert recordings.words(heard[0]) == recordings.words(heard[1]) and "in the morning" in heard[0]
+
+
+def test_a_word_whose_vowel_is_too_short_for_a_pitch_is_kept(cluster):
+    word = speech("Fifty")
+    assert not has_pitch(word, RATE) and transcribe(cluster, audio(word), language="en").text
 
 
 def test_quiet_speech_is_kept(cluster):

@@ -146,11 +146,27 @@ def test_a_number_is_a_priority(cluster):
 def test_refusals_and_text_files_reach_the_model(cluster, reference):
     data = base64.b64encode("å,b\r\n1,2".encode("utf-8-sig")).decode()
     files = [{"file_data": f"data:text/csv;charset=utf-8;base64,{data}"}, {"file_data": data, "filename": "t.csv"}]
+    files += [{"file_data": f"data:application/octet-stream;base64,{data}", "filename": "t.md"}]
     messages = user(*({"type": "file", "file": file} for file in files))
     messages += [{"role": "assistant", "content": [{"type": "refusal", "refusal": "I will not"}]}, *HELLO]
     messages += [{"role": "assistant", "content": None, "refusal": "Nor now"}, *HELLO]
     text = prompt(cluster, reference, messages)
-    assert "User: å,b\n1,2t.csv:\nå,b\n1,2<" in text and "I will not" in text and "Nor now" in text
+    assert "\nå,b\n1,2\n\n\nt.csv:\nå,b\n1,2\n\n\nt.md:\nå,b\n1,2\n\n<" in text
+    assert "I will not" in text and "Nor now" in text
+
+
+@only_torch
+def test_vllms_other_spellings_of_parts_give_the_same_prompt(cluster, reference):
+    (image,) = user(picture(60))[0]["content"]
+    parts = [
+        "One",
+        {"type": "input_image", "image_url": image["image_url"]["url"]},
+        {"type": "input_text", "text": "2"},
+    ]
+    reply = [{"type": "thinking", "thinking": "Hm"}, {"type": "output_text", "text": "Yes"}]
+    other = [{"role": "user", "content": parts}, {"role": "assistant", "content": reply}, *HELLO]
+    usual = [*user("One", image, "2"), {"role": "assistant", "content": "Yes", "reasoning": "Hm"}, *HELLO]
+    assert prompt(cluster, reference, other) == prompt(cluster, reference, usual)
 
 
 @only_torch
@@ -168,6 +184,8 @@ def test_refusals_and_text_files_reach_the_model(cluster, reference):
         ({"allowed_token_ids": [5], "structured_outputs": {"regex": "a"}}, "allowed_token_ids: it cannot be"),
         ({"bad_words": [" "]}, "bad_words: one of them is blank"),
         ({"structured_outputs": {"regex": "("}}, "structured_outputs.regex: "),
+        ({"structured_outputs": {"regex": "("}}, "unclosed group"),
+        ({"messages": [{"role": "assistant", "function_call": {"name": "f"}}]}, "function_call: it is not supported"),
         ({"structured_outputs": {"grammar": "root ::= ("}}, "structured_outputs.grammar: "),
         ({"structured_outputs": {"regex": "a", "choice": ["a"]}}, "cannot be combined with structured_outputs.regex"),
         ({"structured_outputs": {"structural_tag": "{}"}}, "structural_tag: this parameter is not supported"),

@@ -13,6 +13,7 @@ from support.media import picture
 pytestmark = pytest.mark.frameworks
 PYTHON = Path(__file__).parents[2] / ".venv-frameworks/bin/python"
 STAY_LOCAL = {"OPENAI_AGENTS_DISABLE_TRACING": "1", "LITELLM_LOCAL_MODEL_COST_MAP": "True"}
+STAY_LOCAL |= {"LITELLM_LOCAL_ANTHROPIC_BETA_HEADERS": "True"}
 
 
 def run(cluster, program, *arguments):

@@ -139,6 +139,7 @@ BAD_FILES = {
     "it is truncated": with_update(TWO_PAGES)[: len(TWO_PAGES) + 60],
     "is damaged": b"%PDF-1.7\nnothing\nstartxref\n9\n%%EOF",
     "has no pages": pdf(),
+    "page 1 is cropped to nothing": pdf("", page="/CropBox [1000 1000 1200 1200]"),
     "damaged: page 2 of 2 is missing": TWO_PAGES.replace(b"6 0 R]", b"9 0 R]"),
     "XFA form": pdf("", catalog="/NeedsRendering true /AcroForm << /Fields [] /XFA 4 0 R >>", objects=[stream("")]),
     "does not embed its font Arial.*Б": pdf(text("A"), font=CYRILLIC),
@@ -224,3 +225,14 @@ def test_a_tiffs_thumbnails_and_masks_are_not_pages():
 def test_a_heic_gives_its_images_without_their_thumbnails():
     pages = read_pages(scan(PAGES, "HEIF", quality=100, primary_index=1, thumbnails=[32]))
     assert all(np.abs(a.astype(int) - b).mean() < 8 for a, b in zip(pages, PAGES, strict=True))
+
+
+def test_a_files_fault_is_not_blamed_on_the_next():
+    for cause in ("encrypted, and needs a password", "has no pages"):
+        with pytest.raises(ValueError, match=cause):
+            read_pages(BAD_FILES[cause])
+
+
+def test_a_fax_is_stretched_as_in_a_viewer():
+    fax = tiff(*[(np.zeros((98, 204), np.uint8), {"resolution": (204, 98)})] * 2)
+    assert [pixels.shape for pixels in read_pages(fax)] == [(204, 204, 3)] * 2

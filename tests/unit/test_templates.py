@@ -101,3 +101,12 @@ def test_a_template_variable_cannot_write_a_control_token(tiny_vlm, value):
 def test_a_template_variable_cannot_replace_the_template_or_what_it_is_given(tiny_vlm, name):
     with pytest.raises(RequestError, match=f"chat_template_kwargs: {name} cannot"):
         load(tiny_vlm, published("qwen3"))[1].check(Rendering(variables={name: "x"}))
+
+
+@pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.parametrize("arguments", ['{"city": "Os', "[]", "null"])
+def test_a_chat_goes_on_after_a_broken_call(tiny_vlm, name, arguments):
+    tokenizer, template = load(tiny_vlm, published(name))
+    broken = ChatMessage("assistant", [""], [ToolCall("weather", arguments, "c")])
+    messages = [AGENT[2], broken, ChatMessage("tool", ["Try again"], tool_call_id="c")]
+    assert "Try again" in tokenizer.decode(template.token_ids(messages, [], [WEATHER]))

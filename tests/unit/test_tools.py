@@ -24,6 +24,7 @@ ARGUMENTS = {"code": "  if a < b:\n    print({'x': 1})\n", "zip": "0150", "unit"
 ARGUMENTS |= {"place": {"near": ["Å", "b"], "km": 1.5}}
 PROPERTIES = {"code": {"type": "string"}, "zip": {"anyOf": [{"type": "string"}, {"type": "null"}]}}
 PROPERTIES |= {"unit": {"$ref": "#/$defs/Unit"}, "place": {"$ref": "#/$defs/Place"}, "days": {"type": "integer"}}
+PROPERTIES |= {"level": {"enum": ["1", "2"]}}
 SCHEMA = {"properties": PROPERTIES, "$defs": {"Unit": {"type": "string"}, "Place": {"type": "object"}}}
 TOOLS = {"f": Tool("f", "?", SCHEMA, False), "g": Tool("g", "?", None, False)}
 
@@ -81,6 +82,8 @@ def test_a_call_is_read_as_its_published_template_writes_it(tiny_vlm, name, form
     [
         ("hermes", '<tool_call>{"arguments": {"a": 1}, "name": "f"}</tool_call><tool_call>{"name": "g"}'),
         ("hermes", '<tool_call>{"name": "f", "arguments": {"a": 1}}\n<tool_call>{"name": "g", "arguments": {}}'),
+        ("hermes", '<tool_call>{"name": "f", "arguments": {"a": 1}, "id": "x"}\n{"name": "g"}\n</tool_call>'),
+        ("hermes", '<tool_call>{"arguments": {"a": 1}, "name": "f"}, {"name": "g", "arguments": null}</tool_call>'),
         ("qwen3_xml", "<tool_call><function=f><parameter=a>1</function></tool_call><tool_call><function=g></function>"),
         ("llama3_json", '{"type": "function", "name": "f", "parameters": {"a": 1}}; {"name": "g", "parameters": {}}'),
         ("mistral", '[TOOL_CALLS]f[CALL_ID]abc123xyz[ARGS]{"a": 1}[TOOL_CALLS]g[ARGS]{}'),
@@ -89,6 +92,35 @@ def test_a_call_is_read_as_its_published_template_writes_it(tiny_vlm, name, form
 )
 def test_calls_as_models_vary_them(form, text, size):
     assert parsed(text, size, form) == ("", [("f", {"a": 1}), ("g", {})])
+
+
+@pytest.mark.parametrize("size", [1, 100])
+@pytest.mark.parametrize("after", ["Done.", "I have called it, and will now wait for what it says."])
+@pytest.mark.parametrize(
+    ("form", "call"),
+    [
+        ("hermes", '<tool_call>{"name": "g", "arguments": {}}\n'),
+        ("hermes", '<tool_call>{"name": "g", "arguments": {}}</tool_call>'),
+        ("llama3_json", '{"name": "g", "parameters": {}} '),
+        ("mistral", "[TOOL_CALLS]g[ARGS]{} "),
+        ("mistral_json", '[TOOL_CALLS][{"name": "g", "arguments": {}}]\n\n'),
+    ],
+)
+def test_text_after_a_call_is_content(form, call, after, size):
+    assert parsed(call + after, size, form) == (after, [("g", {})])
+
+
+@pytest.mark.parametrize(
+    ("form", "text", "arguments"),
+    [
+        ("hermes", '<tool_call>{"name": "f", "arguments": {"code": "a\n\tb"}}', {"code": "a\n\tb"}),
+        ("qwen3_xml", "<tool_call><function=f><parameter=code>\r\na\r\n</parameter>\n\n</function>", {"code": "a"}),
+        ("qwen3_xml", "<tool_call><function=f><parameter=level>1</parameter></function>", {"level": "1"}),
+        ("gemma4", '<|tool_call>call:f{my-key:1,a.b:<|"|>{c:d<|"|>}', {"my-key": 1, "a.b": "{c:d"}),
+    ],
+)
+def test_arguments_as_models_vary_them(form, text, arguments):
+    assert parsed(text, 1, form) == ("", [("f", arguments)])
 
 
 @pytest.mark.parametrize("size", [1, 100])

@@ -8,7 +8,7 @@ from pydantic import BaseModel, Field
 
 from common.api.fields import MAX_PARTS, MediaData, SplitText
 from common.wire import Modality
-from router.api.files import no_stored_files, titled, whole_text
+from router.api.files import no_stored_files, set_apart, whole_text
 from router.api.messages import or_bare_text
 from router.errors import refusal
 from router.request import ChatMessage, MediaRef, ToolCall, as_data_url
@@ -61,7 +61,7 @@ class TextSource(BaseModel):
     data: MediaData
 
     def parts(self, where: str) -> Parts:
-        return [whole_text(self.data, where)]
+        return [set_apart(whole_text(self.data, where), None)]
 
 
 _TextOrImage = Annotated[TextBlock | ImageBlock, Field(discriminator="type")]
@@ -85,8 +85,8 @@ class DocumentBlock(BaseModel):
     def parts(self, where: str) -> Parts:
         if self.citations and self.citations.get("enabled"):
             raise refusal(f"{where}.citations", "they are not supported")
-        heading = titled(self.context or "", self.title)
-        return [heading, *self.source.parts(where)] if heading else self.source.parts(where)
+        heading = [set_apart(self.context or "", self.title)] if self.context or self.title else []
+        return [*heading, *self.source.parts(where)]
 
 
 class SearchResultBlock(BaseModel):
@@ -96,7 +96,7 @@ class SearchResultBlock(BaseModel):
     content: Annotated[list[TextBlock], _Bounded]
 
     def parts(self, where: str) -> Parts:
-        return [titled("\n".join(block.text for block in self.content), f"{self.title} ({self.source})")]
+        return [set_apart("\n".join(block.text for block in self.content), f"{self.title} ({self.source})")]
 
 
 _Shown = Annotated[TextBlock | ImageBlock | DocumentBlock | SearchResultBlock, Field(discriminator="type")]

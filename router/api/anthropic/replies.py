@@ -1,6 +1,6 @@
 """The shapes of the Messages API's replies."""
 
-from typing import Any, Literal
+from typing import Any, Literal, NotRequired
 
 from typing_extensions import TypedDict
 
@@ -64,6 +64,8 @@ class TokenCount(TypedDict):
 class AnthropicError(TypedDict):
     type: str
     message: str
+    details: NotRequired[dict[str, str]]
+    """It has the `error_code`."""
 
 
 class AnthropicErrorBody(TypedDict):

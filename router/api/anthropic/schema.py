@@ -4,7 +4,7 @@ import json
 from dataclasses import replace
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import Field
+from pydantic import Field, field_validator
 from starlette.requests import Request
 
 from common.api.fields import MAX_MESSAGES, MAX_PARTS, MaxTokens, Stops, Strict
@@ -13,8 +13,10 @@ from router.api.anthropic.content import TextBlock, Turn
 from router.api.messages import or_bare_text
 from router.api.shared_fields import Effort, SamplingFields, TemplateVariables, chat_rendering
 from router.api.tool_fields import MAX_TOOLS, ToolMode, ToolName, with_tools
+from router.errors import RequestError
 from router.request import ChatMessage, ChatRequest, Tool
 
+_NO_THREADS = "thread: this server keeps no conversations; send all messages each time"
 _MODES: dict[str, ToolMode] = {"auto": "auto", "any": "required", "tool": "required", "none": "none"}
 
 
@@ -28,6 +30,13 @@ class ClientTool(Strict):
     input_schema: Schema
     input_examples: list[dict[str, Any]] = Field([], max_length=64)
     strict: bool | None = None
+
+    @field_validator("type", mode="before")
+    @classmethod
+    def _of_the_client(cls, value: object) -> object:
+        if value != "custom":
+            raise ValueError("Anthropic's own tools are not supported, only tools that have an input_schema")
+        return value
 
     def internal(self) -> Tool:
         examples = [f"For example: {json.dumps(example, ensure_ascii=False)}" for example in self.input_examples]
@@ -44,7 +53,7 @@ class ToolChoice(Strict):
 class Thinking(Strict):
     ignored: ClassVar = frozenset({"display"})
 
-    type: Literal["enabled", "adaptive", "disabled"]
+    type: Literal["enabled", "adaptive", "between_tools", "disabled"]
     budget_tokens: int | None = Field(None, ge=0, lt=2**31)
 
 
@@ -73,8 +82,12 @@ class CountTokensBody(SamplingFields):
     stop_sequences: Stops | None = None
     chat_template_kwargs: TemplateVariables | None = None
     mm_processor_kwargs: dict[str, Any] | None = None
+    thread: dict[str, Any] | None = None
+    """Refused, with the code on which Anthropic's clients go on without one."""
 
     def to_request(self, request: Request) -> ChatRequest:
+        if self.thread:
+            raise RequestError(_NO_THREADS, code="thread_unsupported_request", param="thread")
         system = "\n\n".join(block.text for block in self.system or ())
         messages = [ChatMessage("system", [system])] if system else []
         messages += (message for index, turn in enumerate(self.messages) for message in turn.messages(index))

@@ -9,30 +9,11 @@ from pydantic import BaseModel, Discriminator, Field, Tag
 from common.api.fields import MAX_PARTS, MediaData, SplitText
 from common.wire import Modality
 from router.api.files import file_part, no_stored_files
-from router.api.messages import Detail, InputAudioPart, RefusalPart, or_bare_text
+from router.api.messages import Detail, InputAudioPart, InputImage, RefusalPart, TextPart, or_bare_text
 from router.errors import refusal
 from router.request import ChatMessage, MediaRef, ToolCall
 
 NO_STATE = "this server keeps no responses; send the whole conversation as input, with store set to false"
-
-
-class ItemText(BaseModel):
-    type: Literal["input_text", "output_text", "text"]
-    text: str
-
-    def internal(self, where: str) -> str:
-        return self.text
-
-
-class InputImage(BaseModel):
-    type: Literal["input_image"]
-    image_url: MediaData | None = None
-    detail: Detail | None = None
-
-    def internal(self, where: str) -> MediaRef:
-        if self.image_url is None:
-            raise no_stored_files(where)
-        return MediaRef(Modality.IMAGE, SplitText.of(self.image_url), self.detail == "low", where)
 
 
 class InputFile(BaseModel):
@@ -47,10 +28,12 @@ class InputFile(BaseModel):
             return file_part(self.file_data, self.filename, where, self.detail == "low")
         if self.file_url is None:
             raise no_stored_files(where)
+        if self.file_url.startswith("data:"):
+            return file_part(self.file_url, self.filename, where, self.detail == "low")
         return MediaRef(Modality.IMAGE, SplitText.of(self.file_url), self.detail == "low", where)
 
 
-_Part = Annotated[ItemText | InputImage | InputFile | InputAudioPart | RefusalPart, Field(discriminator="type")]
+_Part = Annotated[TextPart | InputImage | InputFile | InputAudioPart | RefusalPart, Field(discriminator="type")]
 _Parts = Annotated[list[_Part], Field(max_length=MAX_PARTS, fail_fast=True), or_bare_text(_Part)]
 
 
@@ -84,11 +67,13 @@ class ReasoningItem(BaseModel):
 
 
 class ItemReference(BaseModel):
-    type: Literal["item_reference"]
+    id: str
 
 
 def _item_type(item: object) -> str | None:
-    return str(item.get("type") or "message") if isinstance(item, dict) else None
+    if not isinstance(item, dict):
+        return None
+    return str(item.get("type") or ("item_reference" if item.keys() <= {"id", "type"} else "message"))
 
 
 Item = Annotated[

@@ -19,7 +19,8 @@ def read_image(file: BinaryIO, max_pixels: int, max_pages: int) -> NDArray[np.ui
     except UnidentifiedImageError:
         if not is_pdf(file):
             formats = ", ".join([*FORMATS, "PDF"])
-            raise ValueError(f"the file is not an image in a supported format ({formats})") from None
+            advice = "Save another kind of document as PDF, or send its text"
+            raise ValueError(f"the file is not an image in a supported format ({formats}). {advice}") from None
         return Pages(list(islice(pdf_pages(file, max_pixels), max_pages + 1)))
     pages = list(islice(image_pages(image, file), max_pages + 1))
     return Pages(pages) if len(pages) > 1 else decode_image(image, pages[0].index, max_pixels)

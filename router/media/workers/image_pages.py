@@ -6,6 +6,7 @@ from typing import BinaryIO
 from PIL import ExifTags, Image
 from PIL.TiffImagePlugin import ImageFileDirectory_v2
 
+from router.media.workers.images import shown_size
 from router.media.workers.messages import Page
 
 _TAG = ExifTags.Base
@@ -22,7 +23,8 @@ def image_pages(image: Image.Image, file: BinaryIO) -> Iterator[Page]:
             image.seek(frame)
         except (OSError, SyntaxError, TypeError, KeyError) as error:
             raise ValueError(f"page {number} is damaged, or of an unsupported kind: {error}") from error
-        yield Page(frame, image.height, image.width)
+        width, height = shown_size(image)
+        yield Page(frame, height, width)
 
 
 def _frames(image: Image.Image, file: BinaryIO) -> Iterator[int]:

@@ -44,6 +44,8 @@ def pdf_pages(file: BinaryIO, max_pixels: int) -> Iterator[Page]:
                 width, height = document.get_page_size(index)
             except pdfium.PdfiumError:
                 raise ValueError(f"the PDF is damaged: page {index + 1} of {len(document)} is missing") from None
+            if not (width > 0 and height > 0):
+                raise ValueError(f"the PDF is damaged: page {index + 1} is cropped to nothing")
             scale = min(_PIXELS_PER_POINT, (_MAX_AREA / (width * height)) ** 0.5)
             yield Page(index, max(1, round(height * scale)), max(1, round(width * scale)), is_pdf=True)
 
@@ -69,6 +71,8 @@ def render_page(file: BinaryIO, page: Page, max_pixels: int) -> NDArray[np.uint8
 
 @contextmanager
 def _opened(file: BinaryIO, max_pixels: int) -> Iterator[pdfium.PdfDocument]:
+    # A file without pages sets no error, and would get the last file's. This makes that one of format.
+    pdfium_c.FPDF_LoadMemDocument64(b"", 0, None)
     try:
         with (
             _memory_limit(_BASE_MEMORY_BYTES + _MEMORY_BYTES_PER_PIXEL * max_pixels),

@@ -66,7 +66,7 @@ TOOL_FORMATS = {
         head=regex.compile(
             rf'\s*("type"\s*:\s*"function"\s*,\s*)?"name"\s*:\s*"{_NAME}"\s*,\s*"(parameters|arguments)"\s*:\s*(?=\{{)'
         ),
-        end=regex.compile(r"\}[\s;]*(?=[^\s;])"),
+        end=regex.compile(";"),
         read=None,
         frame=lambda name: (f'"name": "{name}", "parameters": ', "}"),
         separator=None,

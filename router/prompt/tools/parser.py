@@ -1,5 +1,7 @@
 """Splits a stream of text into content and tool calls. What only looks like a call stays content."""
 
+import json
+import re
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
@@ -9,6 +11,8 @@ from router.prompt.tools.formats import ToolFormat
 from router.request import Tool
 
 _LONGEST_END = 32
+_CLOSERS = re.compile(r'\s*(,\s*("[^{}<]*)?)?[\s}\],]*')  # with further keys of the call's object, such as an id
+_ESCAPES = {"\n": "\\n", "\r": "\\r", "\t": "\\t"}  # which models forget inside a string
 
 
 @dataclass(frozen=True)
@@ -81,32 +85,51 @@ class CallParser:
         if not end and not last:
             self._searched = max(0, len(self._buffer) - _LONGEST_END)
             return None
-        body = self._buffer[: end.start()] if end else self._buffer
-        written, self._state = self._take(end.end() if end else len(body)), self._in_text
+        body = _leading_json(self._buffer[: end.start()] if end else self._buffer)
         assert self._form.read
         with suppress(ValueError, RecursionError):
             calls = self._form.read(body, self._tools)
             if calls and all(call.name in self._tools for call in calls):
+                self._take(len(body))
+                self._state = self._in_tail
                 return [self._begin_call(call.name, call.arguments) for call in calls]
-        return [self._opening + written]
+        self._state = self._in_text
+        return [self._opening + self._take(end.end() if end else len(self._buffer))]
 
     def _in_arguments(self, _: bool) -> _Found:
-        for index, character in enumerate(self._buffer):
+        written = []
+        for character in self._buffer:
             if self._in_string:
                 self._in_string = self._is_escaped or character != '"'
                 self._is_escaped = not self._is_escaped and character == "\\"
-            elif character == '"':
-                self._in_string = True
-            else:
-                self._depth = 0 if character == "<" else self._depth + (character in "{[") - (character in "}]")
+                written.append(_ESCAPES.get(character, character))
+                continue
+            self._in_string = character == '"'
+            self._depth = 0 if character == "<" else self._depth + (character in "{[") - (character in "}]")
+            written += character.strip("<")
             if not self._depth:
                 self._state = self._in_tail
-                return [CallDelta(self.calls - 1, None, self._take(index + (character != "<")))]
-        return [CallDelta(self.calls - 1, None, self._take(len(self._buffer)))] if self._buffer else None
+                break
+        self._take(len(written))
+        if written:
+            return [CallDelta(self.calls - 1, None, "".join(written))]
+        return None if self._depth else []
 
-    def _in_tail(self, _: bool) -> _Found:
-        if not (end := self._form.end.search(self._buffer)):
+    def _in_tail(self, last: bool) -> _Found:
+        """Drops what closes a call. Where the closing tag is missing, another call or content follows."""
+        closers = _CLOSERS.match(self._buffer)
+        assert closers
+        end = self._form.end.match(self._buffer, closers.end())
+        if not (end or last or len(self._buffer) > closers.end() + _LONGEST_END):
             return None
-        self._take(end.end())
-        self._state = self._in_text
+        self._take((end or closers).end())
+        has_another = not end and self._form.is_tagged and self._buffer.startswith("{")
+        self._opening, self._state = "", self._in_head if has_another else self._in_text
         return []
+
+
+def _leading_json(text: str) -> str:
+    """All of it, unless it begins with a JSON value."""
+    with suppress(ValueError, RecursionError):
+        return text[: json.JSONDecoder().raw_decode(text, len(text) - len(text.lstrip()))[1]]
+    return text

@@ -17,7 +17,7 @@ def as_plain_messages(messages: list[ChatMessage], tools: Sequence[Tool], form: 
             plain += (_with_written_calls(message, form) for message in run)
     if tools:
         system = plain.pop(0).parts if plain[0].role == "system" else []
-        plain.insert(0, ChatMessage("system", [*system, _introduction(tools, form)]))
+        plain.insert(0, ChatMessage("system", [*system, "\n\n" * any(system) + _introduction(tools, form)]))
     return plain
 
 

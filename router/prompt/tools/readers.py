@@ -15,9 +15,12 @@ Reader = Callable[[str, Mapping[str, Tool]], list[ToolCall]]
 
 _FUNCTION = re.compile(r"\s*<function=([^>\n]+)>(.*)</function>\s*", re.DOTALL)
 _PARAMETER = re.compile(r"<parameter=([^>\n]+)>")
+_OUTER_BREAKS = re.compile(r"\A\r?\n|\r?\n\Z")
 _PYTHON_CONSTANTS = {"True": "true", "False": "false", "None": "null"}  # as templates print them
 _GEMMA_CALL = re.compile(r"call:([^{]+)(\{.*\})\s*", re.DOTALL)
-_GEMMA_DIALECT = {"unquoted_keys": True, "string_delims": [['<|"|>', '<|"|>']]}
+# The library quotes only keys that are identifiers.
+_GEMMA_STRING_OR_KEY = re.compile(r'<\|"\|>.*?<\|"\|>|"(?:\\.|[^"\\])*"|(?<=[{,])\s*([^\s{}\[\],:"<]+)\s*:', re.DOTALL)
+_GEMMA_DIALECT = {"string_delims": [['<|"|>', '<|"|>']]}
 _GEMMA_ARGUMENTS = {"start_anchor": "\n", "fields": {"arguments": {"content": "json", "content_args": _GEMMA_DIALECT}}}
 
 
@@ -27,7 +30,7 @@ def read_json(text: str, _: Mapping[str, Tool]) -> list[ToolCall]:
     for each in value if isinstance(value, list) else [value]:
         match each:
             case {"name": str(name), **rest} if rest.keys() <= {"arguments", "id"}:
-                calls.append(_call(name, rest.get("arguments", {})))
+                calls.append(_call(name, rest.get("arguments") or {}))
             case _:
                 raise ValueError("it is no call")
     return calls
@@ -42,15 +45,17 @@ def read_xml(text: str, tools: Mapping[str, Tool]) -> list[ToolCall]:
     properties = schema["properties"] if isinstance(schema.get("properties"), dict) else {}
     arguments = {}
     for key, rest in zip(written[::2], written[1::2], strict=True):
-        value = rest.rstrip(" \t").removesuffix("\n").removesuffix("</parameter>")
-        arguments[key] = _typed(value.removeprefix("\n").removesuffix("\n"), _types(properties.get(key), schema))
+        closed = rest.rstrip()
+        value = closed.removesuffix("</parameter>") if closed.endswith("</parameter>") else rest
+        arguments[key] = _typed(_OUTER_BREAKS.sub("", value), _types(properties.get(key), schema))
     return [_call(name, arguments)]
 
 
 def read_gemma(text: str, _: Mapping[str, Tool]) -> list[ToolCall]:
     if not (call := _GEMMA_CALL.fullmatch(text)):
         raise ValueError("it is no call")
-    return [_call(call[1], parse_response(call[2], _GEMMA_ARGUMENTS, prefix="").get("arguments", {}))]
+    quoted = _GEMMA_STRING_OR_KEY.sub(lambda found: f'"{found[1]}":' if found[1] else found[0], call[2])
+    return [_call(call[1], parse_response(quoted, _GEMMA_ARGUMENTS, prefix="").get("arguments", {}))]
 
 
 def _call(name: str, arguments: object) -> ToolCall:
@@ -70,7 +75,11 @@ def _types(schema: object, root: dict[str, Any], is_referred: bool = False) -> l
     match schema:
         case {"type": declared}:
             return declared if isinstance(declared, list) else [declared]
-        case {"anyOf": list(members)} | {"oneOf": list(members)}:
+        case {"const": str()}:
+            return ["string"]
+        case {"enum": list(values)} if all(isinstance(value, str) for value in values):
+            return ["string"]
+        case {"anyOf": list(members)} | {"oneOf": list(members)} | {"allOf": list(members)}:
             return [type_ for member in members for type_ in _types(member, root, is_referred)]
         case {"$ref": str(path)} if isinstance(root.get("$defs"), dict) and not is_referred:
             return _types(root["$defs"].get(path.removeprefix("#/$defs/")), root, is_referred=True)
