@@ -3,6 +3,7 @@
 import secrets
 from contextlib import aclosing
 from dataclasses import dataclass
+from itertools import pairwise
 
 from msgspec.structs import replace
 
@@ -29,6 +30,7 @@ from router.request import Piece, Prompt, SpeechRequest
 
 _RETRY_TEMPERATURES = (0.2, 0.4, 0.6, 0.8, 1.0)
 _MAX_PASSES = 4
+_LONG_PAUSE_S = 4.0
 _LONGEST_EDGE_S, _MARGIN_S = 2.0, 0.5
 
 
@@ -64,27 +66,35 @@ class WindowDecoder:
         self.named_language = prompts.language_name(self._languages[0]) if len(self._languages) == 1 else None
 
     async def segments(self, sound: Sound, window: Window, arrival_ns: int, reservation: Reservation) -> list[Segment]:
-        """The model may stop at a segment that it cannot finish. A further pass then begins there."""
-        segments: list[Segment] = []
-        rest, languages = window.extent, self._languages
-        for passes_left in reversed(range(1 if self._request.max_tokens else _MAX_PASSES)):
-            if not (heard := _trimmed(rest, window.activity)):
-                break
+        """The model may stop at a segment that it cannot finish. A further pass then begins there.
+
+        A segment that reaches across a long pause has often lost words. Then each side is decoded alone.
+        """
+
+        async def of(extent: Interval, languages: list[int], passes_left: int) -> list[Segment]:
+            if not (heard := _trimmed(extent, window.activity)):
+                return []
             piece = self._model.piece(sound.samples(heard, window.gain), self._request.qos.salt)
             clip = _Clip(piece, arrival_ns, reservation)
             language, no_speech_prob = await self._detect(clip, languages)
             is_noise = no_speech_prob > DOUBTFUL_NO_SPEECH_PROB and window.lacks_vowels
             if is_noise or not (decoding := await self._decode(clip, language, no_speech_prob)):
-                break
-            runs = list(split(decoding.tokens))
+                return []
+            runs, segments = list(split(decoding.tokens)), []
             goes_on = passes_left and len(runs) > 1 and not is_finished(runs[-1])
+            rest = [Interval(_extent_of(runs[-2], heard).end_s, heard.end_s)] if goes_on else []
             for run in runs[:-1] if goes_on else runs:
-                if text_of(run).strip() and (said := narrowed(_extent_of(run, heard), window.activity)):
-                    segments.append(Segment(said, run, self._prompts.language_name(language), decoding, heard.start_s))
-            if not goes_on:
-                break
-            rest, languages = Interval(_extent_of(runs[-2], heard).end_s, heard.end_s), [language]
-        return segments
+                if not (text_of(run).strip() and (said := narrowed(_extent_of(run, heard), window.activity))):
+                    continue
+                if passes_left and self._request.is_timed and (cut_s := _long_pause_s(said, window.activity)):
+                    rest = [Interval(_extent_of(run, heard).start_s, cut_s), Interval(cut_s, heard.end_s)]
+                    break
+                segments.append(Segment(said, run, self._prompts.language_name(language), decoding, heard.start_s))
+            for each in rest:
+                segments += await of(each, [language], passes_left - 1)
+            return segments
+
+        return await of(window.extent, self._languages, 0 if self._request.max_tokens else _MAX_PASSES - 1)
 
     async def _detect(self, clip: _Clip, languages: list[int]) -> tuple[int, float]:
         """The language, and the odds that nobody speaks. What follows finds the audio in prefill's cache."""
@@ -136,6 +146,14 @@ def _trimmed(extent: Interval, activity: list[Interval]) -> Interval | None:
     start_s = active.start_s - _MARGIN_S if active.start_s - extent.start_s > _LONGEST_EDGE_S else extent.start_s
     end_s = active.end_s + _MARGIN_S if extent.end_s - active.end_s > _LONGEST_EDGE_S else extent.end_s
     return Interval(start_s, end_s)
+
+
+def _long_pause_s(extent: Interval, activity: list[Interval]) -> float | None:
+    """The middle of the first one inside it."""
+    for before, after in pairwise(run for run in activity if run.overlap_s(extent)):
+        if after.start_s - before.end_s > _LONG_PAUSE_S:
+            return (before.end_s + after.start_s) / 2
+    return None
 
 
 def _extent_of(run: list[Token], heard: Interval) -> Interval:
