@@ -27,6 +27,7 @@ from router.request import ChatMessage, Rendering, Tool, ToolCall
 
 _SAMPLE_TOOLS = [Tool("offered", "?", {"type": "object", "properties": {}}, False)]
 _TEMPLATE_NAMES = {"messages", "raise_exception", "strftime_now", "self", *DEFAULT_NAMESPACE}
+_SAMPLE_TURNS = {"system": "s u", "user": "u", "assistant": "u a u", "tool": "u a1 t1"}
 _PLAIN = Rendering()
 _ID_CHARACTERS = 9  # Mistral's templates refuse any other length
 
@@ -49,9 +50,15 @@ class ChatTemplate:
         self._reserved_names = {*options, *_TEMPLATE_NAMES, *tokenizer.special_tokens_map}
 
         self._roles_with_parts: set[str] = set()
+        self._roles_with_one_part: set[str] = set()
         if processor or "said0x" not in self._sampled(sample("u"), ()):
-            self._roles_with_parts = {"system", "user", "assistant", "tool"}
-            self._roles_with_parts = set(filter(self._prints_parts, self._roles_with_parts))
+            self._roles_with_parts = set(_SAMPLE_TURNS)
+            self._roles_with_parts = {role for role in _SAMPLE_TURNS if self._prints_parts(role, 2)}
+            for role in [role for role in _SAMPLE_TURNS if role not in self._roles_with_parts]:
+                if not self._prints_parts(role, 1):  # as a string. LLaVA-NeXT reads only a list's first part.
+                    self._roles_with_one_part.add(role)
+                    if not self._prints_parts(role, 1):
+                        self._roles_with_one_part.remove(role)
         called = self._sampled(without_call_text(sample("u a1 t1")), _SAMPLE_TOOLS)
         own_format = next((form for form in TOOL_FORMATS.values() if re.search(form.sign, called)), None)
         self.tool_format = TOOL_FORMATS.get(tools) or own_format or HERMES
@@ -122,14 +129,14 @@ class ChatTemplate:
         texts = [self._sampled(messages, tools) for tools in ((), _SAMPLE_TOOLS if self._has_calls else ())]
         return all(each in text for text in texts for each in said)
 
-    def _prints_parts(self, role: str) -> bool:
-        """Whether it prints a list of texts as those texts, and not only the first, nor the list itself."""
-        messages = sample({"system": "s u", "user": "u", "assistant": "u a u", "tool": "u a1 t1"}[role])
+    def _prints_parts(self, role: str, count: int) -> bool:
+        """Whether it prints so many texts as those texts, and not only the first, nor their list."""
+        parts = ["firstpart", "secondpart"][:count]
         messages = [
-            replace(each, parts=["firstpart", "secondpart"]) if each.role == role else each for each in messages
+            replace(each, parts=[*parts]) if each.role == role else each for each in sample(_SAMPLE_TURNS[role])
         ]
         text = self._sampled(messages, ())
-        return "firstpart" in text and "secondpart" in text and not re.search(r"""text['"]: ['"]firstpart""", text)
+        return all(part in text for part in parts) and not re.search(r"""text['"]: ['"]firstpart""", text)
 
     def _message(self, message: ChatMessage) -> dict[str, Any]:
         hide = self.tokenizer.hide
@@ -155,7 +162,8 @@ class ChatTemplate:
     def _content(self, message: ChatMessage) -> str | list[dict[str, str]]:
         texts = [part for part in message.parts if isinstance(part, str)]
         if message.role not in self._roles_with_parts and len(texts) == len(message.parts):
-            return self.tokenizer.hide("\n".join(texts))
+            text = self.tokenizer.hide("\n".join(texts))
+            return [{"type": "text", "text": text}] if message.role in self._roles_with_one_part else text
         return [
             {"type": "text", "text": self.tokenizer.hide(part)}
             if isinstance(part, str)
