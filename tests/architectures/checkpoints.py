@@ -1,0 +1,34 @@
+"""Put a processor, a config and weights together in a folder."""
+
+import torch
+import transformers as hf
+from transformers.models.auto import modeling_auto
+
+from architectures.configs import make_config
+from architectures.processors import make_processor
+from architectures.recipes import RECIPES, UNMADE
+from architectures.weights import randomize
+
+_IMAGE_MODELS = modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
+_MODELS = {**modeling_auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES, **_IMAGE_MODELS}
+NAMES = tuple(dict.fromkeys([*_IMAGE_MODELS, "gemma4_large", "audioflamingo3", "glmasr", "granite_speech"]))
+
+
+def save(name, folder):
+    """Write the same checkpoint each time. Raises NotImplementedError, with the reason, where there is no recipe."""
+    if name not in RECIPES:
+        raise NotImplementedError(f"no tiny {name}: {UNMADE.get(name, 'it has no recipe')}")
+    recipe = RECIPES[name]
+    model_type = recipe.model_type or name
+    processor = make_processor(model_type, recipe)
+    tokenizer = processor.tokenizer
+    config = make_config(model_type, recipe, tokenizer)
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(0)
+        model = getattr(hf, _MODELS[model_type])(config)
+    randomize(model, tokenizer.added_tokens_decoder)
+    model.generation_config.eos_token_id = tokenizer.eos_token_id
+    model.generation_config.pad_token_id = tokenizer.pad_token_id
+    processor.save_pretrained(folder)
+    model.save_pretrained(folder)
+    return folder

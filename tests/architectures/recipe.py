@@ -1,0 +1,33 @@
+"""What one architecture needs beyond the general way of shrinking."""
+
+from dataclasses import dataclass, field, replace
+
+from architectures.chats import CHATML, Chat
+
+
+@dataclass(frozen=True)
+class Recipe:
+    chat: Chat = CHATML
+    markers: dict = field(default_factory=dict)  # what the template writes for each kind of part
+    tokens: dict = field(default_factory=dict)  # `image` gives the config's `image_token_id` or `image_token_index`
+    named: dict = field(default_factory=dict)  # the same, and also the tokenizer's `image_token`
+    controls: tuple = ()  # special tokens that none of the above shows
+
+    config: dict = field(default_factory=dict)  # for the outermost config, and nested for those inside it
+    text: dict = field(default_factory=dict)  # short for config["text_config"]
+    vision: dict = field(default_factory=dict)  # short for config["vision_config"]
+
+    processor: dict = field(default_factory=dict)
+    images: dict = field(default_factory=dict)  # for the image processor
+    videos: dict = field(default_factory=dict)  # for the video processor
+    sounds: dict = field(default_factory=dict)  # for the feature extractor
+    classes: dict = field(default_factory=dict)  # by the four names above, where the auto mappings do not say
+
+    model_type: str | None = None  # where it is not the recipe's name
+
+    def but(self, **changes):
+        """A variant. A table is merged with this recipe's, one level deep."""
+        for name, change in changes.items():
+            if isinstance(change, dict):
+                changes[name] = getattr(self, name) | change
+        return replace(self, **changes)

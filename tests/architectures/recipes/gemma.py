@@ -1,0 +1,66 @@
+"""Gemma's models."""
+
+from architectures.chats import Chat, by_role
+from architectures.recipe import Recipe
+
+_CHAT_3 = Chat(
+    "<start_of_turn>user\n{}\n\n",
+    "<start_of_turn>user\n{}<end_of_turn>\n",
+    "<start_of_turn>model\n{}<end_of_turn>\n",
+    "<end_of_turn>",
+    bos="<bos>",
+    start="<bos>",
+    folds_system=True,
+    trims=True,
+)
+_LAYERS = {"layer_types": ["sliding_attention", "full_attention"] * 2}
+
+_GEMMA3 = Recipe(
+    _CHAT_3,
+    markers={"image": "<start_of_image>"},
+    named={"boi": "<start_of_image>", "eoi": "<end_of_image>", "image": "<image_soft_token>"},
+    images={"size": {"height": 168, "width": 168}},
+    processor={"image_seq_length": 36},
+)
+_GEMMA3_SIZES = {"vision_config": {"image_size": 168, "patch_size": 14, "vision_use_head": False}}
+_GEMMA4 = Recipe(
+    by_role("<|turn>ROLE\n{}<turn|>\n", "<turn|>", assistant="model", bos="<bos>", start="<bos>", trims=True),
+    markers={"image": "<|image|>", "video": "<|video|>"},
+    named={
+        "image": "<|image|>",
+        "boi": "<|image>",
+        "eoi": "<image|>",
+        "audio": "<|audio|>",
+        "boa": "<|audio>",
+        "eoa": "<audio|>",
+    },
+    tokens={"video": "<|video|>"},
+    text={**_LAYERS, "global_head_dim": 64, "final_logit_softcapping": 30.0},
+    vision={"model_type": "gemma4_vision", "position_embedding_size": 1024},
+    images={"max_soft_tokens": 70},
+    videos={"num_frames": 4},
+    processor={"image_seq_length": 70},
+)
+
+RECIPES = {
+    "gemma3": _GEMMA3.but(text=_LAYERS, config={**_GEMMA3_SIZES, "mm_tokens_per_image": 36}),
+    "gemma4": _GEMMA4.but(
+        markers={"audio": "<|audio|>"},
+        text={"hidden_size_per_layer_input": 16, "num_kv_shared_layers": 2, "use_double_wide_mlp": True},
+        config={"audio_config": {"model_type": "gemma4_audio", "subsampling_conv_channels": [128, 8]}},
+    ),
+    "gemma4_large": _GEMMA4.but(
+        model_type="gemma4",
+        text={
+            "use_bidirectional_attention": "vision",
+            "attention_k_eq_v": True,
+            "num_global_key_value_heads": 1,
+            "hidden_size_per_layer_input": 0,
+            "enable_moe_block": True,
+            "num_experts": 4,
+            "top_k_experts": 2,
+            "moe_intermediate_size": 64,
+        },
+        vision={"standardize": True},
+    ),
+}

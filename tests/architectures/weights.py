@@ -1,0 +1,29 @@
+"""Random weights so large that every input and position shows in the answer."""
+
+import re
+
+import torch
+
+_LAST_NORM = re.compile(r"(model\.)?((language_model|text_model|decoder)\.)?(model\.)?(decoder\.)?\w*norm\w*\.weight")
+
+
+@torch.no_grad()
+def randomize(model, control_ids):
+    generator = torch.Generator().manual_seed(0)
+    embeddings = {id(module.weight): module for module in model.modules() if isinstance(module, torch.nn.Embedding)}
+    for name, parameter in model.named_parameters():
+        noise = torch.randn(parameter.shape, generator=generator)
+        if id(parameter) in embeddings:
+            parameter.copy_(noise / getattr(embeddings[id(parameter)], "embed_scale", 1))
+        elif name.endswith("A_log"):  # a recurrent state that forgets slowly
+            parameter.copy_(0.2 * noise - 6)
+        elif _LAST_NORM.fullmatch(name):  # with gains of one sign, tied embeddings repeat the last token
+            parameter.add_(noise - 1)
+        elif parameter.ndim <= 1:
+            parameter.add_(0.2 * noise)
+        else:
+            inputs = parameter.shape[-1] if "experts" in name else parameter[0].numel()
+            parameter.copy_(1.5 * noise / inputs**0.5)
+    head = model.get_output_embeddings()
+    if head is not None:  # so that a greedy answer neither ends early nor holds an image's token
+        head.weight[[id_ for id_ in control_ids if id_ < len(head.weight)]] *= 0.25
