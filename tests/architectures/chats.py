@@ -64,3 +64,17 @@ def _write(expression):
 CHATML = by_role("<|im_start|>ROLE\n{}<|im_end|>\n", "<|im_end|>")
 HELPFUL_CHATML = CHATML.but(default_system="You are a helpful assistant.")
 VICUNA = Chat("{} ", "USER: {} ", "ASSISTANT: {} ", "</s>", bos="<s>", prompt="ASSISTANT:", media_first=True)
+LFM = CHATML.but(bos="<|startoftext|>", start="<|startoftext|>")
+GRANITE = by_role("<|start_of_role|>ROLE<|end_of_role|>{}<|end_of_text|>\n", "<|end_of_text|>")
+COHERE = Chat(
+    *(f"<|START_OF_TURN_TOKEN|><|{role}_TOKEN|>{{}}<|END_OF_TURN_TOKEN|>" for role in ("SYSTEM", "USER", "CHATBOT")),
+    "<|END_OF_TURN_TOKEN|>",
+    bos="<BOS_TOKEN>",
+    start="<BOS_TOKEN>",
+)
+IDEFICS = Chat(
+    *(f"{role}: {{}}<end_of_utterance>\n" for role in ("System", "User", "Assistant")),
+    "<end_of_utterance>",
+    prompt="Assistant:",
+)
+DEEPSEEK = Chat("{}\n\n", "User: {}\n\n", "Assistant: {}</s>", "</s>", bos="<s>", prompt="Assistant:")

@@ -20,13 +20,13 @@ def save(name, folder):
         raise NotImplementedError(f"no tiny {name}: {UNMADE.get(name, 'it has no recipe')}")
     recipe = RECIPES[name]
     model_type = recipe.model_type or name
-    processor = make_processor(model_type, recipe)
+    processor = make_processor(recipe.processor_of or model_type, recipe)
     tokenizer = processor.tokenizer
     config = make_config(model_type, recipe, tokenizer)
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)
         model = getattr(hf, _MODELS[model_type])(config)
-    randomize(model, tokenizer.added_tokens_decoder)
+    randomize(model, tokenizer.added_tokens_decoder, recipe.gains)
     model.generation_config.eos_token_id = tokenizer.eos_token_id
     model.generation_config.pad_token_id = tokenizer.pad_token_id
     processor.save_pretrained(folder)

@@ -36,7 +36,7 @@ def _part(name, model_type, recipe):
     kind, mapping = _PARTS[name]
     class_name = recipe.classes.get(kind) or mapping[model_type]
     if isinstance(class_name, dict):
-        class_name = class_name["torchvision"]
+        class_name = class_name.get("torchvision") or class_name["pil"]
     return getattr(hf, class_name)(**getattr(recipe, kind))
 
 

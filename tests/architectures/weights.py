@@ -8,7 +8,7 @@ _LAST_NORM = re.compile(r"(model\.)?((language_model|text_model|decoder)\.)?(mod
 
 
 @torch.no_grad()
-def randomize(model, control_ids):
+def randomize(model, control_ids, gains):
     generator = torch.Generator().manual_seed(0)
     embeddings = {id(module.weight): module for module in model.modules() if isinstance(module, torch.nn.Embedding)}
     for name, parameter in model.named_parameters():
@@ -23,7 +23,11 @@ def randomize(model, control_ids):
             parameter.add_(0.2 * noise)
         else:
             inputs = parameter.shape[-1] if "experts" in name else parameter[0].numel()
-            parameter.copy_(1.5 * noise / inputs**0.5)
+            gain = 0.8 if name.endswith("o_proj.weight") else 1.5  # else an image's many rows drown the last token
+            parameter.copy_(gain * noise / inputs**0.5)
+        for pattern, factor in gains.items():
+            if re.search(pattern, name):
+                parameter.mul_(factor)
     head = model.get_output_embeddings()
     if head is not None:  # so that a greedy answer neither ends early nor holds an image's token
         head.weight[[id_ for id_ in control_ids if id_ < len(head.weight)]] *= 0.25

@@ -1,6 +1,14 @@
 """The recipes, by name."""
 
-from architectures.recipes import audio, gemma, llava, qwen, tiled
+from architectures.recipes import audio, crops, crossed, discrete, fixed, gemma, glm, llava, omni, patches, qwen, tiled
 
-RECIPES = {name: recipe for group in (audio, gemma, llava, qwen, tiled) for name, recipe in group.RECIPES.items()}
-UNMADE = {"granite_speech": "its feature extractor needs torchaudio"}
+_GROUPS = (audio, crops, crossed, discrete, fixed, gemma, glm, llava, omni, patches, qwen, tiled)
+RECIPES = {name: recipe for group in _GROUPS for name, recipe in group.RECIPES.items()}
+UNMADE = {
+    **dict.fromkeys(("fast_vlm", "gemma3n", "perception_lm"), "its tower needs timm"),
+    "granite_speech": "its feature extractor needs torchaudio",
+    "shieldgemma2": "it is a classifier around a gemma3",
+    "evolla": "it takes proteins, not images",
+    "mistral4": "it takes only text, and is the language model inside a mistral3",
+    **dict.fromkeys(("pi0", "pi05"), "it gives a robot's actions, not text"),
+}

@@ -1,10 +1,10 @@
 """LLaVA's models."""
 
-from architectures.chats import CHATML, VICUNA
-from architectures.recipe import Recipe
+from architectures.chats import CHATML, GRANITE, VICUNA, Chat
+from architectures.recipe import Recipe, square
 
 _SIDE = 84
-_SQUARE = {"size": {"height": _SIDE, "width": _SIDE}}
+_SQUARE = square(_SIDE)
 _CROPPED = {"size": {"shortest_edge": _SIDE}, "crop_size": {"height": _SIDE, "width": _SIDE}}
 _GRIDS = {"image_grid_pinpoints": [[_SIDE * y, _SIDE * x] for y, x in ((1, 2), (2, 1), (2, 2), (3, 1), (1, 3))]}
 
@@ -19,6 +19,7 @@ _LLAVA = Recipe(
 _NEXT = _LLAVA.but(config=_GRIDS, images=_GRIDS)
 _VIDEO = {"markers": {"video": "<video>\n"}, "tokens": {"video": "<video>"}, "videos": _CROPPED}
 
+
 RECIPES = {
     "llava_next_video": _NEXT.but(**_VIDEO),
     "llava_onevision": Recipe(
@@ -30,5 +31,27 @@ RECIPES = {
         images=_SQUARE | _GRIDS,
         videos=_SQUARE,
         processor={"num_image_tokens": 36, "vision_feature_select_strategy": "full"},
+    ),
+    "llava": _LLAVA.but(config={"image_seq_length": 36}),
+    "vipllava": _LLAVA.but(
+        chat=Chat("{}", "###Human: {}", "###Assistant: {}", "</s>", "<s>", prompt="###Assistant:", media_first=True),
+        config={"vision_feature_layer": [-2, -3], "image_seq_length": 36},
+    ),
+    "llava_next": _NEXT.but(
+        chat=Chat(
+            "<<SYS>>\n{}\n<</SYS>>\n\n", "[INST] {} [/INST]", " {}</s> ", "</s>", "<s>", prompt="", media_first=True
+        )
+    ),
+    "video_llava": _LLAVA.but(**_VIDEO),
+    "granite4_vision": _NEXT.but(
+        chat=GRANITE.but(media_first=True),
+        config={
+            "downsample_rate": "1/2",
+            "deepstack_layer_map": [[-1, 0], [-2, 1]],
+            "spatial_target_layers": [0, 1, 2, 3],
+        },
+        text={"num_hidden_layers": 4, "attention_multiplier": 0.18},
+        vision={"hidden_size": 64},
+        processor={"downsample_rate": "1/2"},
     ),
 }
