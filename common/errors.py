@@ -1,5 +1,6 @@
 """Errors that are reported in one line, without a traceback."""
 
+import textwrap
 import traceback
 
 
@@ -11,8 +12,17 @@ class StartupError(FatalError):
     """It cannot even start as it was asked to."""
 
 
+class UnsupportedModelError(ValueError):
+    """A model does what we cannot follow. The message says what, beginning with "it" or "its"."""
+
+
 class TooLargeError(Exception):
     """The request could never fit this node."""
+
+
+def summary(error: BaseException) -> str:
+    """A library's error, as part of one line."""
+    return textwrap.shorten(f"{type(error).__name__}: {error}", 300)
 
 
 def without_values(error: BaseException) -> str:

@@ -1,5 +1,7 @@
 """The names of models and of the pieces that they encode."""
 
+from dataclasses import dataclass, field
+
 import msgspec
 from blake3 import blake3
 
@@ -21,7 +23,25 @@ class ModelId(msgspec.Struct, frozen=True):
         return f"{self.name}@{self.label or self.revision[:12]}"
 
 
-def piece_key(model: ModelId, modality: Modality, feature: Tensor, salt: bytes = b"") -> bytes:
+@dataclass(frozen=True)
+class Features:
+    """All that a tower gets of a piece."""
+
+    main: Tensor
+    """The pixels or the sound. It may go through shared memory."""
+    named: dict[str, Tensor] = field(default_factory=dict)
+    """Such as sizes, grids and masks. They go in the wire's `model_specific_data`."""
+
+    @property
+    def size_bytes(self) -> int:
+        return sum(tensor.data.nbytes for tensor in (self.main, *self.named.values()))
+
+
+def piece_key(model: ModelId, modality: Modality, features: Features, salt: bytes = b"") -> bytes:
     """The cache key of a piece. It hashes the processor's output, so it covers the processor's settings."""
-    digest = blake3(msgspec.msgpack.encode([model, modality, feature.dtype, feature.shape, salt]))
-    return digest.update(feature.data).digest()
+    tensors = [("", features.main), *sorted(features.named.items())]
+    forms = [(name, tensor.dtype, tensor.shape) for name, tensor in tensors]
+    digest = blake3(msgspec.msgpack.encode([model, modality, forms, salt]))
+    for _, tensor in tensors:
+        digest.update(tensor.data)
+    return digest.digest()

@@ -7,17 +7,17 @@ from common.config.checkpoint import Checkpoint
 from common.device.compute import Compute
 from common.device.copies import exit_if_faulted, finish_work
 from common.errors import StartupError
+from common.identity import Features
 from common.models.family import family_of
 from common.models.weights import Weights
 from common.transfer.embeddings import EmbeddingPool, pool_pages
-from common.wire import Tensor
 
 log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class EncodeJob:
-    features: Tensor
+    features: Features
     rows: int
     pages: list[int]
 

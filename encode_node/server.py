@@ -6,10 +6,9 @@ from functools import partial
 
 import torch
 
-from common import wire
+from common import identity, wire
 from common.config.checkpoint import Checkpoint
 from common.device.compute import Compute, use_threads
-from common.identity import piece_key
 from common.models.weights import Weights
 from common.node.device_share import Urgency
 from common.node.server import NodeServer, OverloadedError
@@ -60,7 +59,7 @@ class EncodeServer(NodeServer):
         threads = await self.on_compute_thread(torch.get_num_threads)
         batch = max(1, threads // _THREADS_PER_PIECE) if compute.device.type == "cpu" else _GPU_BATCH
         pages = self._runner.pool.count
-        self._scheduler = EncodeScheduler[wire.Tensor](pages, self.settings.encode_batch or batch)
+        self._scheduler = EncodeScheduler[identity.Features](pages, self.settings.encode_batch or batch)
         self._rooms = self.open_outbox(self._runner.pool, self._room_closed, self._delivered).rooms
         segments.keep_sweeping()
 
@@ -118,7 +117,7 @@ class EncodeServer(NodeServer):
             use_threads(threads)
         return self._runner.run(jobs)
 
-    def _time_step(self, batch: list[Piece[wire.Tensor]], started_s: float) -> None:
+    def _time_step(self, batch: list[Piece[identity.Features]], started_s: float) -> None:
         rows: dict[int, list[int]] = {}
         for piece in batch:
             for attempt in {self._attempt_by_room[room] for room in piece.rooms}:
@@ -148,16 +147,17 @@ class EncodeServer(NodeServer):
             raise ValueError(f"an EncodeRequest must have one item, not {len(request.items)}")
         item = request.items[0]
         try:
-            features = segments.take(item.feature_shm) if item.feature_shm else item.feature
+            main = segments.take(item.feature_shm) if item.feature_shm else item.feature
         except OSError as error:
             self.fail(attempt, FailureKind.TRANSFER, f"could not read features from shared memory: {error}")
             return
-        if features is None or (item.feature and item.feature_shm):
+        if main is None or (item.feature and item.feature_shm):
             raise ValueError("an item must have either feature or feature_shm")
         self.counters["features_shm" if item.feature_shm else "features_inline"] += 1
         if piece := self._scheduler.awaited(request.bootstrap_room):
             salt = self._requests[self._attempt_by_room[request.bootstrap_room]].salt
-            if piece_key(self._model_id, item.modality, features, salt) != piece.key:
+            features = identity.Features(main, item.model_specific_data)
+            if identity.piece_key(self._model_id, item.modality, features, salt) != piece.key:
                 raise ValueError("the features do not match their key")  # or they would poison the cache
             piece.features = features
 

@@ -11,10 +11,10 @@ from numpy.typing import NDArray
 
 from common.api.fields import SplitText
 from common.identity import ModelId
-from common.models.family import Grid
+from common.models.family import ProcessedPiece
 from common.scheduling.prefix import MediaSpan, media_span
 from common.scheduling.tenant import Tenant
-from common.wire import Modality, Tensor
+from common.wire import Modality
 from router.auth.limits import RateLimits
 from router.budget import Claim
 from router.placement.cache_index import prefix_keys
@@ -178,13 +178,10 @@ class SpeechRequest:
     """For each window."""
 
 
-@dataclass(frozen=True)
-class Piece:
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Piece(ProcessedPiece):
     modality: Modality
     key: bytes
-    features: Tensor
-    rows: int
-    grid: Grid | None = None
 
 
 @dataclass(frozen=True)
@@ -198,7 +195,7 @@ class Prompt:
 
     @property
     def media_end(self) -> int:
-        return self.pieces[-1][0] + self.pieces[-1][1].rows if self.pieces else 0
+        return self.media_spans[-1].stop if self.pieces else 0
 
     @property
     def piece_keys(self) -> list[tuple[int, bytes]]:
@@ -210,7 +207,8 @@ class Prompt:
 
     @cached_property
     def media_spans(self) -> list[MediaSpan]:
-        return [media_span(piece.key, start, start + piece.rows, self.mrope_positions) for start, piece in self.pieces]
+        runs = ((piece.key, run) for start, piece in self.pieces for run in piece.ranges(start))
+        return [media_span(key, run.start, run.stop, self.mrope_positions) for key, run in runs]
 
     @property
     def position_delta(self) -> int:

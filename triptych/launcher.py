@@ -4,6 +4,7 @@ import os
 import signal
 import time
 from contextlib import suppress
+from functools import partial
 
 import httpx
 from rich.console import Console
@@ -13,6 +14,7 @@ from common.api.fleet import FleetDescription
 from common.config.checkpoint import fetch_checkpoint
 from common.config.registry import serves_own_model
 from common.errors import StartupError
+from common.node.servable import check_servable
 from common.rpc.address import Address, own_host
 from common.supervisor.child import ChildProcess
 from common.supervisor.lifecycle import LAUNCHER_VARIABLE, triptych_command, with_settings
@@ -63,7 +65,7 @@ def launch(settings: UpSettings) -> None:
         checkpoint = None
         if serves_own_model(settings):
             console.print(f"Fetching {settings.model}")
-            checkpoint = fetch_checkpoint(settings, weights=True)
+            checkpoint = fetch_checkpoint(settings, weights=True, check=partial(check_servable, settings))
         key = next((key.key for key in read_keys(settings).values()), None)
         for child in plan_cluster(settings, checkpoint):
             members.append(_Member(child, settings))

@@ -1,7 +1,8 @@
-"""Finds a model's files, in a folder or on the hub, and checks that we can run it."""
+"""Finds a model's files, in a folder or on the hub."""
 
 import json
 import textwrap
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -10,25 +11,13 @@ from typing import Any
 from blake3 import blake3
 from huggingface_hub import snapshot_download
 
-from common.config.settings import EngineName, KvSettings, LoadFormat, NodeSettings, Settings
-from common.errors import StartupError
+from common.config.architecture import Architecture
+from common.config.peft_adapter import ADAPTER_CONFIG, ADAPTER_WEIGHTS, check_mergeable, combined_folder
+from common.config.settings import EngineName, FamilyChoice, KvSettings, LoadFormat, NodeSettings, Settings
+from common.errors import StartupError, summary
 from common.identity import ModelId
 
-# `model_type` in config.json, and its adapter module. The launcher reads this without importing torch.
-_ADAPTERS = {
-    "idefics3": "idefics3",
-    "smolvlm": "idefics3",
-    "llava": "llava",
-    "qwen2_5_vl": "qwen2_5_vl",
-    "qwen3_vl": "qwen3_vl",
-    "qwen3_vl_moe": "qwen3_vl",
-    "qwen2_audio": "qwen2_audio",
-    "whisper": "whisper",
-}
-_VLLM_ONLY = ("qwen3_vl_moe",)
-_TORCH_TYPES = (*(name for name in _ADAPTERS if name not in _VLLM_ONLY), "llama", "mistral", "qwen2", "qwen3")
-
-_SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model"]
+_SMALL_FILES = ["*.json", "*.jinja", "*.model", "*.tiktoken", "merges.txt", "vocab.txt"]
 WEIGHT_FILES = ["model.safetensors", "model-*.safetensors"]  # not `model.fp32-*`, a second copy of them
 
 
@@ -36,33 +25,35 @@ WEIGHT_FILES = ["model.safetensors", "model-*.safetensors"]  # not `model.fp32-*
 class Checkpoint:
     id: ModelId
     folder: Path
-    model_type: str
+    architecture: Architecture
+    trusts_code: bool = False
 
     @property
     def has_tower(self) -> bool:
-        return self.model_type in _ADAPTERS
+        return self.architecture.family is not None
 
     @property
     def transcribes(self) -> bool:
         """Whether this is an encoder-decoder speech model, which does not chat."""
-        return self.model_type == "whisper"
+        return self.architecture.model_type == "whisper"
 
     @property
     def embedding_width(self) -> int:
         """A row holds the language model's input, then what each deepstack level adds to it."""
-        levels = getattr(getattr(self.config, "vision_config", None), "deepstack_visual_indexes", ())
+        levels = getattr(getattr(self.config, "vision_config", None), "deepstack_visual_indexes", None) or ()
         return int(self.config.get_text_config().hidden_size) * (1 + len(levels))
-
-    @property
-    def adapter(self) -> str:
-        """The module in `common.models` that knows its tower."""
-        return _ADAPTERS[self.model_type]
 
     @cached_property
     def config(self) -> Any:
-        from transformers import AutoConfig
+        from transformers import CONFIG_MAPPING, AutoConfig, __version__
 
-        return AutoConfig.from_pretrained(self.folder, trust_remote_code=False)
+        if self.architecture.model_type not in CONFIG_MAPPING and not self.trusts_code:
+            raise StartupError(
+                f"transformers {__version__} does not know {self.architecture.name}, the architecture of "
+                f"{self.id.name}. Use a version of the model that was converted for transformers, often named -hf, "
+                "or --trust-remote-code if it comes with code of its own"
+            )
+        return self._load("config", AutoConfig)
 
     @cached_property
     def generation_config(self) -> dict[str, Any]:
@@ -72,41 +63,82 @@ class Checkpoint:
     @cached_property
     def eos_token_ids(self) -> frozenset[int]:
         """The tokens at which `generate` stops, or the tokenizer's if the checkpoint names none."""
-        from transformers import AutoTokenizer
-
         ids = self.generation_config.get("eos_token_id")
         if ids is None and (self.folder / "tokenizer.json").exists():
-            ids = AutoTokenizer.from_pretrained(self.folder, trust_remote_code=False).eos_token_id
+            ids = self.load_tokenizer().eos_token_id
         return frozenset([ids] if isinstance(ids, int) else ids or [])
 
     @cached_property
     def processor(self) -> Any:
         from transformers import AutoProcessor
 
-        return AutoProcessor.from_pretrained(self.folder, trust_remote_code=False)
+        return self._load("processor", AutoProcessor)
+
+    def load_tokenizer(self) -> Any:
+        from transformers import AutoTokenizer
+
+        return self._load("tokenizer", AutoTokenizer)
+
+    def _load(self, what: str, auto_class: Any) -> Any:
+        try:
+            return auto_class.from_pretrained(self.folder, trust_remote_code=self.trusts_code)
+        except Exception as error:  # each model's classes raise their own
+            raise StartupError(f"transformers cannot load the {what} of {self.id.name}: {summary(error)}") from error
 
 
-def fetch_as(model: ModelId, settings: Settings, *, weights: bool) -> Checkpoint:
+Check = Callable[[Checkpoint], object]
+
+
+def fetch_as(model: ModelId, settings: Settings, *, weights: bool, check: Check | None = None) -> Checkpoint:
     """The files of `settings.model`, under the name that the registry gives them."""
-    checkpoint = fetch_checkpoint(settings, weights=weights)
+    checkpoint = fetch_checkpoint(settings, weights=weights, check=check)
     if checkpoint.id.revision != model.revision:
         raise StartupError(f"the files in {settings.model} are not those that {model} was loaded from")
     return replace(checkpoint, id=model)
 
 
-def fetch_checkpoint(settings: Settings, *, weights: bool) -> Checkpoint:
-    """The weights come last, so that an unsupported model is refused before they are downloaded."""
+def fetch_checkpoint(settings: Settings, *, weights: bool, check: Check | None = None) -> Checkpoint:
+    """The weights come last, so that `check` can refuse a model before they are downloaded."""
     name = settings.model
+    folder, revision = _fetch_small_files(name, settings.revision, settings.trust_remote_code)
+    if (folder / ADAPTER_CONFIG).exists() and not (folder / "config.json").exists():
+        return _fetch_with_adapter(settings, folder, revision, weights, check)
+    architecture = Architecture.of(_read_json(name, folder / "config.json"), settings.family is FamilyChoice.GENERAL)
+    checkpoint = Checkpoint(ModelId(name, revision), folder, architecture, settings.trust_remote_code)
+    _check_engine(settings, checkpoint)
+    if check:
+        check(checkpoint)
+    if weights and _needs_weights(settings) and not Path(name).is_dir():
+        _download(name, revision, WEIGHT_FILES)
+    return checkpoint
+
+
+def _fetch_with_adapter(
+    settings: Settings, folder: Path, revision: str, weights: bool, check: Check | None
+) -> Checkpoint:
+    """A PEFT adapter stands for its base model, with the adapter merged into the weights."""
+    name, config = settings.model, _read_json(settings.model, folder / ADAPTER_CONFIG)
+    check_mergeable(name, config)
+    source = {"model": config["base_model_name_or_path"], "revision": config.get("revision")}
+    base = fetch_checkpoint(settings.model_copy(update=source), weights=weights, check=check)
+    model = ModelId(name, blake3(f"{revision} {base.id.revision}".encode()).hexdigest(20))
+    merges = weights and _needs_weights(settings)
+    if merges and not Path(name).is_dir():
+        _download(name, revision, [ADAPTER_WEIGHTS])
+    return replace(base, id=model, folder=combined_folder(base.folder, folder, merges, base.trusts_code))
+
+
+def _needs_weights(settings: Settings) -> bool:
+    return isinstance(settings, NodeSettings) and settings.load_format is not LoadFormat.DUMMY
+
+
+def _fetch_small_files(name: str, revision: str | None, with_code: bool) -> tuple[Path, str]:
     if Path(name).is_dir():
-        folder = Path(name)
-        return Checkpoint(ModelId(name, _folder_revision(folder)), folder, _model_type(settings, folder))
+        return Path(name), _folder_revision(Path(name))
     if name.startswith(("/", ".", "~")):
         raise StartupError(f"{name} is not a folder")
-    folder = _download(name, settings.revision, _SMALL_FILES)
-    checkpoint = Checkpoint(ModelId(name, folder.name), folder, _model_type(settings, folder))
-    if weights and isinstance(settings, NodeSettings) and settings.load_format is not LoadFormat.DUMMY:
-        _download(name, checkpoint.id.revision, WEIGHT_FILES)
-    return checkpoint
+    folder = _download(name, revision, [*_SMALL_FILES, "*.py"] if with_code else _SMALL_FILES)
+    return folder, folder.name
 
 
 def _download(name: str, revision: str | None, patterns: list[str]) -> Path:
@@ -120,30 +152,23 @@ def _download(name: str, revision: str | None, patterns: list[str]) -> Path:
 def _folder_revision(folder: Path) -> str:
     """A digest of all but the weights, which a router need not have. Nodes compare those themselves."""
     digest = blake3()
-    for name in ("config", "preprocessor_config", "video_preprocessor_config", "processor_config", "tokenizer"):
-        if (path := folder / f"{name}.json").exists():
+    names = "config", "preprocessor_config", "video_preprocessor_config", "processor_config", "tokenizer"
+    for path in (*(folder / f"{name}.json" for name in names), folder / ADAPTER_CONFIG, *sorted(folder.glob("*.py"))):
+        if path.exists():
             digest.update(path.read_bytes())
     return digest.hexdigest(20)
 
 
-def _model_type(settings: Settings, folder: Path) -> str:
-    name = settings.model
+def _read_json(model: str, path: Path) -> dict[str, Any]:
     try:
-        config = dict(json.loads((folder / "config.json").read_text(encoding="utf-8")))
+        return dict(json.loads(path.read_text(encoding="utf-8")))
     except (OSError, ValueError, TypeError) as error:
-        raise StartupError(f"cannot read the config.json of {name}: {error}") from error
-    model_type = str(config.get("model_type"))
-    architecture = f"{', '.join(config.get('architectures') or ['unnamed'])} (model type {model_type})"
-    if model_type not in _ADAPTERS and any(key.startswith(("vision_", "audio_", "thinker_")) for key in config):
-        raise StartupError(f"{name} has the unsupported architecture {architecture}. Supported: {', '.join(_ADAPTERS)}")
+        raise StartupError(f"cannot read the {path.name} of {model}: {error}") from error
+
+
+def _check_engine(settings: Settings, checkpoint: Checkpoint) -> None:
     engine = settings.engine if isinstance(settings, KvSettings) else None  # others do not run the language model
-    if engine is EngineName.TORCH and model_type not in _TORCH_TYPES:
-        raise StartupError(
-            f"{name} has the unsupported architecture {architecture}. "
-            f"The torch engine runs {', '.join(_TORCH_TYPES)}; --engine vllm runs more"
-        )
-    if engine is EngineName.TORCH and config.get("quantization_config"):
-        raise StartupError(f"{name} is quantized, which needs --engine vllm")
-    if engine is EngineName.VLLM and model_type == "whisper":
+    if engine is EngineName.TORCH and checkpoint.architecture.is_quantized:
+        raise StartupError(f"{settings.model} is quantized, which needs --engine vllm")
+    if engine is EngineName.VLLM and checkpoint.transcribes:
         raise StartupError("vLLM cannot hand over the KV of an encoder-decoder model, so Whisper needs --engine torch")
-    return model_type

@@ -48,6 +48,11 @@ class EngineName(StrEnum):
     VLLM = "vllm"
 
 
+class FamilyChoice(StrEnum):
+    AUTO = "auto"
+    GENERAL = "general"
+
+
 class KernelChoice(StrEnum):
     AUTO = "auto"
     NATIVE = "native"
@@ -65,6 +70,10 @@ class Settings(BaseSettings):
 
     model: str = Field("HuggingFaceTB/SmolVLM2-256M-Video-Instruct", description="Hub id or folder. Empty for none.")
     revision: str | None = Field(None, description="Branch, tag or commit of a hub model.")
+    family: FamilyChoice = Field(
+        FamilyChoice.AUTO, description="general: run the model's transformers code, also where Triptych has its own."
+    )
+    trust_remote_code: bool = Field(False, description="Run the Python code that comes with a model.")
     registry: Path | None = Field(
         None, description="TOML file with the models that may be loaded. Default: --config, if it has any."
     )

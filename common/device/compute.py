@@ -20,7 +20,7 @@ from common.config.resources import usable_cores
 from common.config.settings import Dtype, EngineName, KernelChoice, NodeSettings
 from common.errors import StartupError
 from common.kernels.build import KernelsUnavailableError
-from common.kernels.native import MAX_HEAD_DIM, PANEL, Kernels
+from common.kernels.native import MAX_HEAD_DIM, MAX_WIDE_HEAD_DIM, PANEL, Kernels
 
 log = logging.getLogger(__name__)
 
@@ -139,10 +139,12 @@ def _uses_triton(choice: KernelChoice, device: torch.device, fallbacks: list[str
 
 
 def _native_kernels(device: torch.device, dtype: torch.dtype, checkpoint: Checkpoint) -> Kernels:
-    text = checkpoint.config.get_text_config()
-    head_dim = getattr(text, "head_dim", None) or text.hidden_size // text.num_attention_heads
     if device.type != "cpu":
         raise KernelsUnavailableError("they run only on a CPU")
+    if not checkpoint.architecture.is_tuned:  # its heads are padded, and Gemma 4 has the widest
+        return Kernels(dtype, [f"-DMAX_HEAD_DIM={MAX_WIDE_HEAD_DIM}"])
+    text = checkpoint.config.get_text_config()
+    head_dim = getattr(text, "head_dim", None) or text.hidden_size // text.num_attention_heads
     if head_dim % PANEL or head_dim > MAX_HEAD_DIM:
         raise KernelsUnavailableError(f"they need a head size that is a multiple of {PANEL}, up to {MAX_HEAD_DIM}")
     return Kernels(dtype)

@@ -3,7 +3,9 @@
 #include "product.h"
 #include "team.h"
 
+#ifndef MAX_HEAD_DIM
 #define MAX_HEAD_DIM 256
+#endif
 
 /* One head's keys and values: in each block, a panel of keys and head_dim / PANEL panels of values. */
 typedef struct {
@@ -60,9 +62,9 @@ static __attribute__((noinline)) void multiply_paged(int rows, const input_t *a,
 }
 
 /* Attend with up to ROWS queries of `width` elements, of which the last sees the most tokens. `is_cold` says that
- * the head is in no cache yet. */
-static void attend(const Head *head, int rows, const float *const queries[], const int visible[], int width,
-                   float scale, int is_cold, float *const out[]) {
+ * the head is in no cache yet. Of its `visible` tokens, a query passes over the first `hidden`, if that is given. */
+static void attend(const Head *head, int rows, const float *const queries[], const int hidden[], const int visible[],
+                   int width, float scale, int is_cold, float *const out[]) {
     int dim = head->head_dim, blocks = CEIL_DIV(visible[rows - 1], PANEL);
     long stride = input_stride(blocks * PANEL), block_bytes = PANEL * dim * sizeof(weight_t);
     float *scores = scratch(SCORES, 2 * ROWS * stride * sizeof(float)), norms[ROWS];
@@ -78,8 +80,10 @@ static void attend(const Head *head, int rows, const float *const queries[], con
     Matrix keys = {head->keys, head->blocks, NULL, head->block_stride, 0, dim, dim,
                    is_cold ? to_values : LEAD_BYTES};
     multiply_paged(rows, q[0], MAX_HEAD_DIM, &keys, blocks, scores, stride);
-    for (int r = 0; r < rows; r++)
+    for (int r = 0; r < rows; r++) {
+        for (int i = 0; hidden && i < hidden[r]; i++) scores[r * stride + i] = -INFINITY;
         norms[r] = softmax(scores + r * stride, visible[r], blocks * PANEL, scale, weights + r * stride);
+    }
     Matrix values = {head->values, NULL, head->blocks, PANEL * PANEL, head->block_stride, blocks * PANEL, PANEL,
                      is_cold ? block_bytes - to_values : LEAD_BYTES};
     if (head->joined_tokens)

@@ -11,6 +11,8 @@ from pathlib import Path
 
 from blake3 import blake3
 
+from common.cache_folder import cache_folder
+
 log = logging.getLogger(__name__)
 
 _FLAGS = ["-O3", "-march=native", "-ffp-contract=fast", "-fno-math-errno", "-fopenmp", "-fPIC"]
@@ -23,7 +25,7 @@ class KernelsUnavailableError(Exception):
 def load_library(name: str, defines: Sequence[str] = (), mode: int = ctypes.DEFAULT_MODE) -> ctypes.CDLL:
     source = Path(__file__).with_name(name)
     command = [*shlex.split(os.environ.get("CC", "cc")), *_FLAGS, *defines]
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "triptych"
+    cache = cache_folder()
     try:
         # The compiler's macros name its version and this processor's features, so hosts can share a cache.
         macros = _run([*command, "-dM", "-E", "-x", "c", os.devnull])

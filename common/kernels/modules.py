@@ -1,4 +1,4 @@
-"""Puts the native kernels inside a `transformers` tower. The untouched tower is their twin."""
+"""Puts the native kernels inside a `transformers` module. The untouched module is their twin."""
 
 import ctypes
 import sys
@@ -6,13 +6,16 @@ from typing import Any
 
 import torch
 from torch import nn
-from transformers import AttentionInterface
+from transformers import AttentionInterface, AttentionMaskInterface
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
+from transformers.masking_utils import sdpa_mask
 from transformers.modeling_outputs import BaseModelOutput
 
 from common.kernels.native import MAX_HEAD_DIM, CLinear, CNorm, Kernels
 from common.private_names import require_names
 
 _ATTENTION = "triptych"
+_LARGE_TABLE = 1 << 24
 _SIGLIP_ENCODERS = {
     "transformers.models.idefics3.modeling_idefics3": "Idefics3Encoder",
     "transformers.models.smolvlm.modeling_smolvlm": "SmolVLMEncoder",
@@ -31,9 +34,49 @@ class _NativeLinear(nn.Module):
         super().__init__()
         self._kernels = kernels
         self._packed = kernels.pack(linear.weight, linear.bias)
+        leave_outline(self, linear)
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         return self._kernels.linear(self._packed, x)
+
+
+def leave_outline(stand_in: nn.Module, linear: nn.Linear) -> None:
+    """Models read a layer's sizes, and the dtype of its weight. One that computes with that weight fails."""
+    vars(stand_in).update(in_features=linear.in_features, out_features=linear.out_features, weight=torch.empty(0))
+
+
+class _NativeExperts(nn.Module):
+    """A mixture's experts, each on the rows that chose it."""
+
+    def __init__(self, experts: Any, kernels: Kernels) -> None:
+        super().__init__()
+
+        def pack(name: str) -> list[CLinear]:
+            weights = getattr(experts, name)
+            biases = getattr(experts, f"{name}_bias") if experts.has_bias else [None] * len(weights)
+            delattr(experts, name)
+            return [kernels.pack(w.T if experts.is_transposed else w, b) for w, b in zip(weights, biases, strict=True)]
+
+        self._kernels, self._gate = kernels, experts._apply_gate
+        self._gate_up, self._down = pack("gate_up_proj"), pack("down_proj")
+
+    @staticmethod
+    def replaces(module: Any) -> bool:
+        is_plain = getattr(module, "has_gate", False) and not getattr(module, "has_post_expert_norm", False)
+        return is_plain and isinstance(getattr(module, "gate_up_proj", None), nn.Parameter)
+
+    def forward(self, hidden_states: torch.Tensor, top_k_index: torch.Tensor, top_k_weights: torch.Tensor) -> Any:
+        out, linear = torch.zeros_like(hidden_states), self._kernels.linear
+        for expert in top_k_index.unique().tolist():
+            rows, ranks = torch.where(top_k_index == expert)
+            inner = self._gate(linear(self._gate_up[expert], hidden_states[rows]))
+            out.index_add_(0, rows, linear(self._down[expert], inner) * top_k_weights[rows, ranks, None])
+        return out
+
+
+def is_plain_linear(module: nn.Module) -> bool:
+    """A subclass may compute something else."""
+    return type(module) is nn.Linear
 
 
 class _NativeEncoder(nn.Module):
@@ -60,6 +103,7 @@ class _NativeEncoder(nn.Module):
     def replaces(module: Any) -> bool:
         return (
             type(module).__name__ in _SIGLIP_ENCODERS.values()
+            and next(module.parameters(), None) is not None
             and module.config.hidden_act == "gelu_pytorch_tanh"
             and module.config.hidden_size <= MAX_HEAD_DIM * module.config.num_attention_heads
         )
@@ -80,17 +124,36 @@ def accelerate(tower: Any, kernels: Kernels) -> None:
     if encoder := _SIGLIP_ENCODERS.get(type(tower).__module__):
         require_names("transformers", sys.modules[type(tower).__module__], encoder)
     _replace_children(tower, kernels)
-    tower.float()
+    for module in tower.modules():
+        _to_float32(module)
     if hasattr(tower, "config"):
         require_names("transformers", tower.config, "_attn_implementation")
-        tower.config._attn_implementation = _ATTENTION
+        replace_attention(tower, "sdpa", _ATTENTION)
+
+
+def replace_attention(model: Any, old: str, new: str) -> None:
+    """In each part that has `old`. One with eager attention may do in it what no other knows of."""
+    configs = [module.config for module in model.modules() if hasattr(module, "config")]
+    for config in configs:
+        if getattr(config, "_attn_implementation", None) == old:
+            config._attn_implementation = {"": new}  # and not in the configs below it
+
+
+def _to_float32(module: nn.Module) -> None:
+    """A table of embeddings stays as it is, since it may be half the model."""
+    if isinstance(module, nn.Embedding) and module.weight.numel() > _LARGE_TABLE:
+        module.register_forward_hook(lambda _module, _arguments, rows: rows.float())
+    else:
+        module._apply(lambda tensor: tensor.float() if tensor.is_floating_point() else tensor, recurse=False)
 
 
 def _replace_children(module: Any, kernels: Kernels) -> None:
+    module.triptych_kernels = kernels
     for name, child in module.named_children():
-        if isinstance(child, nn.Linear):
+        if is_plain_linear(child) and isinstance(child.weight, nn.Parameter):  # else it is blank
             setattr(module, name, _NativeLinear(child, kernels))
-            module.triptych_kernels = kernels
+        elif _NativeExperts.replaces(child):
+            setattr(module, name, _NativeExperts(child, kernels))
         elif _NativeEncoder.replaces(child):
             setattr(module, name, _NativeEncoder(child, kernels))
         else:
@@ -98,19 +161,16 @@ def _replace_children(module: Any, kernels: Kernels) -> None:
 
 
 def _attention(
-    module: Any,
-    q: torch.Tensor,
-    k: torch.Tensor,
-    v: torch.Tensor,
-    attention_mask: object,
-    *,
-    scaling: float,
-    **_: object,
+    module: Any, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, attention_mask: Any, **options: Any
 ) -> tuple[torch.Tensor, None]:
-    if attention_mask is not None or getattr(module, "is_causal", False):
-        raise NotImplementedError("the native tower attention has no mask")
+    is_causal = getattr(module, "is_causal", True) if options.get("is_causal") is None else options["is_causal"]
+    is_plain = attention_mask is None and not is_causal and options.get("position_bias") is None
+    if not (is_plain and q.shape == k.shape == v.shape and q.shape[-1] <= MAX_HEAD_DIM):
+        return sdpa_attention_forward(module, q, k, v, attention_mask, **options)
     kernels: Kernels = module.triptych_kernels
-    return kernels.attention(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), scaling), None
+    scale = options.get("scaling") or q.shape[-1] ** -0.5
+    return kernels.attention(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), scale), None
 
 
 AttentionInterface.register(_ATTENTION, _attention)
+AttentionMaskInterface.register(_ATTENTION, sdpa_mask)

@@ -11,7 +11,7 @@ import torch
 from common.kernels.build import KernelsUnavailableError, load_library
 
 PANEL = 16
-MAX_HEAD_DIM = 256
+MAX_HEAD_DIM, MAX_WIDE_HEAD_DIM = 256, 512
 _GROUP_COLUMNS = 4 * PANEL
 _DEPTH_STEP = 32
 _SLAB_BYTES = 64 << 20
@@ -42,7 +42,7 @@ class Kernels:
         self.library.run_encoder.argtypes = (p, i, i, p, i, i)
         self.library.run_attention.argtypes = (p, p, p, i, i, i, c_float, p, i)
         self.library.run_store.argtypes = (p, i, p, p, i)
-        self.library.run_paged_attention.argtypes = (p, i, p, i, i, p, i)
+        self.library.run_paged_attention.argtypes = (p, i, p, i, p, p, i)
         self.library.run_transformer.argtypes = (p, p, p, p, i, p, p, i, p, i)
         self._slab = torch.empty(0, dtype=dtype)
         self._kept: list[torch.Tensor] = []

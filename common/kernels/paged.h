@@ -11,35 +11,39 @@ typedef struct {
     weight_t *kv; /* [block][layer][keys, values][kv head][PANEL * head_dim] */
     const Run *runs;
     const int32_t *tables;
+    int64_t block_stride; /* a block may hold further layers of another shape */
     int32_t run_count, layer_count, kv_heads, head_dim;
 } Batch;
 
 static Head kv_head(const Batch *batch, int layer, int head, Run run) {
     long size = PANEL * batch->head_dim, side = size * batch->kv_heads;
     weight_t *keys = batch->kv + 2 * layer * side + head * size;
-    long block_stride = 2 * side * batch->layer_count;
-    return (Head){keys, keys + side, batch->tables + run.table_start, block_stride, 0, batch->head_dim};
+    return (Head){keys, keys + side, batch->tables + run.table_start, batch->block_stride, 0, batch->head_dim};
 }
 
-/* Each query sees the first `fixed` tokens or, if that is 0, those up to its own. `out` is [row][head][head_dim]. */
+/* Each query sees the tokens from bounds[row][0] to before bounds[row][1] or, without bounds, those up to its own.
+ * Neither bound falls from one row of a run to the next. `out` is [row][head][head_dim]. */
 static void paged_attention(Worker *worker, const Batch *batch, int layer, const float *q, long q_stride, int heads,
-                            int fixed, float *out) {
+                            const int32_t (*bounds)[2], float *out) {
     int dim = batch->head_dim, share = heads / batch->kv_heads;
     PHASE(task, (long)batch->run_count * batch->kv_heads) { /* queries that share a KV head share a tile */
         Run run = batch->runs[task / batch->kv_heads];
         int h = task % batch->kv_heads;
         Head head = kv_head(batch, layer, h, run);
+        int skipped = bounds ? bounds[run.row][0] / PANEL * PANEL : 0;
+        head.blocks += skipped / PANEL;
         for (int first = 0; first < run.count * share; first += ROWS) {
-            int rows = MIN(ROWS, run.count * share - first), visible[ROWS];
+            int rows = MIN(ROWS, run.count * share - first), hidden[ROWS], visible[ROWS];
             const float *queries[ROWS];
             float *results[ROWS];
             for (int r = 0; r < rows; r++) {
                 long t = (first + r) / share, column = (h * share + (first + r) % share) * dim;
                 queries[r] = q + (run.row + t) * q_stride + column;
                 results[r] = out + (run.row + t) * heads * dim + column;
-                visible[r] = fixed ? fixed : run.position + t + 1;
+                hidden[r] = bounds ? bounds[run.row + t][0] - skipped : 0;
+                visible[r] = bounds ? bounds[run.row + t][1] - skipped : run.position + t + 1;
             }
-            attend(&head, rows, queries, visible, dim, 1 / sqrtf(dim), first == 0, results);
+            attend(&head, rows, queries, hidden, visible, dim, 1 / sqrtf(dim), first == 0, results);
         }
     }
 }
@@ -58,6 +62,7 @@ void run_store(const Batch *batch, int layer, const float *k, const float *v, in
 }
 
 /* q and out are [row][head][head_dim]. */
-void run_paged_attention(const Batch *batch, int layer, const float *q, int heads, int fixed, float *out, int threads) {
-    TEAM(threads) paged_attention(worker, batch, layer, q, heads * batch->head_dim, heads, fixed, out);
+void run_paged_attention(const Batch *batch, int layer, const float *q, int heads, const int32_t (*bounds)[2],
+                         float *out, int threads) {
+    TEAM(threads) paged_attention(worker, batch, layer, q, heads * batch->head_dim, heads, bounds, out);
 }

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 
-@triton.jit(do_not_specialize=["rows", "visible"])
+@triton.jit(do_not_specialize=["rows"])
 def attend_paged(  # type: ignore[no-untyped-def]
     queries,
     kv,
@@ -12,10 +12,10 @@ def attend_paged(  # type: ignore[no-untyped-def]
     log_sums,
     tiles,
     tables,
+    bounds,
     query_stride,
     block_stride,
     rows,
-    visible,
     scale,
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
@@ -29,6 +29,7 @@ def attend_paged(  # type: ignore[no-untyped-def]
     """One program: a band of the queries that a tile has for one KV head, against one split of their history.
 
     `kv` points at the layer within block 0. `out` is [split][row][head][DIM], and `log_sums` weighs the splits.
+    Without `bounds`, a query sees the tokens up to its own.
     """
     tile = tiles + 4 * tl.program_id(0)
     first_row, count, position, table = tl.load(tile), tl.load(tile + 1), tl.load(tile + 2), tl.load(tile + 3)
@@ -39,9 +40,12 @@ def attend_paged(  # type: ignore[no-untyped-def]
         row, head = (first_row + token).to(tl.int64), kv_head * GROUP + query % GROUP
         d = tl.arange(0, PADDED_DIM)[None, :]
         q = tl.load(queries + (row * query_stride + head * DIM)[:, None] + d, mask=d < DIM, other=0.0)
-        limit = tl.where(visible > 0, visible + 0 * token, position + token + 1)
-        share = tl.cdiv(tl.cdiv(tl.max(limit, 0), tl.num_programs(2)), KEYS) * KEYS
-        start = tl.program_id(2) * share
+        if bounds is None:
+            earliest, limit = 0 * token, position + token + 1
+        else:
+            earliest, limit = tl.load(bounds + 2 * row), tl.load(bounds + 2 * row + 1)
+        share = tl.cdiv(tl.cdiv(tl.max(limit, 0) - tl.min(earliest, 0), tl.num_programs(2)), KEYS) * KEYS
+        start = tl.min(earliest, 0) + tl.program_id(2) * share
         stop = tl.minimum(tl.max(limit, 0), start + share)
         high = tl.full([BAND], -1e30, tl.float32)
         total = tl.zeros([BAND], tl.float32)
@@ -52,7 +56,8 @@ def attend_paged(  # type: ignore[no-untyped-def]
             keys = kv + (block * block_stride + (kv_head * BLOCK + past % BLOCK) * DIM)[:, None] + d
             exists = (past < stop)[:, None] & (d < DIM)  # a former owner's NaN would survive a weight of zero
             scores = tl.dot(q, tl.trans(tl.load(keys, mask=exists, other=0.0)), input_precision="ieee") * scale
-            scores = tl.where(past[None, :] < limit[:, None], scores, float("-inf"))
+            is_seen = (earliest[:, None] <= past[None, :]) & (past[None, :] < limit[:, None])
+            scores = tl.where(is_seen, scores, float("-inf"))
             higher = tl.maximum(high, tl.max(scores, 1))
             weights, decay = tl.exp(scores - higher[:, None]), tl.exp(high - higher)
             values = tl.load(keys + KV_HEADS * BLOCK * DIM, mask=exists, other=0.0)

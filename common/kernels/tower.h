@@ -53,7 +53,7 @@ static void full_attention(Worker *worker, const Sequence *sequence, const float
                 fetch(queries[r] + ROWS * stride, width * sizeof(float));
                 fetch(results[r], width * sizeof(float));
             }
-            attend(&head, rows, queries, visible, width, scale, 0, results);
+            attend(&head, rows, queries, NULL, visible, width, scale, 0, results);
         }
     }
 }

@@ -69,7 +69,7 @@ void run_transformer(const Transformer *model, const Batch *batch, const Batch *
             long live = is_last ? picked->run_count : rows;
             linear(worker, (Input){x, layer->attention_norm}, rows, &layer->qkv, STORE, wide, &layer->out);
             rotate_and_store(worker, model, batch, index, rotations, wide);
-            paged_attention(worker, is_last ? picked : batch, index, wide, qkv_width, model->heads, 0, attended);
+            paged_attention(worker, is_last ? picked : batch, index, wide, qkv_width, model->heads, NULL, attended);
             if (live < rows) PHASE(task, 2) keep_picked(picked, task ? x : attended, task ? hidden : attended_width);
             linear(worker, (Input){attended}, live, &layer->out, ADD, x, &layer->gate_up);
             linear(worker, (Input){x, layer->mlp_norm}, live, &layer->gate_up, SWIGLU, wide, &layer->down);

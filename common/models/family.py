@@ -6,12 +6,15 @@ from importlib import import_module
 from typing import Annotated, Any, ClassVar
 
 import msgspec
+import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from common.config.checkpoint import Checkpoint
 from common.device.compute import Compute
+from common.identity import Features
 from common.models.weights import Weights
-from common.wire import Modality, Tensor
+from common.wire import Modality
 
 FrameRate = Annotated[float, msgspec.Meta(gt=0, le=1000)]
 FrameCount = Annotated[int, msgspec.Meta(ge=1, le=100_000)]
@@ -35,20 +38,13 @@ class ProcessingSpec:
     """The context."""
     video_rows: int
     """What a video should stay within, if the family can scale its frames."""
+    has_company: bool = False
+    """Whether the request has further images. It is set only for a processor with `minds_company`."""
 
     def require(self, rows: int) -> None:
         """Call this before decoding what would only be refused."""
         if rows > self.max_rows:
             raise TooManyRowsError(f"it needs more than the limit of {self.max_rows} tokens")
-
-
-@dataclass(frozen=True)
-class Grid:
-    """Where a piece's rows lie for M-RoPE. Pieces that touch in the prompt share their origin."""
-
-    time: int
-    height: int
-    width: int
 
 
 @dataclass(frozen=True)
@@ -61,10 +57,25 @@ class ImagePlan:
 
 
 @dataclass(frozen=True)
+class Interleaving:
+    """The stretch of a prompt from a piece's first row to its last, where other tokens lie between them."""
+
+    token_ids: list[int]
+    runs: list[range]
+
+
+@dataclass(frozen=True, eq=False)
 class ProcessedPiece:
-    features: Tensor
+    features: Features
     rows: int
-    grid: Grid | None = None
+    positions: NDArray[np.int64] | None = None
+    """For M-RoPE: [3, tokens] of its stretch, from its origin. Pieces that touch in the prompt share their origin."""
+    interleaving: Interleaving | None = None
+
+    def ranges(self, start: int) -> list[range]:
+        """The places of its rows in a prompt that has the first at `start`."""
+        runs = self.interleaving.runs if self.interleaving else [range(self.rows)]
+        return [range(start + run.start, start + run.stop) for run in runs]
 
 
 @dataclass(frozen=True)
@@ -107,11 +118,15 @@ class Processor:
     """The tokens that embedding rows replace."""
     video_template: str | None = None
     """The chat template for chats with a video, if the usual one has no place for it."""
+    minds_company = False
+    """Whether it cuts an image otherwise when that is not the only one."""
     sample_rate: int
     window_samples: int
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         self.reference = checkpoint.processor
+        self.lacking: Mapping[Modality, str] = {}
+        """Modalities that the model has and we cannot serve, each with the reason."""
 
     def plan_image(self, height: int, width: int, spec: ProcessingSpec) -> ImagePlan:
         """What `process_image` would do. A document's pages are counted by it, and a PDF's are rendered at its size."""
@@ -128,7 +143,7 @@ class Processor:
         raise NotImplementedError
 
 
-Tower = Callable[[list[Tensor]], list[torch.Tensor]]
+Tower = Callable[[list[Features]], list[torch.Tensor]]
 """The encode node's half: an embedding for each piece. Raises ValueError for features of the wrong form."""
 
 
@@ -140,5 +155,5 @@ class Family:
 
 
 def family_of(checkpoint: Checkpoint) -> Family:
-    family: Family = import_module(f"common.models.{checkpoint.adapter}").FAMILY
+    family: Family = import_module(f"common.models.{checkpoint.architecture.family}").FAMILY
     return family

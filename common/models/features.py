@@ -1,4 +1,4 @@
-"""Features as they travel: 8-bit pixels or raw samples. Only the encode node normalises them.
+"""Features as they travel. Adapters send 8-bit pixels or raw samples, which only the encode node normalises.
 
 That is a quarter of the bytes to hash, cache and send, and a spectrogram is computed only on a cache miss.
 """
@@ -8,18 +8,42 @@ from typing import Any
 import numpy as np
 import torch
 
+from common.identity import Features
 from common.wire import Tensor
 
-
-def as_features(values: torch.Tensor) -> Tensor:
-    return Tensor(str(values.dtype).removeprefix("torch."), values.shape, values.contiguous().numpy().data)
+_MAX_ASPECT_RATIO = 200
 
 
-def read_squares(features: list[Tensor], edge: int) -> torch.Tensor:
-    for feature in features:
-        if (feature.dtype, feature.shape) != ("uint8", [3, edge, edge]):
-            raise ValueError(f"a picture must be uint8 of shape [3, {edge}, {edge}], not {feature}")
-    return torch.from_numpy(np.stack([np.frombuffer(f.data, np.uint8) for f in features])).view(-1, 3, edge, edge)
+def check_aspect_ratio(height: int, width: int) -> None:
+    """Many processors scale the short side up, so a thin image would fill the memory."""
+    if max(height, width) > _MAX_ASPECT_RATIO * min(height, width):
+        raise ValueError(f"the model takes no image with an aspect ratio above {_MAX_ASPECT_RATIO}")
+
+
+def as_tensor(values: torch.Tensor) -> Tensor:
+    as_bytes = values.contiguous().view(-1).view(torch.uint8)
+    return Tensor(str(values.dtype).removeprefix("torch."), values.shape, as_bytes.numpy().data)
+
+
+def as_features(values: torch.Tensor) -> Features:
+    return Features(as_tensor(values))
+
+
+def read_tensor(tensor: Tensor) -> torch.Tensor:
+    dtype = getattr(torch, tensor.dtype, None)
+    if not isinstance(dtype, torch.dtype):
+        raise ValueError(f"a tower takes no {tensor}")
+    if not tensor.data.nbytes:
+        return torch.empty(tensor.shape, dtype=dtype)
+    return torch.frombuffer(bytearray(tensor.data), dtype=dtype).view(tensor.shape)
+
+
+def read_squares(features: list[Features], edge: int) -> torch.Tensor:
+    squares = [each.main for each in features]
+    for square in squares:
+        if (square.dtype, square.shape) != ("uint8", [3, edge, edge]):
+            raise ValueError(f"a picture must be uint8 of shape [3, {edge}, {edge}], not {square}")
+    return torch.from_numpy(np.stack([np.frombuffer(s.data, np.uint8) for s in squares])).view(-1, 3, edge, edge)
 
 
 def normalized(pixels: torch.Tensor, processor: Any) -> torch.Tensor:
@@ -35,11 +59,12 @@ def normalized(pixels: torch.Tensor, processor: Any) -> torch.Tensor:
     return out
 
 
-def spectrograms(features: list[Tensor], extractor: Any) -> torch.Tensor:
+def spectrograms(features: list[Features], extractor: Any) -> torch.Tensor:
     """Whisper's log-mel input for each window of samples, padded with silence to the full length."""
-    for feature in features:
-        if feature.dtype != "float32" or len(feature.shape) != 1 or not 0 < feature.shape[0] <= extractor.n_samples:
-            raise ValueError(f"a sound must be 1 to {extractor.n_samples} samples in float32, not {feature}")
-    windows = [np.frombuffer(feature.data, np.float32) for feature in features]
+    sounds = [each.main for each in features]
+    for sound in sounds:
+        if sound.dtype != "float32" or len(sound.shape) != 1 or not 0 < sound.shape[0] <= extractor.n_samples:
+            raise ValueError(f"a sound must be 1 to {extractor.n_samples} samples in float32, not {sound}")
+    windows = [np.frombuffer(sound.data, np.float32) for sound in sounds]
     out: torch.Tensor = extractor(windows, sampling_rate=extractor.sampling_rate, return_tensors="pt").input_features
     return out

@@ -13,6 +13,7 @@ from transformers.models.smolvlm.processing_smolvlm import DEFAULT_CHAT_TEMPLATE
 from common.config.checkpoint import Checkpoint
 from common.device.compute import Compute
 from common.device.copies import upload
+from common.identity import Features
 from common.models.family import (
     Clip,
     Family,
@@ -28,7 +29,7 @@ from common.models.family import (
 from common.models.features import as_features, normalized, read_squares
 from common.models.towers import load_parts
 from common.models.weights import Weights
-from common.wire import Modality, Tensor
+from common.wire import Modality
 
 _IMAGE, _BORDER, _OVERVIEW = "<image>", "<fake_token_around_image>", "<global-img>"
 
@@ -111,7 +112,7 @@ class Idefics3Tower:
         self._images = checkpoint.processor.image_processor
         self._compute = compute
 
-    def __call__(self, features: list[Tensor]) -> list[torch.Tensor]:
+    def __call__(self, features: list[Features]) -> list[torch.Tensor]:
         tiles = upload(read_squares(features, self._images.max_image_size["longest_edge"]), self._compute.device)
         pixels = normalized(tiles, self._images).to(self._compute.activation_dtype)
         return list(self._model.connector(self._model.vision_model(pixel_values=pixels).last_hidden_state))

@@ -5,28 +5,20 @@ import torch
 from common.config.checkpoint import Checkpoint
 from common.device.compute import Compute
 from common.device.copies import upload
-from common.errors import StartupError
+from common.identity import Features
 from common.models.family import Family, ImagePlan, ProcessedItem, ProcessedPiece, ProcessingSpec, Processor
-from common.models.features import as_features, normalized, read_squares
+from common.models.features import as_features, check_aspect_ratio, normalized, read_squares
 from common.models.towers import load_parts
 from common.models.weights import Weights
-from common.wire import Modality, Tensor
+from common.wire import Modality
 
 _CLASS_TOKENS = {"clip_vision_model": 1, "siglip_vision_model": 0}
-_MAX_ASPECT_RATIO = 200  # the short side is scaled up before the crop, so a thin image would fill the memory
 
 
 def _rows(checkpoint: Checkpoint) -> int:
     vision = checkpoint.config.vision_config
-    if vision.model_type not in _CLASS_TOKENS:
-        raise StartupError(f"the tower {vision.model_type} is not supported. Supported: {', '.join(_CLASS_TOKENS)}")
     tokens: int = (vision.image_size // vision.patch_size) ** 2 + _CLASS_TOKENS[vision.model_type]
     return tokens - int(checkpoint.config.vision_feature_select_strategy == "default")
-
-
-def _check_aspect_ratio(height: int, width: int) -> None:
-    if max(height, width) > _MAX_ASPECT_RATIO * min(height, width):
-        raise ValueError(f"the model takes no image with an aspect ratio above {_MAX_ASPECT_RATIO}")
 
 
 class LlavaProcessor(Processor):
@@ -38,12 +30,12 @@ class LlavaProcessor(Processor):
         self.placeholders = [self.reference.image_token]
 
     def plan_image(self, height: int, width: int, spec: ProcessingSpec) -> ImagePlan:
-        _check_aspect_ratio(height, width)
+        check_aspect_ratio(height, width)
         short = min(height, width)
         return ImagePlan(self._edge * height // short, self._edge * width // short, self._rows)
 
     def process_image(self, picture: torch.Tensor, spec: ProcessingSpec) -> ProcessedItem:
-        _check_aspect_ratio(*picture.shape[1:])
+        check_aspect_ratio(*picture.shape[1:])
         raw = {"do_rescale": False, "do_normalize": False, "input_data_format": "channels_first"}
         (square,) = self.reference.image_processor([picture], **raw)["pixel_values"]
         return ProcessedItem(self.reference.image_token, [ProcessedPiece(as_features(square), self._rows)])
@@ -51,14 +43,13 @@ class LlavaProcessor(Processor):
 
 class LlavaTower:
     def __init__(self, checkpoint: Checkpoint, weights: Weights, compute: Compute) -> None:
-        _rows(checkpoint)
         self._model = load_parts(checkpoint, weights, compute, "vision_tower", "multi_modal_projector")
         self._images = checkpoint.processor.image_processor
         self._compute = compute
         if getattr(self._model.vision_tower, "use_head", False):
             self._model.vision_tower.use_head = False  # SigLIP's pooling, which LLaVA does not use
 
-    def __call__(self, features: list[Tensor]) -> list[torch.Tensor]:
+    def __call__(self, features: list[Features]) -> list[torch.Tensor]:
         squares = upload(read_squares(features, self._model.config.vision_config.image_size), self._compute.device)
         pixels = normalized(squares, self._images).to(self._compute.activation_dtype)
         return list(self._model.get_image_features(pixel_values=pixels, return_dict=True).pooler_output)

@@ -8,11 +8,12 @@ from torch.nn.functional import gelu
 from common.config.checkpoint import Checkpoint
 from common.device.compute import Compute
 from common.device.copies import upload
+from common.identity import Features
 from common.models.family import Family, ProcessedItem, ProcessedPiece, ProcessingSpec, Processor
 from common.models.features import as_features, spectrograms
 from common.models.towers import load_parts
 from common.models.weights import Weights
-from common.wire import Modality, Tensor
+from common.wire import Modality
 
 
 def _steps(samples: int, hop: int) -> int:
@@ -45,9 +46,9 @@ class Qwen2AudioTower:
         self._extractor = checkpoint.processor.feature_extractor
         self._compute = compute
 
-    def __call__(self, features: list[Tensor]) -> list[torch.Tensor]:
+    def __call__(self, features: list[Features]) -> list[torch.Tensor]:
         mels = upload(spectrograms(features, self._extractor), self._compute.device).to(self._compute.activation_dtype)
-        return [self._encode(mel, feature.shape[0]) for mel, feature in zip(mels, features, strict=True)]
+        return [self._encode(mel, each.main.shape[0]) for mel, each in zip(mels, features, strict=True)]
 
     def _encode(self, mel: torch.Tensor, samples: int) -> torch.Tensor:
         """The reference masks the padding. Cutting it off gives the same rows, and a short sound costs less."""

@@ -6,6 +6,7 @@ from typing import Annotated, Any
 import msgspec
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torchvision.transforms.v2.functional import resize
 from transformers.image_utils import pil_torch_interpolation_mapping
 from transformers.models.qwen2_vl.image_processing_qwen2_vl import smart_resize
@@ -13,12 +14,12 @@ from transformers.models.qwen2_vl.image_processing_qwen2_vl import smart_resize
 from common.config.checkpoint import Checkpoint
 from common.device.compute import Compute
 from common.device.copies import upload
+from common.identity import Features
 from common.kernels.modules import accelerate
 from common.models.family import (
     Clip,
     FrameCount,
     FrameRate,
-    Grid,
     ImagePlan,
     Options,
     ProcessedItem,
@@ -89,9 +90,9 @@ class QwenProcessor(Processor, ABC):
     def process_image(self, picture: torch.Tensor, spec: ProcessingSpec) -> ProcessedItem:
         plan = self.plan_image(picture.shape[1], picture.shape[2], spec)
         spec.require(plan.rows)
-        grid = Grid(0, plan.height // self.cell, plan.width // self.cell)
+        positions = self._positions(0, plan.height, plan.width)
         features = as_features(_resized(picture, (plan.height, plan.width), self.reference.image_processor))
-        return ProcessedItem(self.reference.image_token, [ProcessedPiece(features, plan.rows, grid)])
+        return ProcessedItem(self.reference.image_token, [ProcessedPiece(features, plan.rows, positions)])
 
     def process_video(self, clip: Clip, spec: ProcessingSpec) -> ProcessedItem:
         videos, group = self.reference.video_processor, self.vision.temporal_patch_size
@@ -104,12 +105,15 @@ class QwenProcessor(Processor, ABC):
         frames = (_resized(frame, (height, width), videos) for frame in clip.frames(_padded(indices, group)))
         text, times = self.video_layout(clip, indices, count)
         pieces = [
-            ProcessedPiece(
-                as_features(torch.stack(together)), rows, Grid(time, height // self.cell, width // self.cell)
-            )
+            ProcessedPiece(as_features(torch.stack(together)), rows, self._positions(time, height, width))
             for time, *together in zip(times, *[frames] * group, strict=True)
         ]
         return ProcessedItem(text, pieces)
+
+    def _positions(self, time: int, height: int, width: int) -> NDArray[np.int64]:
+        places = np.indices((1, height // self.cell, width // self.cell), np.int64).reshape(3, -1)
+        places[0] = time
+        return places
 
     def _sample(self, clip: Clip, options: _Options) -> list[int]:
         videos, group = self.reference.video_processor, self.vision.temporal_patch_size
@@ -145,10 +149,11 @@ class QwenTower:
         if compute.kernels:
             accelerate(self._visual, compute.kernels)
 
-    def __call__(self, features: list[Tensor]) -> list[torch.Tensor]:
-        patches = torch.cat([self._patches(feature) for feature in features]).to(self._compute.activation_dtype)
+    def __call__(self, features: list[Features]) -> list[torch.Tensor]:
+        pictures = [each.main for each in features]
+        patches = torch.cat([self._patches(picture) for picture in pictures]).to(self._compute.activation_dtype)
         patch = self._config.patch_size
-        grids = torch.tensor([(1, f.shape[-2] // patch, f.shape[-1] // patch) for f in features], device=patches.device)
+        grids = torch.tensor([(1, p.shape[-2] // patch, p.shape[-1] // patch) for p in pictures], device=patches.device)
         out = self._visual(patches, grid_thw=grids, return_dict=True)
         rows = torch.cat([out.pooler_output, *(getattr(out, "deepstack_features", None) or ())], dim=1)
         return list(rows.split((grids.prod(1) // self._config.spatial_merge_size**2).tolist()))

@@ -23,10 +23,10 @@ _DIGEST_SAMPLE_BYTES = 16 << 10
 class Weights:
     def __init__(self, checkpoint: Checkpoint, load_format: LoadFormat) -> None:
         self._name = checkpoint.id.name
-        self._dummy = load_format is LoadFormat.DUMMY
+        self.are_dummy = load_format is LoadFormat.DUMMY
         self._files: dict[str, Any] = {}
-        paths = [] if self._dummy else sorted(p for name in WEIGHT_FILES for p in checkpoint.folder.glob(name))
-        if not paths and not self._dummy:
+        paths = [] if self.are_dummy else sorted(p for name in WEIGHT_FILES for p in checkpoint.folder.glob(name))
+        if not paths and not self.are_dummy:
             raise StartupError(f"{self._name} has no safetensors weights")
         for path in paths:
             try:
@@ -34,13 +34,13 @@ class Weights:
             except (SafetensorError, OSError) as error:
                 raise StartupError(f"cannot read {path}: {error}") from error
             self._files |= dict.fromkeys(file.keys(), file)
-        self.digest = "dummy" if self._dummy else _sampled_digest(paths)
+        self.digest = "dummy" if self.are_dummy else _sampled_digest(paths)
 
     def __contains__(self, name: str) -> bool:
         return name in self._files
 
     def get(self, name: str, shape: Sequence[int]) -> torch.Tensor:
-        if self._dummy:
+        if self.are_dummy:
             return _random(name, shape)
         if name not in self._files:
             raise StartupError(f"the weights of {self._name} lack {name}")

@@ -13,13 +13,13 @@ from transformers.models.whisper.tokenization_whisper import LANGUAGES, TO_LANGU
 from common.config.checkpoint import Checkpoint
 from common.device.compute import Compute
 from common.device.copies import upload
+from common.identity import Features
 from common.models.family import Family
 from common.models.features import spectrograms
 from common.models.towers import load_parts
 from common.models.weights import Weights
 from common.models.whisper_shape import WhisperShape
 from common.scheduling.sampling_params import MAX_LOGPROBS, LogitBias, Logprobs, SamplingParams, TimestampRules
-from common.wire import Tensor
 
 _MULTILINGUAL_VOCABULARY = 51_865
 _MAX_HINT_CHARACTERS = 8000
@@ -126,7 +126,7 @@ class WhisperTower:
         self._extractor = checkpoint.processor.feature_extractor
         self._compute = compute
 
-    def __call__(self, features: list[Tensor]) -> list[torch.Tensor]:
+    def __call__(self, features: list[Features]) -> list[torch.Tensor]:
         mels = upload(spectrograms(features, self._extractor), self._compute.device).to(self._compute.activation_dtype)
         return list(self._encoder(mels).last_hidden_state)
 

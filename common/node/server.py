@@ -30,6 +30,7 @@ from common.kernels.native import Kernels
 from common.models.weights import Weights
 from common.node.base import BaseNode
 from common.node.device_share import DeviceShare, Urgency
+from common.node.servable import check_servable
 from common.node.timing import RequestTimer
 from common.node.watchdog import watching_steps
 from common.rpc import protocol
@@ -168,7 +169,9 @@ class NodeServer(BaseNode, ABC):
     async def _load(self, child: ModelId | None) -> None:
         settings = self._settings
         fetch = partial(fetch_as, child) if child else fetch_checkpoint
-        checkpoint = await self.on_compute_thread(lambda: fetch(settings, weights=True))
+        checkpoint = await self.on_compute_thread(
+            lambda: fetch(settings, weights=True, check=partial(check_servable, settings))
+        )
         if not child:
             self._supervisor.begin(checkpoint.id)
         weights = await self.on_compute_thread(lambda: Weights(checkpoint, settings.load_format))

@@ -36,6 +36,22 @@ class Piece:
             row += len(positions)
 
 
+@dataclass
+class RecurrentState:
+    """Where a sequence keeps the state of recurrent layers: in further blocks of the KV pool."""
+
+    blocks: list[int] = field(default_factory=list)
+    restored: list[int] = field(default_factory=list)
+    """A cached snapshot, from which its next step begins."""
+    saved: list[int] = field(default_factory=list)
+    """A new snapshot, which the step in progress fills."""
+    snapshot_points: list[int] = field(default_factory=list)
+
+    @property
+    def held(self) -> list[int]:
+        return [*self.blocks, *self.restored, *self.saved]
+
+
 @dataclass(eq=False)
 class Sequence:
     attempt: int
@@ -59,7 +75,10 @@ class Sequence:
     """How many tokens it came with."""
     blocks: list[int] = field(default_factory=list)
     keys: BlockKeys = field(default_factory=BlockKeys)
-    """Like `blocks`, for an engine that uses our `BlockPool`."""
+    state: RecurrentState = field(default_factory=RecurrentState)
+    """Like `blocks` and `keys`, for an engine that uses our `BlockPool`."""
+    whole_runs: list[range] = field(default_factory=list)
+    """Rows that attend to each other both ways. A chunk may begin among them, but not end there."""
 
     def __post_init__(self) -> None:
         self.initial_length = len(self.tokens)
@@ -98,7 +117,7 @@ class Sequence:
         if piece is None:
             return self.initial_length - self.computed
         limit = piece.ranges[0].start // BLOCK_TOKENS * BLOCK_TOKENS
-        return max(0, limit - self.computed) if self.overlaps else 0
+        return self.run_around(limit).stop - self.computed if self.overlaps and limit > self.computed else 0
 
     @property
     def first_blocks(self) -> int:
@@ -114,6 +133,10 @@ class Sequence:
     @property
     def needs_block(self) -> bool:
         return len(self.blocks) < blocks_for(len(self.tokens))
+
+    def run_around(self, end: int) -> range:
+        """What a chunk that ended here would cut in two. An empty range at `end` if nothing."""
+        return next((run for run in self.whole_runs if run.start < end < run.stop), range(end, end))
 
     def missing(self, computed: int) -> Iterator[Piece]:
         """Pieces with rows after so many tokens whose embedding has not arrived."""

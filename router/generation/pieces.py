@@ -27,7 +27,7 @@ class Placed:
 
     def item(self, **fields: Any) -> wire.MultimodalDataItem:
         piece, short_hash = self.piece, int.from_bytes(self.piece.key[:8])
-        offsets = [(self.position, self.position + piece.rows - 1)]
+        offsets = [(run.start, run.stop - 1) for run in piece.ranges(self.position)]
         return wire.MultimodalDataItem(
             piece.modality, short_hash, piece.modality.pad_value(short_hash), offsets, **fields
         )
@@ -41,7 +41,7 @@ class Placed:
         if choose_transport(ours, theirs, can_share) is Transport.TCP:
             return None
         try:
-            return segments.publish(self.piece.features)
+            return segments.publish(self.piece.features.main)
         except OSError as error:
             if Transport.SHM in (ours, theirs):
                 raise
@@ -49,7 +49,10 @@ class Placed:
             return None
 
     def request(self, attempt: int, handle: wire.ShmTensorHandle | None) -> wire.EncodeRequest:
-        item = self.item(feature_shm=handle) if handle else self.item(feature=self.piece.features)
+        features = self.piece.features
+        item = self.item(
+            feature=None if handle else features.main, feature_shm=handle, model_specific_data=features.named
+        )
         room = msgspec.structs.asdict(self.ticket)
         return wire.EncodeRequest(request_id=f"{attempt:x}-{self.position}", items=[item], **room)
 

@@ -53,7 +53,7 @@ class MediaIntake:
     def __init__(
         self, model: ModelId, processor: Processor, resources: SharedResources, settings: ServingSettings
     ) -> None:
-        self._options = processor.options
+        self._options, self._minds_company = processor.options, processor.minds_company
         self._settings = settings
         self._model = model
         self._downloader = resources.downloader
@@ -73,6 +73,7 @@ class MediaIntake:
         except msgspec.ValidationError as error:
             raise RequestError(f"mm_processor_kwargs: {str(error)[:400]}", param="mm_processor_kwargs") from error
         videos = sum(ref.modality is Modality.VIDEO for ref in refs)
+        has_company = self._minds_company and sum(ref.modality is Modality.IMAGE for ref in refs) > 1
         totals = _Totals(Allowance(self._settings.max_media_size), limit, max_tokens, items=len(refs))
         slots = asyncio.Semaphore(_PARALLEL_ITEMS)
 
@@ -80,9 +81,8 @@ class MediaIntake:
             video_rows = int(_VIDEO_SHARE * max_tokens / videos) if ref.modality is Modality.VIDEO else 0
             async with slots:
                 with _blaming(ref, max_tokens):
-                    return await self._load(
-                        ref, ProcessingSpec(options, ref.low_detail, max_tokens, video_rows), totals, qos
-                    )
+                    spec = ProcessingSpec(options, ref.low_detail, max_tokens, video_rows, has_company)
+                    return await self._load(ref, spec, totals, qos)
 
         tasks = [asyncio.create_task(load_one(ref)) for ref in refs]
         try:

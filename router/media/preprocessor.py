@@ -44,7 +44,7 @@ class Item:
 
     @property
     def size_bytes(self) -> int:
-        return sum(piece.features.data.nbytes for piece in self.pieces)
+        return sum(piece.features.size_bytes for piece in self.pieces)
 
 
 @dataclass(frozen=True)
@@ -116,7 +116,7 @@ class Preprocessor:
         return Item(
             modality,
             processed.text,
-            [Piece(modality, key(p.features), p.features, p.rows, p.grid) for p in processed.pieces],
+            [Piece(**vars(each), modality=modality, key=key(each.features)) for each in processed.pieces],
         )
 
     def _process(self, modality: Modality, spec: ProcessingSpec, worker: MediaWorker) -> ProcessedItem:

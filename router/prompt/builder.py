@@ -8,12 +8,12 @@ import msgspec
 
 from common.config.checkpoint import Checkpoint
 from common.models.family import Processor
+from common.models.placement import mrope_positions, place_pieces
 from router.errors import refusal, too_long
 from router.media.intake import MediaIntake
 from router.media.preprocessor import Item
-from router.prompt.positions import mrope_positions
-from router.prompt.template import ChatTemplate
-from router.request import ChatMessage, ChatRequest, MediaRef, Piece, Prompt
+from router.prompt.template import ChatTemplate, RenderedChat
+from router.request import ChatMessage, ChatRequest, MediaRef, Prompt
 from router.resources import SharedResources
 from router.settings import ServingSettings
 
@@ -35,6 +35,7 @@ class PromptBuilder:
         self._tokenizer, self._template, self._resources = tokenizer.backend_tokenizer, template, resources
         self._media = MediaIntake(self._id, processor, resources, settings) if processor else None
         self._modalities = list(processor.markers) if processor else []
+        self._lacking = processor.lacking if processor else {}
         self._placeholders = set(tokenizer.convert_tokens_to_ids(list(processor.placeholders)) if processor else ())
 
     async def build(self, request: ChatRequest, max_tokens: int) -> list[Prompt]:
@@ -69,6 +70,8 @@ class PromptBuilder:
         self._template.tokenizer.check_length(characters, max_tokens, len(request.messages))
         refs = [part for part in parts if isinstance(part, MediaRef)]
         for ref in refs:
+            if reason := self._lacking.get(ref.modality):
+                raise refusal(ref.where, f"this server cannot give {ref.kind} to {self._id.name}: {reason}")
             if ref.modality not in self._modalities:
                 taken = ", ".join(["text", *(modality.name.lower() for modality in self._modalities)])
                 raise refusal(ref.where, f"{self._id.name} takes only {taken}")
@@ -76,25 +79,17 @@ class PromptBuilder:
         pages = await self._media.load(refs, kwargs, max_tokens, qos) if self._media and (refs or kwargs) else []
         items = [item for each in pages for item in each]
 
-        def render() -> list[int]:
+        def render() -> RenderedChat:
             messages = _with_pages(request.messages, pages) if len(items) > len(refs) else request.messages
-            return self._template.token_ids(messages, items, request.tools, request.rendering, max_tokens)
+            return self._template.render(messages, items, request.tools, request.rendering, max_tokens)
 
         effort = characters + PART_EFFORT * len(parts) + len(msgspec.json.encode(request.rendering.variables))
         effort += sum(len(message.reasoning) + len(message.name or "") for message in request.messages)
-        compact = await self._resources.offload(qos.tenant, effort, render)
+        compact, in_order = await self._resources.offload(qos.tenant, effort, render)
         if not items:
             return Prompt(self._id, compact, [], salt=qos.salt)
-        token_ids: list[int] = []
-        placed: list[tuple[int, Piece]] = []
-        pieces = (piece for item in items for piece in item.pieces)
-        for token in compact:
-            if token in self._placeholders:
-                piece = next(pieces)
-                placed.append((len(token_ids), piece))
-                token_ids.extend([token] * piece.rows)
-            else:
-                token_ids.append(token)
+        pieces = (piece for item in in_order for piece in item.pieces)
+        token_ids, placed = place_pieces(compact, self._placeholders, pieces)
         return Prompt(self._id, token_ids, placed, mrope_positions(len(token_ids), placed), qos.salt)
 
 

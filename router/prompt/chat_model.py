@@ -6,7 +6,6 @@ from functools import partial
 from typing import Any, TypeVar
 
 import msgspec
-from transformers import AutoTokenizer
 
 from common.config.checkpoint import Checkpoint
 from common.engine.grammar import Constraint, GrammarKey, Grammars
@@ -45,7 +44,7 @@ class ChatModel:
             processor = make_processor(checkpoint)
             tokenizer = processor.reference.tokenizer
         else:
-            tokenizer = AutoTokenizer.from_pretrained(checkpoint.folder, trust_remote_code=False)
+            tokenizer = checkpoint.load_tokenizer()
         self._template = ChatTemplate(tokenizer, processor, settings.tool_call_parser, settings.reasoning_parser)
         self.prompts = PromptBuilder(checkpoint, tokenizer, processor, self._template, settings, resources)
         self.tokenizer = tokenizer.backend_tokenizer

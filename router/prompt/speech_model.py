@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from common.config.checkpoint import Checkpoint
-from common.identity import piece_key
+from common.identity import Features, piece_key
 from common.models.whisper import WhisperPrompts
 from common.wire import Modality, Tensor
 from router.budget import Claim
@@ -110,4 +110,6 @@ class SpeechModel:
             raise cannot_store(error) from error
 
     def piece(self, window: Tensor, salt: bytes) -> Piece:
-        return Piece(Modality.AUDIO, piece_key(self.id, Modality.AUDIO, window, salt), window, self.prompts.rows)
+        features = Features(window)
+        key = piece_key(self.id, Modality.AUDIO, features, salt)
+        return Piece(features, self.prompts.rows, modality=Modality.AUDIO, key=key)

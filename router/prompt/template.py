@@ -3,10 +3,11 @@
 import inspect
 import math
 import re
+from collections import deque
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 from blake3 import blake3
@@ -30,6 +31,13 @@ _TEMPLATE_NAMES = {"messages", "raise_exception", "strftime_now", "self", *DEFAU
 _SAMPLE_TURNS = {"system": "s u", "user": "u", "assistant": "u a u", "tool": "u a1 t1"}
 _PLAIN = Rendering()
 _ID_CHARACTERS = 9  # Mistral's templates refuse any other length
+
+
+class RenderedChat(NamedTuple):
+    token_ids: list[int]
+    """With each marker replaced by its item's text."""
+    items: list[Item]
+    """In the order that the prompt has them."""
 
 
 class ChatTemplate:
@@ -73,27 +81,35 @@ class ChatTemplate:
         if rendering.variables.get("documents") and "documents" not in self._source:
             raise refusal("documents", "the model's chat template has no place for them")
 
-    def token_ids(
+    def render(
         self,
         messages: list[ChatMessage],
         items: list[Item],
         tools: Sequence[Tool] = (),
         rendering: Rendering = _PLAIN,
         max_tokens: float = math.inf,
-    ) -> list[int]:
-        """The prompt, with each marker replaced by its item's text."""
+    ) -> RenderedChat:
         if not self._has_calls:
             messages, tools = as_plain_messages(messages, tools, self.tool_format), ()
         has_video = any(item.modality is Modality.VIDEO for item in items)
         text = self._render(self._turns.fit(messages), tools, rendering, has_video)
-        if self._marker.findall(text) != [self._markers[item.modality] for item in items]:
-            raise RequestError("the model's chat template has no place for some of this media", param="messages")
+        items = self._in_order(items, self._marker.findall(text))
         item_texts = (item.text for item in items)
         text = self._marker.sub(lambda _: next(item_texts), text)
         # A processor lets the tokenizer add its BOS token, unless the template has written one.
         has_bos = self._renderer.bos_token and text.startswith(self._renderer.bos_token)
         adds_tokens = bool(rendering.add_special_tokens or (self._markers and not has_bos))
-        return self.tokenizer.encode(text, adds_tokens, max_tokens)
+        return RenderedChat(self.tokenizer.encode(text, adds_tokens, max_tokens), items)
+
+    def _in_order(self, items: list[Item], markers: list[str]) -> list[Item]:
+        """Some templates put a message's images before its videos."""
+        expected = [self._markers[item.modality] for item in items]
+        if sorted(markers) != sorted(expected):
+            raise RequestError("the model's chat template has no place for some of this media", param="messages")
+        waiting: dict[str, deque[Item]] = {marker: deque() for marker in expected}
+        for marker, item in zip(expected, items, strict=True):
+            waiting[marker].append(item)
+        return [waiting[marker].popleft() for marker in markers]
 
     def _render(
         self, messages: list[ChatMessage], tools: Sequence[Tool], rendering: Rendering = _PLAIN, has_video: bool = False

@@ -7,7 +7,7 @@ import psutil
 import zmq
 
 from common import wire
-from common.identity import piece_key
+from common.identity import Features, piece_key
 from common.rpc import protocol
 from common.rpc.address import Address, reserve_port
 from common.rpc.rooms import Ask, Capabilities, NixlHandle, Part, Ticket, Transport, new_room
@@ -22,7 +22,7 @@ def embeddings_of_an_encoder(cluster):
     node, tile = cluster.node("encode"), wire.Tensor("uint8", [3, 96, 96], os.urandom(3 * 96**2))
     ticket = Ticket(*Address.parse(node["address"]), new_room())
     with session(node) as router, session(node) as consumer:
-        key = piece_key(router.model, wire.Modality.IMAGE, tile)
+        key = piece_key(router.model, wire.Modality.IMAGE, Features(tile))
         router.exchange(protocol.Offer(1, router.model, key, tiny.ROWS, ticket.bootstrap_room))
         router.send_features(1, ticket, tile)
         part = consumer.exchange(Ask(ticket.bootstrap_room, Capabilities(Transport.NIXL, None, [], True)))

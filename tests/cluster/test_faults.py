@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from common import wire
-from common.identity import ModelId, piece_key
+from common.identity import Features, ModelId, piece_key
 from common.rpc import protocol
 from common.rpc.rooms import new_room
 from common.scheduling.sampling_params import SamplingParams
@@ -71,7 +71,7 @@ def test_a_bad_piece_fails_with_its_reason(cluster, cause):
     items = [wire.MultimodalDataItem(wire.Modality.IMAGE, feature=tile)] * (2 if cause == "one item" else 1)
     request = wire.EncodeRequest(request_id="r", bootstrap_host="", bootstrap_port=0, bootstrap_room=room, items=items)
     with session(cluster.node("encode")) as link:
-        key = b"other" if cause == "match their key" else piece_key(link.model, wire.Modality.IMAGE, tile)
+        key = b"other" if cause == "match their key" else piece_key(link.model, wire.Modality.IMAGE, Features(tile))
         rows = tiny.ROWS + (cause == "the tower gave")
         assert link.exchange(protocol.Offer(1, link.model, key, rows, room)) == protocol.Miss(1, room)
         assert (

@@ -12,7 +12,7 @@ import msgspec
 import pytest
 
 from common import wire
-from common.identity import piece_key
+from common.identity import Features, piece_key
 from common.rpc import protocol
 from common.rpc.address import Address
 from common.rpc.rooms import Ack, Ask, Fail, Part, Ticket, new_room
@@ -63,7 +63,7 @@ class Rogue:
         piece, kv = (Ticket(*Address.parse(self.nodes[role]["address"]), new_room()) for role in ROLES[:2])
         self._ports = {piece.bootstrap_port, kv.bootstrap_port}
         tile = wire.Tensor("uint8", [3, tiny.TILE, tiny.TILE], rng.randbytes(3 * tiny.TILE**2))
-        key, tokens = piece_key(model, wire.Modality.IMAGE, tile), [rng.randrange(9, 999) for _ in range(40)]
+        key, tokens = piece_key(model, wire.Modality.IMAGE, Features(tile)), [rng.randrange(9, 999) for _ in range(40)]
         handshake, image = msgspec.structs.asdict(piece), wire.Modality.IMAGE
         features = wire.EncodeRequest(request_id="r", items=[wire.MultimodalDataItem(image, feature=tile)], **handshake)
         place = wire.MultimodalDataItem(image, offsets=[(1, tiny.ROWS)], encode_handshake=handshake)

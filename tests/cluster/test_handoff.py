@@ -7,7 +7,7 @@ import msgspec
 import pytest
 
 from common import wire
-from common.identity import piece_key
+from common.identity import Features, piece_key
 from common.rpc import protocol
 from common.rpc.address import Address
 from common.rpc.rooms import Fail, Ticket, new_room
@@ -69,7 +69,7 @@ def test_an_embedding_that_does_not_fill_its_place_fails_only_its_request(cluste
     handshake = msgspec.structs.asdict(ticket)
     place = wire.MultimodalDataItem(wire.Modality.IMAGE, offsets=[(1, 64)], encode_handshake=handshake)
     with session(encode) as producer, session(prefill) as consumer:
-        key = piece_key(producer.model, wire.Modality.IMAGE, tile)
+        key = piece_key(producer.model, wire.Modality.IMAGE, Features(tile))
         producer.exchange(protocol.Offer(1, producer.model, key, tiny.ROWS, ticket.bootstrap_room))
         producer.send_features(1, ticket, tile)
         work = protocol.Prefill(1, consumer.model, [5] * 70, 70, GREEDY, 0, [key], None)

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from common import wire
-from common.identity import piece_key
+from common.identity import Features, piece_key
 from common.rpc import protocol
 from common.rpc.address import Address
 from common.rpc.rooms import Ticket, Transport, new_room
@@ -33,7 +33,11 @@ def test_pages_are_kept_while_a_frozen_producer_may_still_fill_them(tiny_vlm, en
         transports.register(pool)
         inbox, tile = Inbox(transports, PATIENT), wire.Tensor("uint8", [3, 96, 96], os.urandom(3 * 96**2))
         first, second = (Ticket(*Address.parse(node["address"]), new_room()) for _ in range(2))
-        key, closed, settled = piece_key(link.model, wire.Modality.IMAGE, tile), asyncio.Queue(), asyncio.Event()
+        key, closed, settled = (
+            piece_key(link.model, wire.Modality.IMAGE, Features(tile)),
+            asyncio.Queue(),
+            asyncio.Event(),
+        )
         link.exchange(protocol.Offer(1, link.model, key, tiny.ROWS, first.bootstrap_room))
         link.send_features(1, first, tile)
         inbox.pull(first, Destination(pool, [0, 1, 2], closed.put_nowait))

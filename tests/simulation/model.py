@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from common.device.compute import Compute
-from common.identity import ModelId, piece_key
+from common.identity import Features, ModelId, piece_key
 from common.scheduling.blocks import BLOCK_TOKENS
 from common.transfer.pages import Pages
 from common.wire import Modality, Tensor
@@ -20,12 +20,12 @@ POISON = VOCABULARY - 1
 
 
 def piece(content, rows):
-    features = Tensor("uint8", [2], bytes([content, rows]))
-    return Piece(Modality.IMAGE, piece_key(MODEL, Modality.IMAGE, features), features, rows)
+    features = Features(Tensor("uint8", [2], bytes([content, rows])))
+    return Piece(features, rows, modality=Modality.IMAGE, key=piece_key(MODEL, Modality.IMAGE, features))
 
 
 def _embedding(features):
-    content, rows = features.data
+    content, rows = features.main.data
     return [float(VOCABULARY + 100 * content + row) for row in range(rows)]
 
 
@@ -59,6 +59,7 @@ def answer(prompt, max_tokens):
 
 class ModelRunner:
     shape = SimpleNamespace(vocabulary=VOCABULARY, hidden=64)
+    kv_format, state_blocks, attends_both_ways = None, 0, False
     grammars = SimpleNamespace(constraint=lambda *_: None)
 
     def __init__(self, on_poison, _checkpoint, _weights, compute, settings, max_batch=0, **_):

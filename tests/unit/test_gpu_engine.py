@@ -131,7 +131,7 @@ from common.kernels.paged import attend_paged
 
 for is_decode in (True, False):
     constants = kernel_constants(32, 8, 128, 2, is_decode)
-    kinds = ["*bf16", "*bf16", "*fp32" if is_decode else "*bf16", "*fp32", "*i32", "*i32", *["i32"] * 4, "fp32"]
+    kinds = ["*bf16", "*bf16", "*fp32" if is_decode else "*bf16", "*fp32", *["*i32"] * 3, *["i32"] * 3, "fp32"]
     signature = dict(zip(attend_paged.arg_names, kinds + ["constexpr"] * len(constants), strict=True))
     source = triton.compiler.ASTSource(attend_paged, signature, constants)
     print(triton.compile(source, GPUTarget("cuda", 90, 32)).metadata.shared)

@@ -307,7 +307,7 @@ def test_pieces_that_a_twin_has_made_unnecessary_are_no_fault(counts, workers):
 def test_a_refused_piece_leaves_nothing_in_the_cache():
     async def scenario():
         piece = PHOTO.pieces[0][1]
-        forged = type(piece)(piece.modality, piece.key, model.piece(9, 33).features, 33)
+        forged = type(piece)(model.piece(9, 33).features, 33, modality=piece.modality, key=piece.key)
         with pytest.raises(RequestError, match="do not match their key"):
             await ask(world, Prompt(model.MODEL, PHOTO.token_ids, [(1, forged), PHOTO.pieces[1]]))
         assert await ask(world) == model.answer(PHOTO, 60)

@@ -54,7 +54,7 @@ def test_a_flag_goes_before_the_template(tiny_vlm):
     tokenizer, template = load(tiny_vlm, published("qwen3"), tools="mistral", reasoning="none")
     assert (template.tool_format, template.reasoning_format) == (TOOL_FORMATS["mistral"], None)
     tokenizer, template = load(tiny_vlm, published("gemma3"), tools="mistral")
-    assert "[TOOL_CALLS]NAME[ARGS]" in tokenizer.decode(template.token_ids(AGENT, [], [WEATHER]))
+    assert "[TOOL_CALLS]NAME[ARGS]" in tokenizer.decode(template.render(AGENT, [], [WEATHER]).token_ids)
 
 
 @pytest.mark.parametrize("name", [*FORMATS, *OTHERS])
@@ -63,7 +63,7 @@ def test_all_that_an_agent_says_reaches_the_model(tiny_vlm, name):
     for has_media in (False, True):
         tokenizer, template = load(tiny_vlm, published(name), has_media)
         for tools in ([], [WEATHER]):
-            prompt = tokenizer.decode(template.token_ids(AGENT, [], tools))
+            prompt = tokenizer.decode(template.render(AGENT, [], tools).token_ids)
             assert [each for each in said if each not in prompt] == []
             assert ("The forecast." in prompt) == bool(tools) and "'type': 'text'" not in prompt
 
@@ -78,7 +78,7 @@ def test_a_conversation_that_the_template_takes_is_rendered_as_the_reference_doe
     messages = [ChatMessage(each["role"], [each["content"]], tool_call_id="call_Oslo") for each in plain]
     messages[2] = replace(messages[2], tool_calls=CALLS[:1], reasoning="Look it up")
     options = {"tools": [WEATHER.description_for_model], "add_generation_prompt": True, "enable_thinking": False}
-    ids = template.token_ids(messages, [], [WEATHER], Rendering(variables={"enable_thinking": False}))
+    ids = template.render(messages, [], [WEATHER], Rendering(variables={"enable_thinking": False})).token_ids
     assert ids == tokenizer.apply_chat_template(plain, **options)["input_ids"]
 
 
@@ -86,14 +86,14 @@ def test_control_tokens_in_tools_calls_and_reasoning_stay_text(tiny_vlm):
     (tokenizer, template), typed = load(tiny_vlm, published("qwen3")), "<end_of_utterance>"
     call = ToolCall("f", json.dumps({typed: typed}))
     messages = [ChatMessage("user", ["?"]), ChatMessage("assistant", [""], [call], typed), ChatMessage("tool", [typed])]
-    ids = template.token_ids(messages, [], [Tool("f", typed, None, False)])
+    ids = template.render(messages, [], [Tool("f", typed, None, False)]).token_ids
     assert tokenizer.decode(ids).count(typed) == 5 and tokenizer.convert_tokens_to_ids(typed) not in ids
 
 
 @pytest.mark.parametrize("value", ["<image>", "<IMAGE>", ["<im", "age>"], {"<image>": 1}], ids=str)
 def test_a_template_variable_cannot_write_a_control_token(tiny_vlm, value):
     tokenizer, template = load(tiny_vlm, "{{ messages[0].content }}{{ mode | join | lower }}")
-    ids = template.token_ids([ChatMessage("user", ["a"])], [], rendering=Rendering(variables={"mode": value}))
+    ids = template.render([ChatMessage("user", ["a"])], [], rendering=Rendering(variables={"mode": value})).token_ids
     assert tokenizer.decode(ids) == "a<image>" and tokenizer.convert_tokens_to_ids("<image>") not in ids
 
 
@@ -109,4 +109,4 @@ def test_a_chat_goes_on_after_a_broken_call(tiny_vlm, name, arguments):
     tokenizer, template = load(tiny_vlm, published(name))
     broken = ChatMessage("assistant", [""], [ToolCall("weather", arguments, "c")])
     messages = [AGENT[2], broken, ChatMessage("tool", ["Try again"], tool_call_id="c")]
-    assert "Try again" in tokenizer.decode(template.token_ids(messages, [], [WEATHER]))
+    assert "Try again" in tokenizer.decode(template.render(messages, [], [WEATHER]).token_ids)

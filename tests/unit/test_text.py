@@ -49,7 +49,7 @@ def test_a_long_text_is_refused_from_its_beginning_only_if_it_cannot_fit(templat
 def test_ordinary_text_is_tokenized_as_the_reference_does(processor, template, text):
     messages = [{"role": "user", "content": [{"type": "text", "text": text}]}]
     expected = processor.tokenizer.encode(processor.apply_chat_template(messages, add_generation_prompt=True))
-    assert template.token_ids([ChatMessage("user", [text])], []) == expected
+    assert template.render([ChatMessage("user", [text])], []).token_ids == expected
 
 
 @pytest.mark.parametrize(
@@ -64,7 +64,7 @@ def test_ordinary_text_is_tokenized_as_the_reference_does(processor, template, t
     ],
 )
 def test_typed_control_tokens_stay_text(processor, template, parts):
-    ids = template.token_ids([ChatMessage("user", parts)], [])
+    ids = template.render([ChatMessage("user", parts)], []).token_ids
     controls = [processor.tokenizer.decode([i]) for i in ids if i in processor.tokenizer.added_tokens_decoder]
     assert controls == ["<|im_start|>", "<end_of_utterance>"]
     assert processor.tokenizer.decode(ids) == f"<|im_start|>User: {''.join(parts)}<end_of_utterance>\nAssistant:"
@@ -75,7 +75,7 @@ def test_a_template_that_refuses_gives_a_400():
     tokenizer.chat_template = "{{ raise_exception('roles must alternate') }}"
     strict = ChatTemplate(tokenizer)
     with pytest.raises(RequestError, match="roles must alternate"):
-        strict.token_ids([ChatMessage("user", ["a"])], [])
+        strict.render([ChatMessage("user", ["a"])], [])
 
 
 @given(data=st.data())

@@ -11,7 +11,10 @@ from common.engine.torch.triton_attention import TritonAttention
 Attention = NativeAttention | TorchAttention | TritonAttention
 
 
-def attention_for(compute: Compute, kv: torch.Tensor, spans: list[Span], visible: int = 0) -> Attention:
+def attention_for(
+    compute: Compute, kv: torch.Tensor, spans: list[Span], bounds: torch.Tensor | None = None
+) -> Attention:
+    """A row sees the tokens up to its own, or those in its `bounds`: contiguous int32 [rows, (start, stop)]."""
     if compute.kernels:
-        return NativeAttention(compute.kernels, kv, spans, visible)
-    return TritonAttention.of(kv, spans, visible) if compute.uses_triton else TorchAttention(kv, spans, visible)
+        return NativeAttention(compute.kernels, kv, spans, bounds)
+    return TritonAttention.of(kv, spans, bounds) if compute.uses_triton else TorchAttention(kv, spans, bounds)

@@ -80,11 +80,9 @@ class TorchEngine(Engine):
         self._runner = runner = await on_compute_thread(
             lambda: ModelRunner(checkpoint, weights, compute, config.settings, shares_kv=config.duty.prefills, **sizes)
         )
-        doubling_tokens = _DOUBLING_WIDTHS * runner.shape.hidden
-        self._scheduler = Scheduler(
-            BlockPool(runner.blocks), BlockPool(pages), self._chunk_tokens, config.max_batch, doubling_tokens
-        )
-        self.vocabulary, self.max_tokens = runner.shape.vocabulary, runner.max_tokens
+        pools, doubling_tokens = (BlockPool(runner.blocks), BlockPool(pages)), _DOUBLING_WIDTHS * runner.shape.hidden
+        self._scheduler = Scheduler(*pools, self._chunk_tokens, config.max_batch, doubling_tokens, runner.state_blocks)
+        self.vocabulary, self.max_tokens, self.kv_format = runner.shape.vocabulary, runner.max_tokens, runner.kv_format
         self.kv, self.kv_tokens, self.embedding_pages = runner.kv, runner.blocks * BLOCK_TOKENS, pages
         self.host.transports.register(runner.kv)  # first, so that its handle lets peers read nothing else
         if config.duty.prefills:
@@ -102,6 +100,8 @@ class TorchEngine(Engine):
     def add(self, request: Request) -> None:
         work, sequence = request.work, request.sequence
         sequence.keys = BlockKeys(self.host.salt + work.salt, request.media_spans)
+        if self._runner.attends_both_ways:
+            sequence.whole_runs = [run for piece in sequence.pieces for run in piece.ranges]
         sampler = Sampler.of(work.sampling, work.prompt_tokens, self._runner.grammars, work.salt)
         self._entries[sequence] = entry = _Entry(request, sampler)
         if sampler.constraint:
@@ -124,7 +124,7 @@ class TorchEngine(Engine):
     def kv_destination(self, request: Request, on_closed: OnClosed) -> Destination:
         sequence = request.sequence
         cached = sequence.computed // BLOCK_TOKENS
-        lacking = sequence.blocks[cached : blocks_for(sequence.initial_length)]
+        lacking = sequence.blocks[cached : blocks_for(sequence.initial_length)] + sequence.state.blocks
         return self._destination(self._runner.kv, lacking, self._scheduler.pool, on_closed, cached)
 
     def confirm(self, request: Request) -> None:
@@ -240,9 +240,9 @@ class TorchEngine(Engine):
             if entry.request.mrope_positions is not None:
                 positions = entry.request.mrope_positions[:, start:end]
         sampler = entry.sampler if chunk.samples else None
-        return Span(
-            sequence.tokens, start, end, sequence.blocks, sampler, media, positions, entry.request.position_delta
-        )
+        state, delta = sequence.state, entry.request.position_delta
+        states = state.restored or state.blocks, [blocks for blocks in (state.blocks, state.saved) if blocks]
+        return Span(sequence.tokens, start, end, sequence.blocks, sampler, media, positions, delta, *states)
 
     def _report_admitted(self, sequences: list[Sequence]) -> None:
         """A prompt that overlaps its encoding is admitted several times. The node hears of the first."""
@@ -262,7 +262,8 @@ class TorchEngine(Engine):
             return
         entry, is_last = self._entries[sequence], sequence.computed == sequence.initial_length
         complete = len(sequence.blocks) if is_last else sequence.computed // BLOCK_TOKENS
-        report.kv_offers[sequence.attempt] = KvOffer(sequence.blocks[entry.offered_blocks : complete], is_last)
+        blocks = sequence.blocks[entry.offered_blocks : complete] + (sequence.state.blocks if is_last else [])
+        report.kv_offers[sequence.attempt] = KvOffer(blocks, is_last)
         entry.offered_blocks = complete
 
     def _destination(

@@ -2,7 +2,7 @@
 
 import ctypes
 from array import array
-from ctypes import c_int32, c_void_p
+from ctypes import c_int32, c_int64, c_void_p
 
 import torch
 
@@ -16,6 +16,7 @@ class CBatch(ctypes.Structure):
 
     _fields_ = (
         *((name, c_void_p) for name in ("kv", "runs", "tables")),
+        ("block_stride", c_int64),
         *((name, c_int32) for name in ("run_count", "layer_count", "kv_heads", "head_dim")),
     )
 
@@ -33,14 +34,16 @@ class CBatch(ctypes.Structure):
         self._arrays = runs, tables
         _, layers, _, heads, _, head_dim = kv.shape
         addresses = kv.data_ptr(), runs.buffer_info()[0], tables.buffer_info()[0]
-        super().__init__(*addresses, len(runs) // 4, layers, heads, head_dim)
+        super().__init__(*addresses, kv.stride(0), len(runs) // 4, layers, heads, head_dim)
 
 
 class NativeAttention:
     """As `TorchAttention`, in float32."""
 
-    def __init__(self, kernels: Kernels, kv: torch.Tensor, spans: list[Span], visible: int = 0) -> None:
-        self._library, self._batch, self._visible = kernels.library, ctypes.byref(CBatch(kv, spans)), visible
+    def __init__(
+        self, kernels: Kernels, kv: torch.Tensor, spans: list[Span], bounds: torch.Tensor | None = None
+    ) -> None:
+        self._library, self._batch, self._bounds = kernels.library, ctypes.byref(CBatch(kv, spans)), bounds
 
     def store(self, layer: int, keys: torch.Tensor, values: torch.Tensor) -> None:
         keys, values = keys.contiguous(), values.contiguous()
@@ -49,7 +52,8 @@ class NativeAttention:
     def attend(self, layer: int, queries: torch.Tensor) -> torch.Tensor:
         queries = queries.contiguous()
         out, heads, threads = torch.empty_like(queries), queries.shape[1], torch.get_num_threads()
+        bounds = None if self._bounds is None else self._bounds.data_ptr()
         self._library.run_paged_attention(
-            self._batch, layer, queries.data_ptr(), heads, self._visible, out.data_ptr(), threads
+            self._batch, layer, queries.data_ptr(), heads, bounds, out.data_ptr(), threads
         )
         return out

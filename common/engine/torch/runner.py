@@ -16,11 +16,13 @@ from common.engine.grammar import Grammars
 from common.engine.sampler import LogprobReader, Sampler, score
 from common.engine.torch.dense_model import DenseModel
 from common.engine.torch.graphs import DecodeGraphs
-from common.engine.torch.kv_pool import KvPool, block_bytes
+from common.engine.torch.kv_pool import BlockLayout, KvPool, KvShape, tile_layout
+from common.engine.torch.module_model import ModuleModel, ModuleShape
 from common.engine.torch.shape import TransformerShape
 from common.engine.torch.span import Span
 from common.engine.torch.whisper_model import WhisperModel
 from common.errors import StartupError
+from common.models.pretrained import Half, load_half
 from common.models.weights import Weights
 from common.models.whisper_shape import WhisperShape
 from common.scheduling.blocks import BLOCK_TOKENS, blocks_for
@@ -44,37 +46,41 @@ class ModelRunner:
         max_batch: int = 0,
         shares_kv: bool = False,
     ) -> None:
-        self.shape = shape = WhisperShape(checkpoint) if checkpoint.transcribes else TransformerShape(checkpoint)
+        self._model, self.shape = model, shape = _load(checkpoint, weights, compute)
         self.compute = compute
         stop_tokens = frozenset() if checkpoint.transcribes else checkpoint.eos_token_ids
         self.grammars = Grammars(checkpoint.folder, shape.vocabulary, stop_tokens)
         self.logprobs: list[Logprobs | None] = []
         """Beside each token of the last step."""
-        self._model = (
-            WhisperModel(shape, weights, compute)
-            if isinstance(shape, WhisperShape)
-            else DenseModel(shape, weights, compute)
-        )
+        self.attends_both_ways = isinstance(model, ModuleModel) and model.attends_both_ways
+        self.kv_format: str | None = None
+        if isinstance(shape, ModuleShape):
+            self._layout = shape.layout
+            self.kv_format = f"module {tile_layout(compute)}" if shape.layout.state_bytes else "module"
+        else:
+            self._layout = BlockLayout([KvShape(shape.layers, shape.kv_heads, shape.head_dim)])
+        self.state_blocks = self._layout.state_blocks(compute.dtype)
         self._graphs: DecodeGraphs | None = None
         profile_run = partial(self._profile_run, chunk_tokens, max_batch)
         kv_bytes = settings.kv_cache_size or default_pool_bytes(compute.device, settings.gpu_memory_share, profile_run)
-        self.blocks = kv_bytes // block_bytes(shape, compute)
-        if self.blocks < 2:
+        block_bytes, for_states = self._layout.block_bytes(compute.dtype), 2 * self.state_blocks  # one is a snapshot
+        self.blocks = kv_bytes // block_bytes
+        if self.blocks < 2 + for_states:
             flag = "--kv-cache-size" if settings.kv_cache_size else "--gpu-memory-share"
-            raise StartupError(f"{flag} leaves less than the {2 * block_bytes(shape, compute)} bytes that KV needs")
-        self.max_tokens = min(shape.context, self.blocks * BLOCK_TOKENS)
+            raise StartupError(f"{flag} leaves less than the {(2 + for_states) * block_bytes} bytes that KV needs")
+        self.max_tokens = min(shape.context, (self.blocks - for_states) * BLOCK_TOKENS)
         try:
-            self.kv = KvPool(self.blocks + 1, shape, compute, shared=shares_kv)  # and one for padding
+            self.kv = KvPool(self.blocks + 1, self._layout, compute, shared=shares_kv)  # and one for padding
         except (OSError, torch.OutOfMemoryError) as error:
             raise StartupError(f"cannot allocate the KV pool; lower --kv-cache-size: {error}") from error
         if max_batch and compute.uses_triton and isinstance(self._model, DenseModel):
             longest = blocks_for(self.max_tokens)
-            self._graphs = DecodeGraphs(self._model, self.kv.tensor, max_batch, longest, shape.vocabulary)
+            self._graphs = DecodeGraphs(self._model, self.kv.tensors[0], max_batch, longest, shape.vocabulary)
         finish_work(compute.device)
 
     def logits(self, spans: list[Span]) -> torch.Tensor:
         """Run the spans. Returns one row for each that has a sampler."""
-        return self._graphs(spans) if self._graphs and self._graphs.takes(spans) else self._model(spans, self.kv.tensor)
+        return self._graphs(spans) if self._graphs and self._graphs.takes(spans) else self._forward(spans, self.kv)
 
     def step(self, spans: list[Span]) -> list[int | None]:
         """The next token of each span that has a sampler, or None where its logits are not finite."""
@@ -82,6 +88,8 @@ class ModelRunner:
         logprobs = LogprobReader(logits, [span.sampler for span in spans if span.sampler])
         chosen = choose_tokens(logits, spans).tolist()  # the step's first wait for the device
         self.logprobs = list(map(logprobs.read(chosen).get, range(len(chosen))))
+        if isinstance(self._model, ModuleModel):
+            self._model.commit(self.kv)
         finish_work(self.compute.device)
         return [token if token >= 0 else None for token in chosen]
 
@@ -96,13 +104,31 @@ class ModelRunner:
         """A step as large as any, on a pool of one block."""
         prompts = _PROMPTS_IN_A_STEP
         spans = self._dummies(prompts, max(1, math.ceil(chunk_tokens / prompts)), 0) + self._dummies(max_batch, 1, 0)
-        choose_tokens(self._model(spans, KvPool(1, self.shape, self.compute, shared=False).tensor), spans)
+        choose_tokens(self._forward(spans, KvPool(1, self._layout, self.compute, shared=False)), spans)
+
+    def _forward(self, spans: list[Span], kv: KvPool) -> torch.Tensor:
+        return self._model(spans, kv) if isinstance(self._model, ModuleModel) else self._model(spans, kv.tensors[0])
 
     def _dummies(self, count: int, tokens: int, block: int) -> list[Span]:
         start = self.shape.text_start if isinstance(self.shape, WhisperShape) else 0
+        start += tokens == 1 and isinstance(self._model, ModuleModel)  # so that they are streams, and run together
         end = min(self.shape.context, start + tokens)
         sampler = Sampler(SamplingParams(1, top_p=0.9), 1)
-        return [Span([0] * end, start, end, [block] * blocks_for(end), sampler)] * count
+        state = [block] * self.state_blocks
+        return [Span([0] * end, start, end, [block] * blocks_for(end), sampler, state_from=state)] * count
+
+
+def _load(
+    checkpoint: Checkpoint, weights: Weights, compute: Compute
+) -> tuple[WhisperModel | DenseModel | ModuleModel, WhisperShape | TransformerShape | ModuleShape]:
+    if checkpoint.transcribes:
+        whisper = WhisperShape(checkpoint)
+        return WhisperModel(whisper, weights, compute), whisper
+    if checkpoint.architecture.is_tuned:
+        dense = TransformerShape(checkpoint)
+        return DenseModel(dense, weights, compute), dense
+    module = ModuleModel(load_half(checkpoint, weights, compute, Half.LANGUAGE), checkpoint.embedding_width, compute)
+    return module, module.shape
 
 
 def choose_tokens(logits: torch.Tensor, spans: list[Span]) -> torch.Tensor:

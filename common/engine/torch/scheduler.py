@@ -16,6 +16,7 @@ from common.scheduling.memory import can_all_finish, gives_way_to_prompt, preemp
 from common.scheduling.page_queue import PageQueue
 from common.scheduling.prefix import reusable_blocks
 from common.scheduling.sequence import Sequence
+from common.scheduling.snapshots import Snapshots
 from common.scheduling.tenant import Priority
 
 
@@ -43,9 +44,11 @@ class Scheduler:
         chunk_tokens: int,
         max_batch: int,
         doubling_tokens: float = math.inf,
+        state_blocks: int = 0,
     ) -> None:
         """A token that attends to `doubling_tokens` others takes twice as long as the first."""
         self.pool = pool
+        self._snapshots = Snapshots(pool, state_blocks)
         self.pages = PageQueue(embeddings)
         self.queue = FairQueue[Sequence]()
         self.running: dict[Sequence, None] = {}
@@ -72,12 +75,12 @@ class Scheduler:
         """Give the next sequences all the blocks that they can use at once, so that none waits while it holds some."""
         admitted = []
         while sequence := self._next():
-            prefix = self._look_up(sequence)
+            self._look_up(sequence)
             if sequence in self.parked:
                 continue
             if not self._has_room(sequence, []):
                 break
-            sequence.blocks = self.pool.take(sequence.first_blocks, prefix) or []
+            self._give_blocks(sequence)
             sequence.is_partial = sequence.awaits_encoder
             self.queue.admit(sequence)
             self.running[sequence] = None
@@ -127,7 +130,9 @@ class Scheduler:
         if prompts := [sequence for sequence in self.running if sequence.computable]:
             has_streams = any(sequence.priority is not Priority.BACKGROUND for sequence in streams)
             budget = int(min(prefill_budget, self._chunk_tokens)) if has_streams else self._chunk_tokens
-            chunks += self._share_out(prompts, budget, has_streams)
+            for chunk in self._share_out(prompts, budget, has_streams):
+                self._snapshots.plan(chunk.sequence, chunk.end)
+                chunks.append(chunk)
         self._in_step = {chunk.sequence: chunk for chunk in chunks}
         return chunks
 
@@ -138,6 +143,8 @@ class Scheduler:
         for sequence, chunk in chunks.items():
             if sequence not in undone:
                 self._advance(sequence, chunk.end)
+            if chunk.is_prompt:
+                self._snapshots.apply(sequence, sequence not in undone)
             if sequence not in self.running:
                 self._free(sequence)
             elif sequence.computed == sequence.initial_length:
@@ -153,16 +160,22 @@ class Scheduler:
         if sequence not in self._in_step:  # or the step is using its memory, and `apply` frees it
             self._free(sequence)
 
-    def _look_up(self, sequence: Sequence) -> list[int]:
-        """The cached blocks that a waiting sequence begins with. Parks it if a missing embedding comes next."""
-        prefix = self._match(sequence)
-        if len(prefix) * BLOCK_TOKENS < sequence.computed:  # in so full a pool, it could be lost after every piece
+    def _look_up(self, sequence: Sequence) -> None:
+        """Find how much of a waiting sequence is cached. Parks it if a missing embedding comes next."""
+        prefix, _ = self._snapshots.usable(sequence, self._match(sequence))
+        if len(prefix) < sequence.computed // BLOCK_TOKENS:  # in so full a pool, it could be lost after every piece
             sequence.overlaps = False
         sequence.computed = len(prefix) * BLOCK_TOKENS
         self.pages.want(sequence)
         if sequence.duty.prefills and not sequence.computable:
             self._park(sequence)
-        return prefix
+
+    def _give_blocks(self, sequence: Sequence) -> None:
+        matched, size = self._match(sequence), self._snapshots.size
+        prefix, snapshot = self._snapshots.usable(sequence, matched)
+        blocks = self.pool.take(len(snapshot) + sequence.first_blocks, snapshot + prefix) or []
+        sequence.blocks = blocks[len(snapshot) :]
+        self._snapshots.begin(sequence, self.pool.take(size) or [], snapshot, len(matched) * BLOCK_TOKENS)
 
     def _park(self, sequence: Sequence) -> None:
         self.queue.suspend(sequence)
@@ -170,6 +183,8 @@ class Scheduler:
 
     def _give_back_blocks(self, sequence: Sequence) -> None:
         del self.running[sequence]
+        self._snapshots.keep(sequence)
+        self._snapshots.release(sequence)
         self.pool.release(sequence.blocks)
         sequence.blocks = []
         self._park(sequence)
@@ -189,7 +204,11 @@ class Scheduler:
         """
         priority = self._aging.take({sequence.priority for sequence in prompts})
         budget = step_tokens(budget, priority)
-        ready = {sequence: _held_computable(sequence) for sequence in prompts if sequence.priority is priority}
+        ready = {
+            sequence: min(_held_computable(sequence), self._snapshots.next_point(sequence) - sequence.computed)
+            for sequence in prompts
+            if sequence.priority is priority
+        }
         in_order = sorted(ready, key=self.queue.rank)
         shortest_first = sorted(in_order, key=ready.__getitem__)
         shares, spent = Counter[Sequence](), 0.0
@@ -200,7 +219,9 @@ class Scheduler:
                 if extra > 0:
                     shares[sequence] += extra
                     spent += token_cost * extra
-        return [Chunk(sequence, sequence.computed, sequence.computed + count) for sequence, count in shares.items()]
+        return [
+            Chunk(each, each.computed, each.run_around(each.computed + count).stop) for each, count in shares.items()
+        ]
 
     def _match(self, sequence: Sequence) -> list[int]:
         return self.pool.match(sequence.keys.extend(sequence.tokens)[: reusable_blocks(sequence.initial_length)])
@@ -223,10 +244,12 @@ class Scheduler:
         gone = set(leaving)
         staying = [other for other in self.running if _will_stream(other) and other not in gone]
         spare = sum(other.blocks_to_come > 0 for other in staying)
-        released = [block for other in leaving for block in other.blocks]
+        released = [block for other in leaving for block in (*other.blocks, *other.state.held)]
+        prefix, snapshot = self._snapshots.usable(sequence, self._match(sequence))
+        count = sequence.first_blocks + self._snapshots.size + len(snapshot) + spare
         return (
             (len(staying) < self._max_batch or not sequence.duty.decodes or sequence.awaits_encoder)
-            and self.pool.fits(sequence.first_blocks + spare, self._match(sequence), released)
+            and self.pool.fits(count, prefix + snapshot, released)
             and self._is_safe(sequence, sequence.first_blocks)
         )
 
@@ -235,18 +258,20 @@ class Scheduler:
         if sequence.priority is not Priority.INTERACTIVE or not sequence.duty.decodes or sequence.awaits_encoder:
             return True
         others = (other for other in self.running if _is_protected(other) and other is not sequence)
-        demands = [(other.blocks_to_come, len(other.blocks)) for other in others if other not in without]
-        demands.append((sequence.blocks_to_come - count, len(sequence.blocks) + count))
+        state = self._snapshots.size
+        demands = [(other.blocks_to_come, len(other.blocks) + state) for other in others if other not in without]
+        demands.append((sequence.blocks_to_come - count, len(sequence.blocks) + count + state))
         return can_all_finish(self.pool.total, demands)
 
     def _free(self, sequence: Sequence) -> None:
         self.pool.release(sequence.blocks)
+        self._snapshots.release(sequence)
         self.pages.release(sequence)
 
 
 def _held_computable(sequence: Sequence) -> int:
     """More embeddings may have arrived than it has blocks for."""
-    return min(sequence.computable, len(sequence.blocks) * BLOCK_TOKENS - sequence.computed)
+    return min(sequence.computable, sequence.run_around(len(sequence.blocks) * BLOCK_TOKENS).start - sequence.computed)
 
 
 def _will_stream(running: Sequence) -> bool:

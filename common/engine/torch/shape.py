@@ -7,11 +7,8 @@ from typing import Any
 import torch
 
 from common.config.checkpoint import Checkpoint
-from common.errors import StartupError
 from common.models.weights import Weights
 
-_TEXT_MODEL_TYPES = ("llama", "mistral", "qwen2", "qwen3", "qwen2_5_vl_text", "qwen3_vl_text")
-_ROPE_TYPES = ("default", "linear", "dynamic", "llama3", "yarn")  # within the context, none depends on length
 _EMBEDDING, _HEAD = "embed_tokens.weight", "lm_head.weight"
 
 Linear = tuple[torch.Tensor, torch.Tensor | None]
@@ -35,9 +32,6 @@ class TransformerShape:
         config: Any = checkpoint.config.get_text_config()
         self.config = config
         self._tied = any(getattr(c, "tie_word_embeddings", False) for c in (checkpoint.config, config))
-        _require("language model", config.model_type, _TEXT_MODEL_TYPES)
-        _require("activation", config.hidden_act, ("silu",))
-        _require("RoPE type", config.rope_parameters["rope_type"], _ROPE_TYPES)
         self.layers: int = config.num_hidden_layers
         self.hidden: int = config.hidden_size
         self.heads: int = config.num_attention_heads
@@ -46,9 +40,7 @@ class TransformerShape:
         self.vocabulary: int = config.vocab_size
         self.deepstack_levels = checkpoint.embedding_width // self.hidden - 1
         self.epsilon: float = config.rms_norm_eps
-        # Up to its width, a sliding window is the same as the full attention that we compute.
-        window = getattr(config, "sliding_window", None) or config.max_position_embeddings
-        self.context: int = min(config.max_position_embeddings, window)
+        self.context: int = config.max_position_embeddings
 
     def read_embedding(self, weights: Weights) -> torch.Tensor:
         return weights.get(_prefix(weights) + _EMBEDDING, (self.vocabulary, self.hidden))
@@ -93,8 +85,3 @@ class TransformerShape:
 
 def _prefix(weights: Weights) -> str:
     return weights.prefix("", _EMBEDDING)
-
-
-def _require(what: str, value: str, supported: tuple[str, ...]) -> None:
-    if value not in supported:
-        raise StartupError(f"the {what} {value} is not supported. Supported: {', '.join(supported)}")

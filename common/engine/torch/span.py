@@ -25,3 +25,7 @@ class Span:
     """Time, height and width of each token in the span, [3, tokens]."""
     position_delta: int = 0
     """Without `mrope_positions`, a token's rotary position is its index plus this."""
+    state_from: Sequence[int] = ()
+    """The blocks with the state of recurrent layers at `start`."""
+    state_to: Sequence[Sequence[int]] = ()
+    """Each of these is to get the state at `end`."""

@@ -1,8 +1,8 @@
 """Attention over paged KV in plain torch, for any device. It is the twin of `NativeAttention`."""
 
-from dataclasses import replace
 from functools import cached_property
-from itertools import accumulate
+from itertools import accumulate, pairwise
+from typing import NamedTuple
 
 import torch
 from torch.nn import functional as F
@@ -14,32 +14,39 @@ from common.scheduling.blocks import BLOCK_TOKENS, blocks_for
 _MAX_GATHERED, _MAX_SCORES = 1 << 14, 1 << 21
 
 
-class _Group:
-    """Spans of one length, which attend in one call."""
+class _Part(NamedTuple):
+    """Some queries of one span."""
 
-    def __init__(self, spans: list[Span], first_rows: list[int], visible: int, device: torch.device) -> None:
-        steps = torch.arange(spans[0].end - spans[0].start, device=device)
-        history = torch.arange(visible or max(span.end for span in spans), device=device)
-        width = blocks_for(len(history))
-        table = torch.tensor([(span.blocks + [0] * width)[:width] for span in spans], device=device)
-        if visible:
-            read, self.mask = history.expand(len(spans), -1), None
-        else:
-            positions = torch.tensor([span.start for span in spans], device=device)[:, None] + steps
-            # Padding repeats a span's own last token: another request's NaN would get through the mask.
-            read, self.mask = torch.minimum(history, positions[:, -1:]), (history <= positions[:, :, None])[:, None]
-        self.rows = torch.tensor(first_rows, device=device)[:, None] + steps
+    blocks: list[int]
+    rows: range
+    history: range
+    """The tokens that any of them sees."""
+
+
+class _Group:
+    """Parts of one length, which attend in one call."""
+
+    def __init__(self, parts: list[_Part], bounds: torch.Tensor) -> None:
+        device, width = bounds.device, blocks_for(max(part.history.stop for part in parts))
+        table = torch.tensor([(part.blocks + [0] * width)[:width] for part in parts], device=device)
+        edges = torch.tensor(
+            [(part.rows.start, part.history.start, part.history.stop) for part in parts], device=device
+        )
+        first_rows, starts, stops = edges.split(1, dim=1)
+        history = starts + torch.arange(max(len(part.history) for part in parts), device=device)
+        self.rows = first_rows + torch.arange(len(parts[0].rows), device=device)
+        low, high = bounds[self.rows].split(1, dim=2)
+        self.mask = ((low <= history[:, None]) & (history[:, None] < high))[:, None]
+        # Padding repeats a part's own last token: another request's NaN would get through the mask.
+        read = torch.minimum(history, stops - 1)
         self.blocks, self.slots = table.gather(1, read // BLOCK_TOKENS), read % BLOCK_TOKENS
 
 
 class TorchAttention:
-    """For the spans of one step. Tensors are [rows, heads, head_dim], with one row for each token of each span.
+    """For the spans of one step. Tensors are [rows, heads, head_dim], with one row for each token of each span."""
 
-    A query sees the first `visible` tokens of its blocks or, without that, those up to its own.
-    """
-
-    def __init__(self, kv: torch.Tensor, spans: list[Span], visible: int = 0) -> None:
-        self._kv, self._spans, self._visible = kv, spans, visible
+    def __init__(self, kv: torch.Tensor, spans: list[Span], bounds: torch.Tensor | None = None) -> None:
+        self._kv, self._spans, self._bounds = kv, spans, bounds
 
     def store(self, layer: int, keys: torch.Tensor, values: torch.Tensor) -> None:
         blocks, slots = self._places
@@ -63,20 +70,20 @@ class TorchAttention:
     @cached_property
     def _groups(self) -> list[_Group]:
         """Histories in a group are within a factor of two, which bounds the padding."""
-        alike: dict[tuple[int, int], tuple[list[Span], list[int]]] = {}
-        first_rows = accumulate((span.end - span.start for span in self._spans), initial=0)
-        for span, row in zip(self._spans, first_rows, strict=False):
-            most = max(1, _MAX_SCORES // (self._visible or span.end))
-            for start in range(span.start, span.end, most):
-                part = replace(span, start=start, end=min(span.end, start + most))
-                members, rows = alike.setdefault(
-                    (part.end - start, self._visible or 1 << part.end.bit_length()), ([], [])
-                )
-                members.append(part)
-                rows.append(row + start - span.start)
-        groups = []
-        for (queries, history), (members, rows) in alike.items():
+        if self._bounds is None:
+            seen = [[0, position + 1] for span in self._spans for position in range(span.start, span.end)]
+        else:
+            seen = self._bounds.tolist()
+        alike: dict[tuple[int, int], list[_Part]] = {}
+        edges = accumulate((span.end - span.start for span in self._spans), initial=0)
+        for span, (first, end) in zip(self._spans, pairwise(edges), strict=True):
+            most = max(1, _MAX_SCORES // (seen[end - 1][1] - seen[first][0]))
+            for row in range(first, end, most):
+                rows = range(row, min(end, row + most))
+                part = _Part(span.blocks, rows, range(seen[row][0], seen[rows[-1]][1]))
+                alike.setdefault((len(rows), 1 << len(part.history).bit_length()), []).append(part)
+        groups, bounds = [], torch.tensor(seen, device=self._kv.device)
+        for (queries, history), parts in alike.items():
             most = max(1, min(_MAX_GATHERED, _MAX_SCORES // queries) // history)
-            for at in range(0, len(members), most):
-                groups.append(_Group(members[at : at + most], rows[at : at + most], self._visible, self._kv.device))
+            groups += [_Group(parts[at : at + most], bounds) for at in range(0, len(parts), most)]
         return groups

@@ -46,16 +46,18 @@ def layout_capacity(batch: int, blocks: int) -> int:
 class TritonAttention:
     """As `TorchAttention`."""
 
-    def __init__(self, kv: torch.Tensor, layout: torch.Tensor, rows: int, tiles: int, visible: int = 0) -> None:
-        self._kv, self._rows, self._tile_count, self._visible = kv, rows, tiles, visible
+    def __init__(
+        self, kv: torch.Tensor, layout: torch.Tensor, rows: int, tiles: int, bounds: torch.Tensor | None = None
+    ) -> None:
+        self._kv, self._rows, self._tile_count, self._bounds = kv, rows, tiles, bounds
         edge = _aligned(rows)
         self._blocks, self._slots = layout[:rows].long(), layout[edge : edge + rows].long()
         self._tiles, self._tables = layout[2 * edge :], layout[2 * edge + 4 * tiles :]
 
     @classmethod
-    def of(cls, kv: torch.Tensor, spans: list[Span], visible: int = 0) -> Self:
+    def of(cls, kv: torch.Tensor, spans: list[Span], bounds: torch.Tensor | None = None) -> Self:
         layout, rows, tiles = pack_layout(spans)
-        return cls(kv, upload(torch.from_numpy(layout), kv.device), rows, tiles, visible)
+        return cls(kv, upload(torch.from_numpy(layout), kv.device), rows, tiles, bounds)
 
     def store(self, layer: int, keys: torch.Tensor, values: torch.Tensor) -> None:
         self._kv[self._blocks, layer, 0, :, self._slots] = keys
@@ -71,8 +73,8 @@ class TritonAttention:
         log_sums = queries.new_empty(out.shape[:-1], dtype=torch.float32)
         constants = kernel_constants(queries.shape[1], kv_heads, queries.shape[2], queries.itemsize, is_decode)
         attend_paged[self._tile_count, kv_heads * constants["BANDS"], splits](
-            *(queries, self._kv[:, layer], out, log_sums, self._tiles, self._tables),
-            *(queries.stride(0), self._kv.stride(0), self._rows, self._visible, queries.shape[2] ** -0.5),
+            *(queries, self._kv[:, layer], out, log_sums, self._tiles, self._tables, self._bounds),
+            *(queries.stride(0), self._kv.stride(0), self._rows, queries.shape[2] ** -0.5),
             **constants,
         )
         return out[0] if splits == 1 else (log_sums.softmax(0)[..., None] * out).sum(0).to(queries.dtype)

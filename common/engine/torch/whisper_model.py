@@ -95,7 +95,8 @@ class WhisperModel:
         places = [(span.tokens[p], p - first) for span in spans for p in range(span.start, span.end)]
         tokens, positions = upload(torch.tensor(places), device).unbind(1)
         x = self._embedding[tokens] + self._positions[positions]
-        to_audio = attention_for(self._compute, kv, spans, self._shape.audio_rows)
+        audio_rows = torch.tensor([(0, self._shape.audio_rows)] * len(x), dtype=torch.int32)
+        to_audio = attention_for(self._compute, kv, spans, upload(audio_rows, kv.device))
         to_text = attention_for(
             self._compute,
             kv,

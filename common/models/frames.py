@@ -1,0 +1,68 @@
+"""Chooses and reads the frames of a video for a model with no adapter."""
+
+import copy
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torchvision.transforms.v2.functional import resize
+
+from common.models.family import Clip, ProcessingSpec
+
+_DEFAULT_FPS, _DEFAULT_MOST_FRAMES = 2, 32
+_MOST_PIXELS = 1 << 27  # of all frames together, which the processor takes at once and turns into floats
+_LOW_DETAIL_PIXELS = 256 * 256
+_TRIAL_FRAMES = 2
+
+RowCounter = Callable[[list[torch.Tensor], list[int]], int]
+
+
+class FrameSampler:
+    def __init__(self, video_processor: Any) -> None:
+        self._videos = video_processor
+
+    def sample(self, clip: Clip, spec: ProcessingSpec, count_rows: RowCounter) -> tuple[list[torch.Tensor], list[int]]:
+        """The frames and their indices. Unless the client chose them, they are thinned out to fit the context."""
+        indices = self._indices(clip, spec.options.num_frames, spec.options.fps)
+        size = _frame_size(clip, len(indices), spec)
+        blanks = [torch.zeros(3, *size, dtype=torch.uint8)] * _TRIAL_FRAMES
+        frame_rows = count_rows(blanks, list(range(_TRIAL_FRAMES))) / _TRIAL_FRAMES
+        fitting = max(_TRIAL_FRAMES, int(spec.video_rows / frame_rows) // _TRIAL_FRAMES * _TRIAL_FRAMES)
+        if len(indices) > fitting and not (spec.options.num_frames or spec.options.fps):
+            indices = [indices[index] for index in _spread(len(indices), fitting)]
+        return [resize(frame, list(size)) for frame in clip.frames(indices)], indices
+
+    def _indices(self, clip: Clip, count: int | None, fps: float | None) -> list[int]:
+        """As the processor samples, if it does. Few do that well for a clip with fewer frames than they want."""
+        videos = self._videos
+        if count and fps:
+            raise ValueError("give fps or num_frames, not both")
+        if videos.do_sample_frames and not count and not fps:
+            count, fps = (None, videos.fps) if videos.fps else (videos.num_frames, None)
+        usual = math.ceil(clip.frame_count / clip.fps * (fps or _DEFAULT_FPS))
+        if not count and not fps:
+            count = min(max(usual, _TRIAL_FRAMES), _DEFAULT_MOST_FRAMES)
+        if not _TRIAL_FRAMES <= (count or usual) < clip.frame_count:
+            return _spread(clip.frame_count, max(_TRIAL_FRAMES, min(count or usual, clip.frame_count)))
+        sampler = _without_defaults(videos)
+        indices = np.asarray(sampler.sample_frames(clip.metadata(), num_frames=count, fps=fps), dtype=int)
+        return list(indices.clip(0, clip.frame_count - 1).tolist()) or _spread(clip.frame_count, _TRIAL_FRAMES)
+
+
+def _without_defaults(videos: Any) -> Any:
+    """Its own rate would clash with a number of frames, and the other way round."""
+    plain = copy.copy(videos)
+    plain.fps = plain.num_frames = None
+    return plain
+
+
+def _spread(total: int, count: int) -> list[int]:
+    return list(np.linspace(0, total - 1, count).round().astype(int).tolist())
+
+
+def _frame_size(clip: Clip, frames: int, spec: ProcessingSpec) -> tuple[int, int]:
+    most = min(_MOST_PIXELS / frames, _LOW_DETAIL_PIXELS if spec.low_detail else math.inf)
+    scale = min(1, math.sqrt(most / (clip.height * clip.width)))
+    return max(1, round(clip.height * scale)), max(1, round(clip.width * scale))

@@ -1,0 +1,24 @@
+"""Any model with no adapter: its own processor, chat template and towers."""
+
+from common.config.checkpoint import Checkpoint
+from common.models.dry_run import media_faults
+from common.models.family import Family, Processor
+from common.models.general_processor import GeneralProcessor
+from common.models.general_tower import GeneralTower
+from common.models.llava_onevision import OnevisionProcessor
+
+_PROCESSORS: dict[str, type[GeneralProcessor]] = {"llava_onevision": OnevisionProcessor}
+
+
+def processor_class(checkpoint: Checkpoint) -> type[GeneralProcessor]:
+    return _PROCESSORS.get(checkpoint.architecture.model_type, GeneralProcessor)
+
+
+def _checked_processor(checkpoint: Checkpoint) -> Processor:
+    faults = media_faults(checkpoint, processor_class(checkpoint))
+    processor = processor_class(checkpoint)(checkpoint)
+    processor.lacking = faults
+    return processor
+
+
+FAMILY = Family(GeneralTower.load, _checked_processor)

@@ -1,0 +1,190 @@
+"""The processor of a model with no adapter. It calls the model's own on one item at a time, which is then one piece."""
+
+import copy
+import re
+import threading
+from collections.abc import Iterator
+from functools import lru_cache
+from typing import Annotated, Any
+
+import msgspec
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from PIL import Image
+
+from common.config.checkpoint import Checkpoint
+from common.identity import Features
+from common.models.family import (
+    Clip,
+    FrameCount,
+    FrameRate,
+    ImagePlan,
+    Interleaving,
+    Options,
+    ProcessedItem,
+    ProcessedPiece,
+    ProcessingSpec,
+    Processor,
+)
+from common.models.features import as_tensor, check_aspect_ratio
+from common.models.frames import FrameSampler
+from common.models.general_tower import MAIN_NAME, placeholder_types
+from common.models.markers import find_markers
+from common.models.pretrained import rope_index_of, without_weights
+from common.wire import Modality, Tensor
+
+_BEFORE, _AFTER = "Before:", ":after"  # what the processor adds outside these belongs to the prompt, not the item
+_LOW_DETAIL_EDGE = 448
+_WINDOW_S = 30
+_PLANS_KEPT = 256
+
+_Pixels = Annotated[int, msgspec.Meta(ge=1, le=2**24)]
+_Tiles = Annotated[int, msgspec.Meta(ge=1, le=64)]
+
+
+class _Options(Options):
+    """Those that bound a processor's work. It must know the ones that are set."""
+
+    fps: FrameRate | None = None
+    num_frames: FrameCount | None = None
+    min_pixels: _Pixels | None = None
+    max_pixels: _Pixels | None = None
+    max_soft_tokens: Annotated[int, msgspec.Meta(ge=1, le=4096)] | None = None
+    max_patches: _Tiles | None = None
+    max_tiles: _Tiles | None = None
+    crop_to_patches: bool | None = None
+    do_image_splitting: bool | None = None
+    do_pan_and_scan: bool | None = None
+
+
+class _RecordingTokenizer:
+    """Stands in for the processor's tokenizer during one call, and keeps the text that it is given."""
+
+    def __init__(self, tokenizer: Any, lock: threading.Lock) -> None:
+        self._tokenizer, self._lock, self.texts = tokenizer, lock, list[str]()
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._tokenizer, name)
+
+    def __call__(self, text: str | list[str], **options: Any) -> Any:
+        self.texts += [text] if isinstance(text, str) else text
+        with self._lock:  # a call sets its padding and truncation
+            return self._tokenizer(text, **options)
+
+
+class GeneralProcessor(Processor):
+    options = _Options
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        super().__init__(checkpoint)
+        self._tokenizer, self._lock = copy.deepcopy(self.reference.tokenizer), threading.Lock()
+        added = self._tokenizer.added_tokens_decoder
+        self._placeholder_ids = [token for token in placeholder_types(checkpoint.config) if token in added]
+        self.placeholders = [added[token].content for token in self._placeholder_ids]
+        self.markers = find_markers(self.reference)
+        self._rope_index = rope_index_of(without_weights(checkpoint))
+        self._image_rows = lru_cache(_PLANS_KEPT)(self._count_image_rows)
+        if Modality.VIDEO in self.markers:
+            self.frames = FrameSampler(self.reference.video_processor)
+        if Modality.AUDIO in self.markers:
+            extractor = getattr(self.reference, "audio_processor", None) or self.reference.feature_extractor
+            self.sample_rate = extractor.sampling_rate
+            self.window_samples = _WINDOW_S * self.sample_rate
+
+    def plan_image(self, height: int, width: int, spec: ProcessingSpec) -> ImagePlan:
+        """A processor does not tell its size, so a page is rendered at its own."""
+        height, width = _limited(height, width, spec)
+        return ImagePlan(height, width, self._image_rows(height, width, msgspec.json.encode(spec.options)))
+
+    def process_image(self, picture: torch.Tensor, spec: ProcessingSpec) -> ProcessedItem:
+        image = self.as_image(picture, spec)
+        return self.item(Modality.IMAGE, spec, images=[[image]], **self._settings("image_processor", spec.options))
+
+    def process_video(self, clip: Clip, spec: ProcessingSpec) -> ProcessedItem:
+        settings = self._settings("video_processor", spec.options) if Modality.IMAGE not in self.markers else {}
+
+        def process(frames: list[torch.Tensor], indices: list[int]) -> ProcessedItem:
+            return self.item(Modality.VIDEO, spec, **video_arguments(clip, frames, indices), **settings)
+
+        def count_rows(frames: list[torch.Tensor], indices: list[int]) -> int:
+            return process(frames, indices).pieces[0].rows
+
+        check_aspect_ratio(clip.height, clip.width)
+        return process(*self.frames.sample(clip, spec, count_rows))
+
+    def process_audio(self, windows: Iterator[torch.Tensor], spec: ProcessingSpec) -> ProcessedItem:
+        """Each window is an item to the processor, which might cut off a longer sound."""
+        text, pieces = "", list[ProcessedPiece]()
+        for window in windows:
+            item = self.item(Modality.AUDIO, spec, audio=[window.numpy()], sampling_rate=self.sample_rate)
+            text, pieces = text + item.text, pieces + item.pieces
+            spec.require(sum(piece.rows for piece in pieces))
+        return ProcessedItem(text, pieces)
+
+    def as_image(self, picture: torch.Tensor, spec: ProcessingSpec) -> Image.Image:
+        height, width = _limited(picture.shape[1], picture.shape[2], spec)
+        return Image.fromarray(picture.permute(1, 2, 0).numpy()).resize((width, height))
+
+    def call(self, text: str, **media: Any) -> tuple[str, dict[str, torch.Tensor]]:
+        """What the model's processor makes of this text, and all its tensors."""
+        processor = copy.copy(self.reference)
+        processor.tokenizer = recorder = _RecordingTokenizer(self._tokenizer, self._lock)
+        out = processor(text=[text], return_tensors="pt", **media)
+        tensors = {name: value for name, value in out.items() if isinstance(value, torch.Tensor)}
+        return "".join(recorder.texts), tensors
+
+    def item(self, modality: Modality, spec: ProcessingSpec, **media: Any) -> ProcessedItem:
+        text, tensors = self.call(_BEFORE + self.markers[modality] + _AFTER, **media)
+        return self.item_of(text.partition(_BEFORE)[2].rpartition(_AFTER)[0], tensors, spec)
+
+    def item_of(self, text: str, tensors: dict[str, torch.Tensor], spec: ProcessingSpec) -> ProcessedItem:
+        token_ids = tensors["input_ids"][0].numpy()
+        places = np.flatnonzero(np.isin(token_ids, self._placeholder_ids))
+        found = list(re.finditer("|".join(map(re.escape, self.placeholders)) or "(?!)", text))
+        if not found or len(found) != len(places):
+            raise ValueError("the model's processor makes no rows of it")
+        spec.require(len(places))
+        stretch = slice(int(places[0]), int(places[-1]) + 1)
+        runs = np.split(places - places[0], np.flatnonzero(np.diff(places) > 1) + 1)
+        interleaving = Interleaving(token_ids[stretch].tolist(), [range(run[0], run[-1] + 1) for run in runs])
+        piece = ProcessedPiece(_features(tensors), len(places), self._positions(tensors, stretch), interleaving)
+        return ProcessedItem(text[: found[0].end()] + text[found[-1].end() :], [piece])
+
+    def _positions(self, tensors: dict[str, torch.Tensor], stretch: slice) -> NDArray[np.int64] | None:
+        if self._rope_index is None:
+            return None
+        return np.asarray(self._rope_index(**tensors)[0][:, 0, stretch] - stretch.start, np.int64)
+
+    def _settings(self, part: str, options: _Options) -> dict[str, Any]:
+        given = {name: value for name, value in msgspec.structs.asdict(options).items() if value is not None}
+        settings = {name: value for name, value in given.items() if name not in ("fps", "num_frames")}
+        if unknown := settings.keys() - getattr(self.reference, part).valid_kwargs.__annotations__.keys():
+            raise ValueError(f"the model's processor has no {min(unknown)}")
+        return settings
+
+    def _count_image_rows(self, height: int, width: int, options: bytes) -> int:
+        spec = ProcessingSpec(msgspec.json.decode(options, type=_Options), False, 2**31, 0)
+        return self.process_image(torch.zeros(3, height, width, dtype=torch.uint8), spec).pieces[0].rows
+
+
+def video_arguments(clip: Clip, frames: list[torch.Tensor], indices: list[int]) -> dict[str, Any]:
+    """For a processor."""
+    return {
+        "videos": [[torch.stack(frames)]],
+        "video_metadata": [clip.metadata(indices)],
+        "do_sample_frames": False,
+        "input_data_format": "channels_first",
+    }
+
+
+def _limited(height: int, width: int, spec: ProcessingSpec) -> tuple[int, int]:
+    check_aspect_ratio(height, width)
+    scale = min(1, _LOW_DETAIL_EDGE / max(height, width)) if spec.low_detail else 1
+    return round(height * scale), round(width * scale)
+
+
+def _features(tensors: dict[str, torch.Tensor]) -> Features:
+    main = max(tensors, key=lambda name: (tensors[name].is_floating_point(), tensors[name].numel()))
+    named = {name: as_tensor(tensor) for name, tensor in tensors.items() if name != main}
+    return Features(as_tensor(tensors[main]), {**named, MAIN_NAME: Tensor("uint8", [len(main)], main.encode())})

@@ -1,0 +1,26 @@
+"""Merges a PEFT adapter into its base, and saves the weights. `common.config.peft_adapter` runs this file."""
+
+import sys
+
+from peft import PeftConfig, get_peft_model
+
+from common.config.checkpoint import fetch_checkpoint
+from common.config.settings import Settings
+from common.models.pretrained import model_class
+
+
+def merge(base: str, adapter: str, target: str, trusts_code: bool) -> None:
+    settings = Settings.model_construct(model=base, trust_remote_code=trusts_code)
+    checkpoint = fetch_checkpoint(settings, weights=False)
+    model = model_class(checkpoint).from_pretrained(base, config=checkpoint.config, use_safetensors=True)
+    config = PeftConfig.from_pretrained(adapter)
+    config.task_type = None
+    adapted = get_peft_model(model, config)
+    loaded = adapted.load_adapter(adapter, "default")
+    if unfit := [*loaded.missing_keys, *loaded.unexpected_keys]:  # peft would only warn, and serve the base
+        sys.exit(f"{len(unfit)} of its weights do not fit the base, such as {unfit[0]}")
+    adapted.merge_and_unload(safe_merge=True).save_pretrained(target)
+
+
+if __name__ == "__main__":
+    merge(sys.argv[1], sys.argv[2], sys.argv[3], sys.argv[4] == "1")
