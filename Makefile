@@ -10,7 +10,7 @@ unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: run test test-slow test-vllm test-gpu test-k8s test-frameworks simulate chaos lint simulate-scale
 .PHONY: bench-vllm bench-compute bench-agreement bench-router bench-intake bench-bystanders bench-handoff bench-gpu
-.PHONY: bench-subtitles
+.PHONY: bench-subtitles sweep-models
 
 run: .venv/.installed-bench
 	$(BIN)/triptych up $(ARGS)
@@ -35,6 +35,9 @@ test-frameworks: .venv/.installed-dev .venv-frameworks/.installed
 
 simulate: .venv/.installed-dev
 	PYTHONPATH=tests $(BIN)/python -m simulation $(ARGS)
+
+sweep-models: .venv/.installed-dev
+	PYTHONPATH=tests $(BIN)/python -m architectures $(ARGS)
 
 simulate-scale: .venv/.installed-dev
 	PYTHONPATH=tests $(BIN)/python -m simulation.scale $(ARGS)

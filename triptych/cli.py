@@ -17,6 +17,7 @@ from encode_node.settings import EncodeSettings
 from prefill_node.settings import PrefillSettings
 from router.settings import RouterSettings
 from triptych.bench.command import bench
+from triptych.check.command import check
 from triptych.options import with_settings
 from triptych.settings import UpSettings, WorkerSettings
 from triptych.terminal import models
@@ -100,5 +101,6 @@ def _starts_empty(role: Role, settings: NodeSettings) -> bool:
 
 app.command()(status)
 app.command()(chat)
+app.command()(check)
 app.command()(bench)
 app.add_typer(models.app, name="models")

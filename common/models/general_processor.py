@@ -30,7 +30,7 @@ from common.models.family import (
 from common.models.features import as_tensor, check_aspect_ratio
 from common.models.frames import FrameSampler
 from common.models.general_tower import MAIN_NAME, placeholder_types
-from common.models.markers import find_markers
+from common.models.markers import audio_processor_of, find_markers
 from common.models.pretrained import rope_index_of, without_weights
 from common.wire import Modality, Tensor
 
@@ -88,8 +88,7 @@ class GeneralProcessor(Processor):
         if Modality.VIDEO in self.markers:
             self.frames = FrameSampler(self.reference.video_processor)
         if Modality.AUDIO in self.markers:
-            extractor = getattr(self.reference, "audio_processor", None) or self.reference.feature_extractor
-            self.sample_rate = extractor.sampling_rate
+            self.sample_rate = audio_processor_of(self.reference).sampling_rate
             self.window_samples = _WINDOW_S * self.sample_rate
 
     def plan_image(self, height: int, width: int, spec: ProcessingSpec) -> ImagePlan:

@@ -27,6 +27,10 @@ def sample_chat(processor: Any, modality: Modality, items: int, text: str = "Wha
     )
 
 
+def audio_processor_of(processor: Any) -> Any:
+    return next(filter(None, (getattr(processor, part, None) for part in _PARTS[Modality.AUDIO])), None)
+
+
 def find_markers(processor: Any) -> dict[Modality, str]:
     """For the modalities that both the processor and the template know."""
     markers = {modality: _marker(processor, modality) for modality in Modality}

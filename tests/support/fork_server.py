@@ -17,7 +17,8 @@ _POSIX_SPAWN = os.posix_spawn
 _FOR_TORCH = [
     "router.server",
     "triptych.nodes",
-    *(f"common.models.{name}" for name in ("idefics3", "llava", "qwen2_5_vl", "qwen3_vl", "qwen2_audio")),
+    *(f"common.models.{name}" for name in ("idefics3", "llava", "qwen2_5_vl", "qwen3_vl", "qwen2_audio", "general")),
+    "common.engine.torch.dry_run",
     *(f"transformers.models.{name}.modeling_{name}" for name in ("llama", "smolvlm", "whisper")),
     "transformers.processing_utils",
     *("httpcore", "huggingface_hub._snapshot_download", "numpy.ma", "pydantic.v1"),

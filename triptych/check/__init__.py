@@ -1,0 +1,1 @@
+"""`triptych check`: a running cluster's tokens against those of `transformers`."""
