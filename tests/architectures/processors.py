@@ -62,4 +62,5 @@ def _tokenizer(recipe, template):
         pad_token=_PAD,
         unk_token=_UNKNOWN,
         extra_special_tokens={f"{name}_token": token for name, token in recipe.named.items()},
+        **recipe.tokenizer,
     )

@@ -21,10 +21,11 @@ class Recipe:
     gains: dict = field(default_factory=dict)  # factors for the weights whose names match these patterns
 
     processor: dict = field(default_factory=dict)
+    tokenizer: dict = field(default_factory=dict)
     images: dict = field(default_factory=dict)  # for the image processor
     videos: dict = field(default_factory=dict)  # for the video processor
     sounds: dict = field(default_factory=dict)  # for the feature extractor
-    classes: dict = field(default_factory=dict)  # by the four names above, where the auto mappings do not say
+    classes: dict = field(default_factory=dict)  # of the processor and its parts, where the auto mappings do not say
 
     processor_of: str | None = None  # the model type to look the classes up by, where its own has none
     model_type: str | None = None  # where it is not the recipe's name

@@ -6,6 +6,12 @@ import torch
 
 _LAST_NORM = re.compile(r"(model\.)?((language_model|text_model|decoder)\.)?(model\.)?(decoder\.)?\w*norm\w*\.weight")
 
+# Gains for a recipe whose answers repeat themselves, or are the same for two pictures.
+SHARP_ATTENTION = {"q_proj|q_norm": 2.0}
+QUIET_ATTENTION = {"o_proj|out_proj|post_attention_layernorm|post_self_attn|post_norm1": 0.4}
+QUIET_MLP = {"down_proj": 0.3}
+LOUD_PIXELS = {"patch_embed": 4.0}
+
 
 @torch.no_grad()
 def randomize(model, control_ids, gains):
@@ -28,6 +34,9 @@ def randomize(model, control_ids, gains):
         for pattern, factor in gains.items():
             if re.search(pattern, name):
                 parameter.mul_(factor)
+    for name, buffer in model.named_buffers():
+        if name.endswith("codebook.embed"):  # it starts as zeros, which give every sound the same codes
+            buffer.copy_(torch.randn(buffer.shape, generator=generator))
     head = model.get_output_embeddings()
     if head is not None:  # so that a greedy answer neither ends early nor holds an image's token
         head.weight[[id_ for id_ in control_ids if id_ < len(head.weight)]] *= 0.25

@@ -3,7 +3,7 @@
 from architectures.chats import CHATML, DEEPSEEK
 from architectures.configs import TOWER_WIDTH
 from architectures.recipe import Recipe, square
-from architectures.recipes.qwen import HYBRID, INTERLEAVED_MROPE
+from architectures.recipes.qwen import HYBRID, LOUD_FULL_ATTENTION, INTERLEAVED_MROPE
 
 _SLICES = {"scale_resolution": 224, "max_slice_nums": 4}
 _MINICPM = Recipe(
@@ -17,6 +17,7 @@ _MINICPM = Recipe(
     config={"insert_layer_id": 0, "patch_size": 14},
     text={**HYBRID, "head_dim": 64, "rope": INTERLEAVED_MROPE | {"partial_rotary_factor": 0.5}},
     vision={"insert_layer_id": 0, "patch_size": 14},
+    gains=LOUD_FULL_ATTENTION,
     images=_SLICES,
     videos=_SLICES,
 )

@@ -2,6 +2,7 @@
 
 from architectures.chats import IDEFICS, by_role
 from architectures.configs import TOWER_WIDTH, WIDTH
+from architectures.weights import QUIET_ATTENTION, SHARP_ATTENTION
 from architectures.recipe import Recipe, square
 from architectures.recipes.fixed import PLAIN
 
@@ -23,7 +24,7 @@ RECIPES = {
             "intermediate_layers_indices": [0],
             "vision_output_dim": 2 * TOWER_WIDTH,
         },
-        images=square(56),
+        images=square(56), gains=SHARP_ATTENTION,
     ),
     "idefics": Recipe(
         IDEFICS.but(bos="<s>"),
@@ -43,6 +44,6 @@ RECIPES = {
             "num_groups": [2] * 4,
             "projection_dim": WIDTH,
         },
-        images=square(192) | {"do_center_crop": False, "image_seq_length": 37},
+        images=square(192) | {"do_center_crop": False, "image_seq_length": 37}, gains=QUIET_ATTENTION,
     ),
 }

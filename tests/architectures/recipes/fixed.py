@@ -2,6 +2,7 @@
 
 from architectures.chats import DEEPSEEK, HELPFUL_CHATML, IDEFICS, Chat
 from architectures.configs import WIDTH
+from architectures.weights import SHARP_ATTENTION
 from architectures.recipe import Recipe, square
 
 PLAIN = Chat("{}\n", "{}\n", "{}\n", "</s>", media_first=True)
@@ -29,6 +30,7 @@ _BLIP = Recipe(  # its processor puts the image first
     tokens={"image": "<image>"},
     vision={"image_size": 84},
     images=square(84),
+    gains=SHARP_ATTENTION,
     processor={"num_query_tokens": 32},
 )
 
@@ -58,12 +60,4 @@ RECIPES = {
     ),
     "blip-2": _BLIP,
     "instructblip": _BLIP,
-    "instructblipvideo": Recipe(
-        PLAIN,
-        markers={"video": ""},
-        tokens={"video": "<video>"},
-        vision=_BLIP.vision,
-        videos=square(84) | {"num_frames": 4, "do_sample_frames": True},
-        processor=_BLIP.processor,
-    ),
 }

@@ -2,6 +2,7 @@
 
 from architectures.chats import Chat, by_role
 from architectures.configs import WIDTH
+from architectures.weights import LOUD_PIXELS
 from architectures.recipe import Recipe, square
 
 _CHAT_3 = Chat(
@@ -41,6 +42,7 @@ _GEMMA4 = Recipe(
     tokens={"video": "<|video|>"},
     text={**_LAYERS, "global_head_dim": 64, "final_logit_softcapping": 30.0},
     vision={"model_type": "gemma4_vision", "position_embedding_size": 1024},
+    gains={"q_norm": 0.4},  # it does not scale its scores, and sharp attention magnifies rounding
     images={"max_soft_tokens": 70},
     videos={"num_frames": 4},
     processor={"image_seq_length": 70},
@@ -78,7 +80,7 @@ RECIPES = {
         text={"num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 64},
         config={"canvas_length": 12},
     ),
-    "t5gemma2": _GEMMA3.but(config={"encoder": _GEMMA3_SIZES}),
+    "t5gemma2": _GEMMA3.but(config={"encoder": _GEMMA3_SIZES}, gains=LOUD_PIXELS),
     "paligemma": Recipe(
         Chat("{}\n", "{}", "\n{}<eos>", "<eos>", bos="<bos>", prompt="", media_first=True),
         markers={"image": "<image>"},

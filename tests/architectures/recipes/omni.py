@@ -2,6 +2,7 @@
 
 from architectures.chats import Chat, by_role
 from architectures.configs import TOWER_WIDTH
+from architectures.weights import SHARP_ATTENTION
 from architectures.recipe import Recipe, area
 from architectures.recipes.qwen import INTERLEAVED_MROPE, MROPE, QWEN2, QWEN3
 
@@ -93,7 +94,7 @@ RECIPES = {
         tokens={"audio": "<|unused_200053|>", "audio_bos": "<|content_audio_input|>"},
         vision={"n_layers": 2},
     ),
-    "inkling2": _INKLING,
+    "inkling2": _INKLING.but(text={"route_scale": 1.0}, gains=SHARP_ATTENTION),
     "inkling2_loop": _INKLING.but(
         text={
             "num_hidden_layers": 4,

@@ -2,6 +2,7 @@
 
 from architectures.chats import CHATML, COHERE, Chat
 from architectures.configs import TOWER_WIDTH, WAVELENGTH, WIDTH, WINDOW
+from architectures.weights import QUIET_MLP, SHARP_ATTENTION
 from architectures.recipe import Recipe, area
 from architectures.recipes.qwen import INTERLEAVED_MROPE, MROPE, QWEN3
 
@@ -29,7 +30,7 @@ RECIPES = {
         **_wrappers("<|KIND_START|>", "<|KIND_PLACEHOLDER|>", "<|KIND_END|>"),
         text={"moe_intermediate_size": [64, 32], "rope": {"mrope_section": [6, 6, 4]}},
         images=area(28),
-        videos=area(28, 20) | {"draw_on_frames": False, "min_frames": 4},  # it has no font to draw times with
+        videos=area(28, 20) | {"draw_on_frames": False, "min_frames": 4}, gains=SHARP_ATTENTION,  # it has no font to draw times with
     ),
     "paddleocr_vl": Recipe(
         _ERNIE.but(media_first=True),
@@ -50,7 +51,7 @@ RECIPES = {
                 "sliding_attention": {"rope_type": "default", "rope_theta": WAVELENGTH, **INTERLEAVED_MROPE},
                 "full_attention": None,
             },
-        },
+        }, gains=QUIET_MLP,
     ),
     "hunyuan_vl": Recipe(
         _HUNYUAN,
@@ -102,7 +103,6 @@ RECIPES = {
         controls=("]~!b[", "]~b]", "]<]start of image[>[", "]<]end of image[>["),
         config={"merged_hidden_size": 4 * WIDTH},
         text={"rotary_dim": 16},
-        videos={"do_resize": True},
         images=area(28),
     ),
     "ovis2_5": Recipe(
@@ -115,12 +115,5 @@ RECIPES = {
         vision={"image_size": 96},
         images=area(32),
         videos=area(32, 20),
-    ),
-    "fuyu": Recipe(
-        Chat("{}\n", "{}\n", "{}|ENDOFTEXT|", "|ENDOFTEXT|"),
-        markers={"image": ""},  # the processor puts the image first
-        tokens={"image": "|SPEAKER|"},
-        controls=("|NEWLINE|", "<s>", "<0x04>"),
-        images={"size": {"height": 300, "width": 420}},
     ),
 }

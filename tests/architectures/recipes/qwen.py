@@ -2,11 +2,13 @@
 
 from architectures.chats import CHATML, HELPFUL_CHATML, LFM, by_role
 from architectures.configs import WIDTH
+from architectures.weights import QUIET_ATTENTION, SHARP_ATTENTION
 from architectures.recipe import Recipe, area
 
 MROPE = {"mrope_section": [4, 6, 6]}
 INTERLEAVED_MROPE = {"mrope_section": [6, 5, 5], "mrope_interleaved": True}
 HYBRID = {"layer_types": ["linear_attention", "full_attention"] * 2}
+LOUD_FULL_ATTENTION = {"self_attn.o_proj": 4.0}  # in a hybrid, only these layers see positions
 _PATCHES_OF_16 = {"patch_size": 16, "image_mean": [0.5] * 3, "image_std": [0.5] * 3}
 
 QWEN2 = Recipe(
@@ -36,7 +38,7 @@ RECIPES = {
     "qwen3_5": _QWEN3_5,
     "qwen2_5_vl": QWEN2.but(text={"rope": MROPE}, vision={"window_size": 56}),
     "qwen3_vl": _QWEN3_VL,
-    "qwen3_vl_moe": _QWEN3_VL.but(processor_of="qwen3_vl"),
+    "qwen3_vl_moe": _QWEN3_VL.but(processor_of="qwen3_vl", gains=SHARP_ATTENTION),
     "qwen3_5_moe": _QWEN3_5,
     "qwen4": _QWEN4,
     "qwen4_moe": _QWEN4,
@@ -54,11 +56,11 @@ RECIPES = {
     "cosmos3_edge": QWEN3.but(
         text={"rope": {"mrope_section": [6, 5, 5]}},
         videos={"return_metadata": True},
-        processor={"return_mm_token_type_ids": True},
+        tokenizer={"return_mm_token_type_ids": True}, gains=SHARP_ATTENTION,
     ),
     "lfm3_vl": QWEN3.but(chat=LFM, text={"layer_types": ["conv", "sliding_attention", "full_attention"]}),
     "llava_onevision1_5": QWEN2.but(images={"temporal_patch_size": 1}, videos={"temporal_patch_size": 1}),
-    "hyperclovax_vision_v2": QWEN2.but(chat=CHATML, vision={"window_size": 56}),
+    "hyperclovax_vision_v2": QWEN2.but(chat=CHATML, vision={"window_size": 56}, gains=QUIET_ATTENTION),
     "exaone4_5": QWEN2.but(
         chat=by_role("<|ROLE|>\n{}<|endofturn|>\n", "<|endofturn|>"),
         markers={kind: f"<vision><|{kind}_pad|></vision>" for kind in ("image", "video")},

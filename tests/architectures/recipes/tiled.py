@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from architectures.chats import CHATML, COHERE, GRANITE, HELPFUL_CHATML, IDEFICS, LFM, Chat, by_role
 from architectures.configs import WIDTH, WINDOW
+from architectures.weights import LOUD_PIXELS, QUIET_MLP, SHARP_ATTENTION
 from architectures.recipe import Recipe, square
 
 _INTERNVL = Recipe(
@@ -12,6 +13,7 @@ _INTERNVL = Recipe(
     tokens={"image": "<IMG_CONTEXT>"},
     config={"image_seq_length": 16},
     vision={"image_size": [112, 112]},
+    gains=SHARP_ATTENTION,
     images=square(112),
     videos=square(112),
     processor={"image_seq_length": 16},
@@ -51,7 +53,7 @@ RECIPES = {
     "lighton_ocr": _MISTRAL.but(
         chat=CHATML,
         markers={"image": "<|image_pad|>"},
-        named={"image": "<|image_pad|>", "image_break": "<|vision_pad|>", "image_end": "<|vision_end|>"},
+        named={"image": "<|image_pad|>", "image_break": "<|vision_pad|>", "image_end": "<|vision_end|>"}, gains=SHARP_ATTENTION,
     ),
     "aya_vision": Recipe(
         COHERE,
@@ -72,7 +74,7 @@ RECIPES = {
             "img_line_break": "<|IMG_LINE_BREAK|>",
         },
         vision=_COHERE_TILES,
-        images=square(112) | {"patch_size": 4},
+        images=square(112) | {"patch_size": 4}, gains=QUIET_MLP,
     ),
     "idefics3": _IDEFICS3,
     "smolvlm": _IDEFICS3.but(
@@ -80,8 +82,8 @@ RECIPES = {
     ),
     "granite_docling": replace(_IDEFICS3, images=square(128) | {"max_patches": 6}).but(
         chat=GRANITE,
-        text={"num_hidden_layers": 3, "attention_multiplier": 0.18, "embedding_multiplier": 2.0},
-        vision={"patch_size": 8},
+        text={"num_hidden_layers": 3, "attention_multiplier": 0.18, "embedding_multiplier": 2.0, "residual_multiplier": 0.8},
+        vision={"patch_size": 8}, gains=SHARP_ATTENTION,
     ),
     "lfm2_vl": Recipe(
         LFM,
@@ -95,7 +97,7 @@ RECIPES = {
         controls=tuple(f"<|img_row_{y}_col_{x}|>" for y in range(1, 11) for x in range(1, 11)),
         text={"layer_types": ["conv", "full_attention"] * 2, "full_attn_idxs": [1, 3]},
         vision={"vision_use_head": False},
-        images={"tile_size": 128, "min_image_tokens": 4, "max_image_tokens": 16},
+        images={"tile_size": 128, "min_image_tokens": 4, "max_image_tokens": 16}, gains=LOUD_PIXELS,
     ),
     "llama4": Recipe(
         by_role(
@@ -114,7 +116,7 @@ RECIPES = {
             "projector_output_dim": 64,
             "vision_output_dim": 64,
         },
-        images=square(112) | {"max_patches": 6},
+        images=square(112) | {"max_patches": 6}, gains=SHARP_ATTENTION,
     ),
     "ovis2": Recipe(
         HELPFUL_CHATML,
