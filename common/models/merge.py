@@ -1,6 +1,7 @@
 """Merges a PEFT adapter into its base, and saves the weights. `common.config.peft_adapter` runs this file."""
 
 import sys
+from typing import Any
 
 from peft import PeftConfig, get_peft_model
 
@@ -15,7 +16,7 @@ def merge(base: str, adapter: str, target: str, trusts_code: bool) -> None:
     model = model_class(checkpoint).from_pretrained(base, config=checkpoint.config, use_safetensors=True)
     config = PeftConfig.from_pretrained(adapter)
     config.task_type = None
-    adapted = get_peft_model(model, config)
+    adapted: Any = get_peft_model(model, config)
     loaded = adapted.load_adapter(adapter, "default")
     if unfit := [*loaded.missing_keys, *loaded.unexpected_keys]:  # peft would only warn, and serve the base
         sys.exit(f"{len(unfit)} of its weights do not fit the base, such as {unfit[0]}")

@@ -1,6 +1,6 @@
 """Serves a tiny checkpoint of each architecture from a whole cluster, and compares its tokens with transformers'.
 
-It fails if any answer differs, or if a cluster ends without naming a reason. With no names, it rewrites the docs' table.
+It fails if an answer differs, or if a cluster ends without naming a reason. With no names, it writes the docs' table.
 """
 
 import argparse
@@ -51,7 +51,9 @@ def try_architecture(name, folder):
         verdicts = list(compare(Remote(cluster.url, None), str(folder), reference, 16, EXACT_MARGIN))
     if wrong := [each for each in verdicts if not each.passed and not _LACKING.match(each.text)]:
         return Result(name, "wrong", "; ".join(f"{each.case}: {each.text}" for each in wrong))
-    inputs = [each.case.replace("one ", "") for each in verdicts if each.passed and each.case not in ("text", "two images")]
+    inputs = [
+        each.case.replace("one ", "") for each in verdicts if each.passed and each.case not in ("text", "two images")
+    ]
     return Result(name, "equal", ", ".join(inputs))
 
 

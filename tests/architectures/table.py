@@ -17,5 +17,9 @@ def write_table(results):
         rows = [f"| {detail} | {', '.join(names)} |" for detail, names in sorted(groups.items())]
         return "\n".join([f"| {heading} | {sum(map(len, groups.values()))} architectures |", "|---|---|", *rows]) + "\n"
 
-    tables = [table("equal", "Equal, with"), table("refused", "Refused, because"), table("untried", "Not tried, because")]
+    tables = [
+        table("equal", "Equal, with"),
+        table("refused", "Refused, because"),
+        table("untried", "Not tried, because"),
+    ]
     _PAGE.write_text(_TABLES.sub(lambda _: "\n".join(tables), _PAGE.read_text()))

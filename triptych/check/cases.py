@@ -41,7 +41,7 @@ def cases_for(modalities: Container[Modality], sample_rate: int) -> list[Case]:
         for name, images in (("one image", pictures[:1]), ("two images", pictures[1:])):
             cases.append(Case(name, "Describe the colours.", "image", list(map(_png, images)), {"images": [images]}))
     if Modality.VIDEO in modalities:
-        frames = np.stack([_picture(10 + index, (128, 96)) for index in range(_FRAMES)])
+        frames = np.array([_picture(10 + index, (128, 96)) for index in range(_FRAMES)])
         metadata = VideoMetadata(_FRAMES, _FPS, duration=_FRAMES / _FPS, frames_indices=list(range(_FRAMES)))
         arguments = {"videos": [[frames]], "video_metadata": [metadata], "do_sample_frames": False}
         cases.append(Case("video", "What changes?", "video", [_movie(frames)], arguments))
@@ -65,7 +65,8 @@ def _png(image: Image.Image) -> str:
 def _movie(frames: Any) -> str:
     with av.open(file := io.BytesIO(), "w", "mov") as container:
         stream: Any = container.add_stream("png", rate=_FPS)
-        stream.height, stream.width, stream.pix_fmt = *frames.shape[1:3], "rgb24"
+        stream.height, stream.width = frames.shape[1:3]
+        stream.pix_fmt = "rgb24"
         for frame in frames:
             container.mux(stream.encode(av.VideoFrame.from_ndarray(frame, "rgb24")))
         container.mux(stream.encode(None))

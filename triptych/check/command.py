@@ -14,7 +14,9 @@ from triptych.terminal.remote import DEFAULT_URL, Key, Remote, Url, printable
 
 def check(
     model: Annotated[str, typer.Argument(help="Hub id or folder.")],
-    name: Annotated[str | None, typer.Option(help="What the cluster calls it. Default: MODEL, or its only one.")] = None,
+    name: Annotated[
+        str | None, typer.Option(help="What the cluster calls it. Default: MODEL, or its only one.")
+    ] = None,
     revision: Annotated[str | None, typer.Option(help="Branch, tag or commit of a hub model.")] = None,
     max_tokens: Annotated[int, typer.Option(min=1, help="Of each answer.")] = 24,
     dtype: Annotated[Dtype, typer.Option(help="Of the reference. auto: the checkpoint's.")] = Dtype.FLOAT32,
@@ -50,7 +52,9 @@ def check(
         fail(f"transformers cannot load {model} here: {summary(error)}")
     is_exact = dtypes == {Dtype.FLOAT32} and dtype is Dtype.FLOAT32
     margin, failed = EXACT_MARGIN if is_exact else ROUNDED_MARGIN, 0
-    typer.echo(printable(f"{name} runs in {', '.join(sorted(dtypes))}. A token may lie {margin:g} below the best logit."))
+    typer.echo(
+        printable(f"{name} runs in {', '.join(sorted(dtypes))}. A token may lie {margin:g} below the best logit.")
+    )
     for verdict in compare(remote, name, reference, max_tokens, margin):
         typer.echo(printable(f"{'ok' if verdict.passed else 'FAILED':8}{verdict.case:12}{verdict.text}"))
         failed += not verdict.passed

@@ -21,7 +21,9 @@ class Reference:
     def cases(self) -> list[Case]:
         if self._processor is None:
             return cases_for((), 0)
-        return cases_for(find_markers(self._processor), getattr(audio_processor_of(self._processor), "sampling_rate", 0))
+        return cases_for(
+            find_markers(self._processor), getattr(audio_processor_of(self._processor), "sampling_rate", 0)
+        )
 
     def inputs(self, case: Case) -> dict[str, Any]:
         if self._processor is None:

@@ -4,7 +4,17 @@ from architectures.recipes import audio, crops, crossed, discrete, fixed, gemma,
 
 _GROUPS = (audio, crops, crossed, discrete, fixed, gemma, glm, llava, omni, patches, qwen, tiled)
 RECIPES = {name: recipe for group in _GROUPS for name, recipe in group.RECIPES.items()}
-_CAPTIONERS = ("blip", "fuyu", "git", "instructblipvideo", "kosmos-2", "kosmos-2.5", "pix2struct", "pp_formulanet", "udop")
+_CAPTIONERS = (
+    "blip",
+    "fuyu",
+    "git",
+    "instructblipvideo",
+    "kosmos-2",
+    "kosmos-2.5",
+    "pix2struct",
+    "pp_formulanet",
+    "udop",
+)
 UNMADE = {
     "vision-encoder-decoder": "it has no default config and no processor of its own",
     **dict.fromkeys(("fast_vlm", "gemma3n", "perception_lm"), "its tower needs timm"),

@@ -3,7 +3,7 @@
 from architectures.chats import CHATML, DEEPSEEK
 from architectures.configs import TOWER_WIDTH
 from architectures.recipe import Recipe, square
-from architectures.recipes.qwen import HYBRID, LOUD_FULL_ATTENTION, INTERLEAVED_MROPE
+from architectures.recipes.qwen import HYBRID, INTERLEAVED_MROPE, LOUD_FULL_ATTENTION
 
 _SLICES = {"scale_resolution": 224, "max_slice_nums": 4}
 _MINICPM = Recipe(

@@ -2,9 +2,9 @@
 
 from architectures.chats import IDEFICS, by_role
 from architectures.configs import TOWER_WIDTH, WIDTH
-from architectures.weights import QUIET_ATTENTION, SHARP_ATTENTION
 from architectures.recipe import Recipe, square
 from architectures.recipes.fixed import PLAIN
+from architectures.weights import QUIET_ATTENTION, SHARP_ATTENTION
 
 RECIPES = {
     "mllama": Recipe(
@@ -24,7 +24,8 @@ RECIPES = {
             "intermediate_layers_indices": [0],
             "vision_output_dim": 2 * TOWER_WIDTH,
         },
-        images=square(56), gains=SHARP_ATTENTION,
+        images=square(56),
+        gains=SHARP_ATTENTION,
     ),
     "idefics": Recipe(
         IDEFICS.but(bos="<s>"),
@@ -44,6 +45,7 @@ RECIPES = {
             "num_groups": [2] * 4,
             "projection_dim": WIDTH,
         },
-        images=square(192) | {"do_center_crop": False, "image_seq_length": 37}, gains=QUIET_ATTENTION,
+        images=square(192) | {"do_center_crop": False, "image_seq_length": 37},
+        gains=QUIET_ATTENTION,
     ),
 }

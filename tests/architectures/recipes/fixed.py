@@ -2,8 +2,8 @@
 
 from architectures.chats import DEEPSEEK, HELPFUL_CHATML, IDEFICS, Chat
 from architectures.configs import WIDTH
-from architectures.weights import SHARP_ATTENTION
 from architectures.recipe import Recipe, square
+from architectures.weights import SHARP_ATTENTION
 
 PLAIN = Chat("{}\n", "{}\n", "{}\n", "</s>", media_first=True)
 SMALL_VQ = {"base_channels": 32, "channel_multiplier": [1, 1, 1, 1, 1], "num_res_blocks": 1, "latent_channels": 32}

@@ -2,8 +2,8 @@
 
 from architectures.chats import Chat, by_role
 from architectures.configs import WIDTH
-from architectures.weights import LOUD_PIXELS
 from architectures.recipe import Recipe, square
+from architectures.weights import LOUD_PIXELS
 
 _CHAT_3 = Chat(
     "<start_of_turn>user\n{}\n\n",

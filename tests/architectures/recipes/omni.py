@@ -2,9 +2,9 @@
 
 from architectures.chats import Chat, by_role
 from architectures.configs import TOWER_WIDTH
-from architectures.weights import SHARP_ATTENTION
 from architectures.recipe import Recipe, area
 from architectures.recipes.qwen import INTERLEAVED_MROPE, MROPE, QWEN2, QWEN3
+from architectures.weights import SHARP_ATTENTION
 
 
 def _thinker(base, processor, **named):

@@ -2,9 +2,9 @@
 
 from architectures.chats import CHATML, COHERE, Chat
 from architectures.configs import TOWER_WIDTH, WAVELENGTH, WIDTH, WINDOW
-from architectures.weights import QUIET_MLP, SHARP_ATTENTION
 from architectures.recipe import Recipe, area
 from architectures.recipes.qwen import INTERLEAVED_MROPE, MROPE, QWEN3
+from architectures.weights import QUIET_MLP, SHARP_ATTENTION
 
 _KINDS = ("image", "video")
 _ERNIE = Chat("{}\n", "User: {}\n", "Assistant: {}<|end_of_sentence|>", "</s>", start="<|begin_of_sentence|>")
@@ -30,7 +30,8 @@ RECIPES = {
         **_wrappers("<|KIND_START|>", "<|KIND_PLACEHOLDER|>", "<|KIND_END|>"),
         text={"moe_intermediate_size": [64, 32], "rope": {"mrope_section": [6, 6, 4]}},
         images=area(28),
-        videos=area(28, 20) | {"draw_on_frames": False, "min_frames": 4}, gains=SHARP_ATTENTION,  # it has no font to draw times with
+        videos=area(28, 20) | {"draw_on_frames": False, "min_frames": 4},
+        gains=SHARP_ATTENTION,  # it has no font to draw times with
     ),
     "paddleocr_vl": Recipe(
         _ERNIE.but(media_first=True),
@@ -51,7 +52,8 @@ RECIPES = {
                 "sliding_attention": {"rope_type": "default", "rope_theta": WAVELENGTH, **INTERLEAVED_MROPE},
                 "full_attention": None,
             },
-        }, gains=QUIET_MLP,
+        },
+        gains=QUIET_MLP,
     ),
     "hunyuan_vl": Recipe(
         _HUNYUAN,

@@ -2,8 +2,8 @@
 
 from architectures.chats import CHATML, HELPFUL_CHATML, LFM, by_role
 from architectures.configs import WIDTH
-from architectures.weights import QUIET_ATTENTION, SHARP_ATTENTION
 from architectures.recipe import Recipe, area
+from architectures.weights import QUIET_ATTENTION, SHARP_ATTENTION
 
 MROPE = {"mrope_section": [4, 6, 6]}
 INTERLEAVED_MROPE = {"mrope_section": [6, 5, 5], "mrope_interleaved": True}
@@ -56,7 +56,8 @@ RECIPES = {
     "cosmos3_edge": QWEN3.but(
         text={"rope": {"mrope_section": [6, 5, 5]}},
         videos={"return_metadata": True},
-        tokenizer={"return_mm_token_type_ids": True}, gains=SHARP_ATTENTION,
+        tokenizer={"return_mm_token_type_ids": True},
+        gains=SHARP_ATTENTION,
     ),
     "lfm3_vl": QWEN3.but(chat=LFM, text={"layer_types": ["conv", "sliding_attention", "full_attention"]}),
     "llava_onevision1_5": QWEN2.but(images={"temporal_patch_size": 1}, videos={"temporal_patch_size": 1}),

@@ -4,8 +4,8 @@ from dataclasses import replace
 
 from architectures.chats import CHATML, COHERE, GRANITE, HELPFUL_CHATML, IDEFICS, LFM, Chat, by_role
 from architectures.configs import WIDTH, WINDOW
-from architectures.weights import LOUD_PIXELS, QUIET_MLP, SHARP_ATTENTION
 from architectures.recipe import Recipe, square
+from architectures.weights import LOUD_PIXELS, QUIET_MLP, SHARP_ATTENTION
 
 _INTERNVL = Recipe(
     markers={"image": "<IMG_CONTEXT>\n", "video": "<video>\n"},
@@ -53,7 +53,8 @@ RECIPES = {
     "lighton_ocr": _MISTRAL.but(
         chat=CHATML,
         markers={"image": "<|image_pad|>"},
-        named={"image": "<|image_pad|>", "image_break": "<|vision_pad|>", "image_end": "<|vision_end|>"}, gains=SHARP_ATTENTION,
+        named={"image": "<|image_pad|>", "image_break": "<|vision_pad|>", "image_end": "<|vision_end|>"},
+        gains=SHARP_ATTENTION,
     ),
     "aya_vision": Recipe(
         COHERE,
@@ -74,7 +75,8 @@ RECIPES = {
             "img_line_break": "<|IMG_LINE_BREAK|>",
         },
         vision=_COHERE_TILES,
-        images=square(112) | {"patch_size": 4}, gains=QUIET_MLP,
+        images=square(112) | {"patch_size": 4},
+        gains=QUIET_MLP,
     ),
     "idefics3": _IDEFICS3,
     "smolvlm": _IDEFICS3.but(
@@ -82,8 +84,14 @@ RECIPES = {
     ),
     "granite_docling": replace(_IDEFICS3, images=square(128) | {"max_patches": 6}).but(
         chat=GRANITE,
-        text={"num_hidden_layers": 3, "attention_multiplier": 0.18, "embedding_multiplier": 2.0, "residual_multiplier": 0.8},
-        vision={"patch_size": 8}, gains=SHARP_ATTENTION,
+        text={
+            "num_hidden_layers": 3,
+            "attention_multiplier": 0.18,
+            "embedding_multiplier": 2.0,
+            "residual_multiplier": 0.8,
+        },
+        vision={"patch_size": 8},
+        gains=SHARP_ATTENTION,
     ),
     "lfm2_vl": Recipe(
         LFM,
@@ -97,7 +105,8 @@ RECIPES = {
         controls=tuple(f"<|img_row_{y}_col_{x}|>" for y in range(1, 11) for x in range(1, 11)),
         text={"layer_types": ["conv", "full_attention"] * 2, "full_attn_idxs": [1, 3]},
         vision={"vision_use_head": False},
-        images={"tile_size": 128, "min_image_tokens": 4, "max_image_tokens": 16}, gains=LOUD_PIXELS,
+        images={"tile_size": 128, "min_image_tokens": 4, "max_image_tokens": 16},
+        gains=LOUD_PIXELS,
     ),
     "llama4": Recipe(
         by_role(
@@ -116,7 +125,8 @@ RECIPES = {
             "projector_output_dim": 64,
             "vision_output_dim": 64,
         },
-        images=square(112) | {"max_patches": 6}, gains=SHARP_ATTENTION,
+        images=square(112) | {"max_patches": 6},
+        gains=SHARP_ATTENTION,
     ),
     "ovis2": Recipe(
         HELPFUL_CHATML,
