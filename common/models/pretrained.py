@@ -94,13 +94,15 @@ def keep_half(model: Any, half: Half, device: torch.device) -> None:
         return
     language = {*decoder.modules(), *(head.modules() if head else ())}
     for module in model.modules():
-        if (module in language) is not (half is Half.LANGUAGE) and (
-            own := list(module.named_parameters(recurse=False))
-        ):
-            module._is_hf_initialized = True
-            for name, parameter in own:
-                delattr(module, name)
-                setattr(module, name, torch.zeros((), dtype=parameter.dtype, device=device).expand(parameter.shape))
+        own = list(module.named_parameters(recurse=False))
+        if not own or (module in language) == (half is Half.LANGUAGE):
+            continue
+        module._is_hf_initialized = True  # or `from_pretrained` would write to the blanks
+        for name, parameter in own:
+            blank: Any = torch.zeros((), dtype=parameter.dtype, device=device).expand(parameter.shape)
+            blank._is_hf_initialized = True
+            delattr(module, name)
+            setattr(module, name, blank)
     names = dict(model.named_parameters(remove_duplicate=False))
     require_names("transformers", model, "all_tied_weights_keys")
     model.all_tied_weights_keys = {
