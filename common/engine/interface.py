@@ -148,6 +148,8 @@ class Engine(ABC):
     """None if the engine moves its KV itself, so that a room only confirms the copy."""
     kv_format: str | None = None
     """What its KV depends on besides the weights and the dtype."""
+    hands_over_kv = True
+    """If not, only a worker can run the model."""
     ranks = 1
     """How many processes take each embedding."""
 

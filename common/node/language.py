@@ -70,6 +70,7 @@ class LanguageServer(NodeServer):
     async def start(self, checkpoint: Checkpoint, weights: Weights, compute: Compute) -> None:
         await self.engine.start(checkpoint, weights, compute)
         self.max_tokens, self.kv_format = self.engine.max_tokens, self.engine.kv_format
+        self.hands_over_kv = self.engine.hands_over_kv
         self._handlers = [handler(self) for handler in self._handler_types]
 
     def calibrate(self) -> None:

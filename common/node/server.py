@@ -65,6 +65,7 @@ class NodeServer(BaseNode, ABC):
     salt: bytes
     """What KV depends on besides its prompt."""
     kv_format: str | None = None
+    hands_over_kv = True
     max_tokens: int | None = None
     """The longest sequence that this node can hold, if it holds any."""
     sharing_kernels: Kernels | None = None
@@ -186,9 +187,8 @@ class NodeServer(BaseNode, ABC):
         self.salt = msgspec.msgpack.encode((checkpoint.id, compute.dtype_name, weights.digest))
         await self.start(checkpoint, weights, compute)
         await self._calibrate()
-        self._model = HostedModel(
-            checkpoint.id, f"{compute.dtype_name} {weights.digest}", self.max_tokens, self.kv_format
-        )
+        variant = f"{compute.dtype_name} {weights.digest}"
+        self._model = HostedModel(checkpoint.id, variant, self.max_tokens, self.kv_format, self.hands_over_kv)
 
     def _ask_for_calibration(self) -> None:
         """The first ran while the host's other nodes were loading, and could have every deadline refused."""

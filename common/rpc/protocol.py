@@ -83,6 +83,8 @@ class HostedModel(msgspec.Struct, frozen=True):
     """The longest sequence that fits the context and this node's pool."""
     kv_format: str | None = None
     """What else an engine's KV depends on. Prefill hands over only to a decode node with the same."""
+    hands_over_kv: bool = True
+    """If not, each request stays on the worker that computes its prompt."""
 
 
 class Load(msgspec.Struct):

@@ -47,17 +47,18 @@ class NodeGroup:
     """A worker may be in two."""
     max_tokens: int
     variant: str
+    hands_over_kv: bool
 
     @classmethod
-    def of(cls, nodes: list[Node], max_tokens: int, variant: str) -> "NodeGroup":
-        """A stage goes to the nodes whose duty it is. While there are none, it goes to any worker."""
+    def of(cls, nodes: list[Node], max_tokens: int, variant: str, hands_over_kv: bool = True) -> "NodeGroup":
+        """A stage goes to the nodes whose duty it is. While there are none, or no KV can move, to any worker."""
 
         def pool(stage: Stage) -> Pool:
             able = [node for node in nodes if node.status.role.can_do(stage)]
             on_duty = [node for node in able if node.status.duty in (None, Duty.BOTH, stage.value)]
-            return Pool({node.status.id: node for node in on_duty or able})
+            return Pool({node.status.id: node for node in (on_duty if on_duty and hands_over_kv else able)})
 
-        return cls({stage: pool(stage) for stage in Stage}, max_tokens, variant)
+        return cls({stage: pool(stage) for stage in Stage}, max_tokens, variant, hands_over_kv)
 
     def nodes(self, stage: Stage) -> dict[str, Node]:
         return self.pools[stage].nodes
@@ -93,7 +94,7 @@ class NodeGroup:
 
     @cached_property
     def _downstream(self) -> list[Pool]:
-        nodes = self.nodes(Stage.DECODE).items()
+        nodes = self.nodes(Stage.DECODE).items() if self.hands_over_kv else ()
         later_kinds = (_HANDOFF_ORDER[place + 1 :] for place in range(len(_HANDOFF_ORDER)))
         return [Pool({id_: n for id_, n in nodes if (n.status.role, n.status.duty) in kinds}) for kinds in later_kinds]
 
@@ -113,7 +114,8 @@ def form_groups(serving: Serving) -> list[NodeGroup]:
 
 def _group(members: Serving) -> NodeGroup:
     max_tokens = min(hosted.max_tokens for _, hosted in members if hosted.max_tokens)
-    return NodeGroup.of([node for node, _ in members], max_tokens, members[0][1].variant)
+    hands_over_kv = all(hosted.hands_over_kv for _, hosted in members)
+    return NodeGroup.of([node for node, _ in members], max_tokens, members[0][1].variant, hands_over_kv)
 
 
 def mismatches(serving: Serving, in_use: list[NodeGroup]) -> list[str]:

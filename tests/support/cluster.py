@@ -42,6 +42,11 @@ def _server_for(engine):
     return fork_server(_VLLM_PYTHON if engine == "vllm" else sys.executable, engine)
 
 
+def start_script(path, *arguments, log, variables):
+    """A Python file in vLLM's environment."""
+    return ForkedCommand(_server_for("vllm"), [path, *map(str, arguments)], str(log), {**os.environ, **variables})
+
+
 def eventually(condition, timeout_s=60):
     """Wait for a true result. The timeout only keeps a failing test from hanging."""
     started_s = time.monotonic()

@@ -1,4 +1,4 @@
-"""vLLM's engine core, stepped by `VllmEngine`. Every method but `kv_bytes` belongs to the compute thread."""
+"""vLLM's engine core, stepped by `VllmEngine`. Every method belongs to the compute thread."""
 
 import json
 import secrets
@@ -20,20 +20,26 @@ from vllm.multimodal.inputs import (
 from vllm.v1.engine import EngineCoreRequest, FinishReason
 from vllm.v1.engine.core import EngineCore
 from vllm.v1.executor import Executor
-from vllm.v1.kv_cache_interface import FullAttentionSpec
 
 from common.engine.grammar import GrammarKey
 from common.engine.interface import StepLimits
-from common.engine.vllm.job import CoreReport, Job, Remote
+from common.engine.vllm.job import CoreReport, Job, Remote, Rows
+from common.engine.vllm.kv_layout import KvLayout
 from common.engine.vllm.private_names import check_classes, check_core
 from common.engine.vllm.rank import POSITIONS
 from common.engine.vllm.rank_messages import RankSetup
 from common.engine.vllm.sampling import vllm_params
+from common.errors import StartupError
 from common.private_names import require_names
 from common.scheduling.duty import Duty
 from common.scheduling.sampling_params import Logprobs, SamplingParams
 from common.scheduling.step_profile import CALIBRATED_PROMPT_TOKENS, StepProfiler
 from common.transfer.ucx import UcxPatch
+
+_WORKERS_ONLY = (
+    "vLLM cannot hand the state of this model's layers from one node to another. "
+    "Run it on workers: `triptych up --workers N`, or `triptych worker`"
+)
 
 
 class VllmCore:
@@ -50,6 +56,11 @@ class VllmCore:
             workers = Executor.get_class(config)(config)
             setup = ranks and msgspec.msgpack.encode(ranks)
             self.ucx_patches: list[UcxPatch] = workers.collective_rpc("triptych_prepare", args=(setup,))
+            self.hands_over_kv: bool = all(workers.collective_rpc("triptych_settle_handoff"))
+            if not self.hands_over_kv:
+                if duty is not Duty.BOTH:
+                    raise StartupError(_WORKERS_ONLY)
+                config.kv_transfer_config = None
             return workers
 
         check_classes()
@@ -63,27 +74,20 @@ class VllmCore:
         if duty.decodes:  # else a whole step is a chunk, also if --max-num-batched-tokens has set its size
             self._order.chunk_tokens = min(chunk_tokens, self._order.chunk_tokens)
         self._compiling: dict[int, tuple[GrammarKey, Job]] = {}
-        self.blocks: int = self._pool.get_num_free_blocks()
-        self._groups = self._scheduler.kv_cache_config.kv_cache_groups
+        self.layout: KvLayout = self._order.layout
         self._ranks: int = config.parallel_config.tensor_parallel_size
         self._is_on_cpu = config.device_config.device_type == "cpu"
         self._threads = 0  # the ranks' last share of the cores; without one they use all
-        specs = [group.kv_cache_spec for group in self._groups]
-        self.block_sizes = [spec.block_size if type(spec) is FullAttentionSpec else None for spec in specs]
         self.vocabulary: int = config.model_config.get_vocab_size()
-        self.kv_tokens: int = self.blocks * config.cache_config.block_size
-        self.max_tokens: int = min(config.model_config.max_model_len, self.kv_tokens)
-        (handshake,) = self._core.model_executor.get_kv_connector_handshake_metadata()[0].values()
-        digest = blake3(f"{meaning} {handshake.compatibility_hash}".encode()).hexdigest(4)
+        self.ignores_two_way_attention: bool = self._is_on_cpu and config.model_config.is_mm_prefix_lm
+        self.longest_run: int | None = self._order.longest_run
+        self._audio_token = getattr(config.model_config.hf_config, "audio_token_id", None)
+        if self.hands_over_kv:
+            (handshake,) = self._core.model_executor.get_kv_connector_handshake_metadata()[0].values()
+            meaning += handshake.compatibility_hash
         cache = config.cache_config
+        digest = blake3(f"{meaning} {self.layout.states}".encode()).hexdigest(4)
         self.kv_format = f"block-size={cache.block_size} kv-cache-dtype={cache.cache_dtype} config={digest}"
-
-    def kv_bytes(self, tokens: int) -> int:
-        """Of a prompt's blocks on all ranks. A decode node that has cached some of them reads less."""
-        specs = ((group.kv_cache_spec, len(group.layer_names)) for group in self._groups)
-        return self._ranks * sum(
-            -(-tokens // spec.block_size) * spec.page_size_bytes * layers for spec, layers in specs
-        )
 
     def calibrate(self, profiler: StepProfiler, prompt_profiler: StepProfiler) -> None:
         """vLLM compiles some operations at their first use, and for a single token again. Later runs are timed."""
@@ -91,15 +95,16 @@ class VllmCore:
         lengths += [CALIBRATED_PROMPT_TOKENS] if self._duty.decodes else []
         lengths += [self._order.chunk_tokens] if self._duty.prefills else []
         for number, length in enumerate(lengths):
-            tokens = [secrets.randbelow(self.vocabulary)] * min(length, self.max_tokens - 2)
-            self.add(Job(number, Duty.BOTH, tokens, len(tokens), 2, SamplingParams(2)))
+            tokens = [secrets.randbelow(self.vocabulary)] * min(length, self.layout.max_tokens - 2)
+            attempt = secrets.randbits(63)  # ranks may remember where an earlier one of that number kept its state
+            self.add(Job(attempt, Duty.BOTH, tokens, len(tokens), 2, SamplingParams(2)))
             while self._scheduler.has_unfinished_requests():
                 step = self.step(StepLimits(0, self._threads)).report.step
                 if step and number and (step.prompts or self._duty.decodes):
                     (prompt_profiler if step.prompts else profiler).record(
                         step.tokens, time.monotonic() - step.started_s
                     )
-            self.remove(number)
+            self.remove(attempt)
 
     def index_vocabulary(self, stop_tokens: frozenset[int]) -> None:
         self._core.model_executor.collective_rpc("triptych_index_vocabulary", args=(stop_tokens,))
@@ -129,7 +134,7 @@ class VllmCore:
         request = EngineCoreRequest(
             request_id=request_id,
             prompt_token_ids=job.token_ids,
-            mm_features=_features(job),
+            mm_features=_features(job, self._audio_token),
             sampling_params=vllm_params(job),
             pooling_params=None,
             arrival_time=job.arrival_ns / 1e9,
@@ -150,8 +155,8 @@ class VllmCore:
         if job.takes_embeddings:
             self._scheduler.expect_embeddings(request_id)
 
-    def land(self, attempt: int, piece: int, pages: list[int]) -> None:
-        self._scheduler.land(str(attempt), piece, pages)
+    def land(self, attempt: int, runs: dict[int, Rows]) -> None:
+        self._scheduler.land(str(attempt), runs)
 
     def confirm(self, attempt: int) -> None:
         self._scheduler.unconfirmed.discard(str(attempt))
@@ -192,7 +197,7 @@ class VllmCore:
         has_stopped = not news.report.step and self._core.batch_queue
         news.must_poll = self._scheduler.must_poll or bool(has_stopped or self._compiling)
         news.parked = {self._order.jobs[request].attempt for request in self._order.parked}
-        news.blocks_used = self.blocks - self._pool.get_num_free_blocks()
+        news.blocks_used = self.layout.pool_blocks - self._pool.get_num_free_blocks()
         return news
 
 
@@ -214,11 +219,15 @@ def _meaning_of_kv(config: Any) -> str:
     return json.dumps(facts, default=str)
 
 
-def _features(job: Job) -> list[Any]:
-    features = [
-        MultiModalFeatureSpec(None, "image", span.key.hex(), PlaceholderRange(span.start, span.stop - span.start))
-        for span in job.media_spans
-    ]
+def _features(job: Job, audio_token: int | None) -> list[Any]:
+    """One for each run of rows. Where a model attends both ways inside media, vLLM does so in each that is no audio."""
+    features = []
+    for span in job.media_spans:
+        modality = "audio" if job.token_ids[span.start] == audio_token else "image"
+        name = f"{span.key.hex()}@{span.start}"  # the runs of a piece may have the same key
+        features.append(
+            MultiModalFeatureSpec(None, modality, name, PlaceholderRange(span.start, span.stop - span.start))
+        )
     if features and job.mrope_positions is not None:
         positions = MultiModalFieldElem(torch.tensor(job.mrope_positions), MultiModalBatchedField(keep_on_cpu=True))
         features[0].data = MultiModalKwargsItem({POSITIONS: positions})

@@ -19,7 +19,7 @@ from common.engine.vllm.options import engine_config, prepare_environment
 from common.engine.vllm.rank_messages import RankSetup
 from common.engine.vllm.rank_watch import exit_with_rank, watch_ranks
 from common.engine.vllm.ranks import Ranks
-from common.errors import StartupError
+from common.errors import StartupError, TooLargeError
 from common.models.weights import Weights
 from common.rpc.address import Address
 from common.rpc.protocol import FailureKind, Load
@@ -39,6 +39,10 @@ if TYPE_CHECKING:
 
 _POLL_S = 0.001
 _KV_UNREAD = FailureKind.TRANSFER, "the KV did not arrive: vLLM could not read it; see that node's log"
+_ONE_WAY_ATTENTION = (
+    "causal attention inside images: this model attends both ways there, which vLLM cannot do on a CPU, "
+    "so its answers about images differ from transformers'"
+)
 
 
 @dataclass
@@ -91,8 +95,10 @@ class VllmEngine(Engine):
             self.host.transports.note_ucx_patch(patch)
         if shortfall := rdma_shortfall():
             self.host.transports.note_fallback(shortfall)
-        self.vocabulary, self.max_tokens = core.vocabulary, core.max_tokens
-        self.kv_format, self.kv_tokens = core.kv_format, core.kv_tokens
+        if core.ignores_two_way_attention and setup:
+            self.host.transports.note_fallback(_ONE_WAY_ATTENTION)
+        self.vocabulary, self.max_tokens = core.vocabulary, core.layout.max_tokens
+        self.kv_format, self.kv_tokens, self.hands_over_kv = core.kv_format, core.layout.kv_tokens, core.hands_over_kv
         if setup:
             await self._ranks.have_joined.wait()
 
@@ -100,9 +106,10 @@ class VllmEngine(Engine):
         self._core.calibrate(profiler, prompt_profiler)
 
     def add(self, request: Request) -> None:
-        sequence = request.sequence
-        if any(len(piece.ranges) != 1 for piece in sequence.pieces):
-            raise ValueError("on vLLM, an item's rows must lie together in the prompt")
+        sequence, limit = request.sequence, self._core.longest_run
+        longest = max((len(run) for piece in sequence.pieces for run in piece.ranges), default=0)
+        if limit and longest > limit:
+            raise TooLargeError(f"an image's {longest} tokens must be in one step, but its --chunk-tokens is {limit}")
         self._entries[sequence.attempt] = entry = _Entry(request, self._connector_parameters(request))
         if sequence.duty is Duty.DECODE:
             self._unstarted.append(entry)
@@ -116,7 +123,8 @@ class VllmEngine(Engine):
             piece.arrived = failure is None
             if piece.arrived:
                 self._parked.discard(sequence.attempt)
-                self._command(partial(self._core.land, sequence.attempt, sequence.pieces.index(piece), pages))
+                runs = {start: (pages, rows) for start, rows in piece.within(0, sequence.initial_length)}
+                self._command(partial(self._core.land, sequence.attempt, runs))
             on_closed(failure)
 
         def settled() -> None:
@@ -171,7 +179,7 @@ class VllmEngine(Engine):
     def load(self) -> Load:
         return Load(
             kv_blocks_used=self._blocks_used,
-            kv_blocks_total=self._core.blocks,
+            kv_blocks_total=self._core.layout.pool_blocks,
             embedding_pages_used=self._pages.pool.used,
         )
 
@@ -189,9 +197,11 @@ class VllmEngine(Engine):
     def _connector_parameters(self, request: Request) -> dict[str, Any] | None:
         if request.kv_room is None:
             return None
+        if not self.hands_over_kv:
+            raise ValueError("this model's state cannot be handed over")
         if request.sequence.duty is Duty.PREFILL:
             return {"do_remote_decode": True}
-        remote = Remote.read(request.kv_location, request.sequence.initial_length, self._core.block_sizes)
+        remote = Remote.read(request.kv_location, request.sequence.initial_length, self._core.layout.block_sizes)
         return remote.as_parameters(request.kv_room.bootstrap_host)
 
     def _submit_ready(self) -> None:
@@ -237,9 +247,9 @@ class VllmEngine(Engine):
                 self._pages.release(sequence)
             elif attempt in news.stalled:
                 self._note_stall(sequence, report)
-            if attempt in news.remotes:
-                location = msgspec.msgpack.encode(news.remotes[attempt])
-                report.kv_offers[attempt] = KvOffer([], True, location, self._core.kv_bytes(sequence.initial_length))
+            if remote := news.remotes.get(attempt):  # a decode node that has cached some of the blocks reads less
+                size_bytes = self.ranks * self._core.layout.handoff_bytes(remote.remote_block_ids)
+                report.kv_offers[attempt] = KvOffer([], True, msgspec.msgpack.encode(remote), size_bytes)
         return report
 
     def _note_stall(self, sequence: Sequence, report: Report) -> None:

@@ -15,6 +15,9 @@ from common.scheduling.tenant import DEFAULT_TENANT, Tenant
 
 _Count = Annotated[int, msgspec.Meta(ge=0, lt=2**31)]
 
+Rows = tuple[list[int], slice]
+"""The pages of an embedding, and those of its rows that fill one run of the prompt."""
+
 
 class Remote(msgspec.Struct):
     """Where the KV lies, in the words of vLLM's NixlConnector. That takes them on trust, and a wrong one ends it."""
@@ -31,7 +34,7 @@ class Remote(msgspec.Struct):
 
     @classmethod
     def read(cls, location: bytes, tokens: int, block_sizes: list[int | None]) -> Self:
-        """`block_sizes` has one for each group of layers, or None where only a window of the KV is kept."""
+        """`block_sizes` has one for each group of layers, or None where only a window or a state is kept."""
         try:
             remote = msgspec.msgpack.decode(location, type=cls)
         except msgspec.DecodeError as error:

@@ -57,6 +57,7 @@ def prepare_environment(settings: KvSettings) -> None:
         "VLLM_USE_V2_MODEL_RUNNER": "0",  # the first runner is the one that a CPU can test
         "VLLM_WORKER_MULTIPROC_METHOD": "spawn",
         "VLLM_NIXL_SIDE_CHANNEL_HOST": settings.host,
+        "VLLM_SSM_CONV_STATE_LAYOUT": "DS",  # the only one in which NixlConnector moves a recurrent state
     }
 
 
@@ -117,8 +118,6 @@ def engine_config(node: EngineConfig, checkpoint: Checkpoint, compute: Compute) 
     }
     arguments = _parse(settings.engine_args, {k: v for k, v in defaults.items() if v is not None}, ours)
     config = arguments.create_engine_config()
-    if config.model_config.is_hybrid or config.model_config.is_attention_free:
-        raise StartupError("--engine vllm cannot hand over the state of a model with recurrent layers")
     if arguments.async_scheduling:  # decode's default on a GPU. On a CPU, vLLM would ignore the flag.
         config.scheduler_config.async_scheduling = True
     kind = "AsyncHandoffScheduler" if config.scheduler_config.async_scheduling else "HandoffScheduler"

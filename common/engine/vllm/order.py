@@ -9,6 +9,7 @@ from typing import Any
 
 from common.engine.interface import Report, StepLimits
 from common.engine.vllm.job import Job
+from common.engine.vllm.kv_layout import KvLayout
 from common.scheduling.aging import PriorityAging, step_tokens
 from common.scheduling.duty import Duty
 from common.scheduling.fair_queue import FairQueue
@@ -28,11 +29,18 @@ class QueueOrder:
         """Whether the last step was kept for a priority that turned out to have nothing to compute."""
         self._scheduler = scheduler
         self._pool = scheduler.kv_cache_manager.block_pool
-        self._total: int = self._pool.get_num_free_blocks()
+        groups = scheduler.kv_cache_config.kv_cache_groups
+        self.layout = KvLayout(scheduler.vllm_config, groups, self._pool.get_num_free_blocks())
+        self._blocks = self.layout.blocks
         self._queue = FairQueue[Any]()
         self.parked: set[Any] = set()
         """They await an embedding, and leave vLLM's queue at the next step."""
         self._aging = PriorityAging()
+
+    @property
+    def longest_run(self) -> int | None:
+        """Of an image's rows, if no chunk may end inside one."""
+        return self.chunk_tokens if self._scheduler.scheduler_config.disable_chunked_mm_input else None
 
     def add(self, request: Any, job: Job) -> None:
         self._queue.add(request, job.tenant, job.cost, job.arrival_ns)
@@ -115,15 +123,23 @@ class QueueOrder:
         most_tokens = scheduler.max_num_scheduled_tokens
         if any(request.num_output_tokens and self.priority(request) is not Priority.BACKGROUND for request in streams):
             budget = min(budget, self.limits.prefill_budget)
-        budget = step_tokens(budget, priority)
+        least = max(map(self._least_chunk, prompts), default=1)
+        budget = max(least, step_tokens(budget, priority))
         scheduler.max_num_scheduled_tokens = min(most_tokens, len(streams) + budget)
         # vLLM comes to waiting requests only after the running prompts, which must leave them tokens.
         under_way = [request for request in prompts if scheduler.can_go_on(request)]
         has_shorter = self._is_shorter_next(under_way)
-        share = max(1, budget // max(1, len(under_way) + has_shorter))
+        share = max(least, budget // max(1, len(under_way) + has_shorter))
         scheduler.scheduler_config.long_prefill_token_threshold = share if streams or has_shorter else 0
         yield
         scheduler.max_num_scheduled_tokens = most_tokens
+
+    def _least_chunk(self, request: Any) -> int:
+        """With fewer tokens, a prompt would never get past an image that may not be split."""
+        places = (feature.mm_position for feature in request.mm_features if self.longest_run)
+        return max(
+            (each.length for each in places if each.offset + each.length > request.num_computed_tokens), default=1
+        )
 
     def _is_shorter_next(self, under_way: list[Any]) -> bool:
         """Whether the first waiting prompt has less to compute than a running one, and so should not wait for it."""
@@ -143,14 +159,14 @@ class QueueOrder:
         prompts.sort(key=self._queue.rank)
         scheduler.running[:] = sorted(streams + prompts, key=self.priority, reverse=True)
         victims = len(prompts) + sum(not self._is_protected(request) for request in streams)
-        spare, grown = self._pool.get_num_free_blocks() + victims, dict[Any, int]()
+        spare, grown = self._pool.get_num_free_blocks() + victims * self.layout.new_blocks(0, 1), dict[Any, int]()
         for request in scheduler.running:
             runs = request in may_run
-            is_growing = request not in self.prompts and request.num_computed_tokens % scheduler.block_size == 0
-            if runs and is_growing and self._is_protected(request):
+            taken = 0 if request in self.prompts else self.layout.new_blocks(request.num_computed_tokens, 1)
+            if runs and taken and self._is_protected(request):
                 blocks = self._blocks(request.num_computed_tokens + 1)
-                if runs := spare > 0 and self._is_safe(grown | {request: blocks}):
-                    spare, grown[request] = spare - 1, blocks
+                if runs := spare >= taken and self._is_safe(grown | {request: blocks}):
+                    spare, grown[request] = spare - taken, blocks
             if not runs:
                 request.next_decode_eligible_step = scheduler.current_step + 2  # that is: not in the coming step
 
@@ -196,11 +212,8 @@ class QueueOrder:
             for request, count in held.items()
             if self._is_protected(request)
         ]
-        return can_all_finish(self._total, demands)
+        return can_all_finish(self.layout.pool_blocks, demands)
 
     def _is_protected(self, request: Any) -> bool:
         """Whether it will grow in this pool, and may not be preempted once it streams."""
         return self.priority(request) is Priority.INTERACTIVE and self.jobs[request].duty.decodes
-
-    def _blocks(self, tokens: int) -> int:
-        return -(-tokens // int(self._scheduler.block_size))

@@ -20,8 +20,9 @@ def _require(owner: object, names: str) -> None:
 def check_classes() -> None:
     """What can be checked before the weights are loaded."""
     _require(envs, "VLLM_ENABLE_V1_MULTIPROCESSING VLLM_USE_V2_MODEL_RUNNER VLLM_NIXL_SIDE_CHANNEL_HOST")
+    _require(envs, "VLLM_SSM_CONV_STATE_LAYOUT")
     _require(Scheduler, "schedule _ec_transfer_pending _try_schedule_encoder_inputs _preempt_request")
-    _require(Scheduler, "_handle_blocked_waiting_request _update_from_kv_xfer_finished")
+    _require(Scheduler, "_handle_blocked_waiting_request _update_from_kv_xfer_finished _get_local_prefix_cache_hit")
     _require(SchedulerOutput, "ec_connector_metadata")
     _require(ECConnectorBase, "_get_connector_metadata")
     _require(sampler, "batched_count_greater_than")
@@ -37,11 +38,13 @@ def check_scheduler(scheduler: Any) -> None:
     _require(scheduler, "requests running waiting kv_holding_waiting current_step block_size max_model_len")
     _require(scheduler, "max_num_scheduled_tokens max_num_active_reqs kv_cache_manager kv_cache_config connector")
     _require(scheduler, "finished_req_ids finished_recving_kv_req_ids failed_recving_kv_req_ids scheduler_config")
-    _require(scheduler.scheduler_config, "long_prefill_token_threshold")
+    _require(scheduler.scheduler_config, "long_prefill_token_threshold disable_chunked_mm_input")
     _require(scheduler.kv_cache_manager, "block_pool get_computed_blocks")
-    _require(scheduler.connector, "connector_scheduler")
-    connector = scheduler.connector.connector_scheduler
-    _require(connector, "_get_remote_prefill_token_count _reqs_need_send side_channel_port")
+    if scheduler.connector:
+        _require(scheduler.connector, "connector_scheduler")
+        connector = scheduler.connector.connector_scheduler
+        _require(connector, "_get_remote_prefill_token_count _truncate_request_for_prefill")
+        _require(connector, "_reqs_need_send side_channel_port")
 
 
 def check_core(core: Any) -> None:
@@ -49,7 +52,7 @@ def check_core(core: Any) -> None:
 
 
 def check_worker(worker: Any) -> None:
-    _require(worker, "determine_available_memory get_model model_runner")
+    _require(worker, "determine_available_memory get_model get_kv_cache_spec model_runner")
     _require(worker.model_runner, "profile_run")
     if worker.model_config.uses_mrope:
         _require(worker.get_model(), "get_mrope_input_positions")

@@ -14,12 +14,15 @@ import torch
 from vllm.config import set_current_vllm_config
 from vllm.distributed.ec_transfer.ec_connector.base import ECConnectorBase, ECConnectorMetadata
 from vllm.distributed.kv_transfer.kv_connector.v1.nixl import base_worker, metadata
+from vllm.distributed.kv_transfer.kv_connector.v1.ssm_conv_transfer_utils import derive_mamba_conv_split
+from vllm.v1.kv_cache_interface import MambaSpec
 from vllm.v1.sample import sampler
 
 from common.device.compute import use_threads
 from common.device.memory import default_pool_bytes
 from common.engine.grammar import GrammarKey, Grammars
 from common.engine.vllm.compiler import BackgroundCompiler
+from common.engine.vllm.job import Rows
 from common.engine.vllm.private_names import check_deepstack, check_worker
 from common.engine.vllm.rank_inbox import RankInbox
 from common.engine.vllm.rank_messages import RankSetup
@@ -32,9 +35,9 @@ POSITIONS = "triptych_positions"
 
 @dataclass
 class Embeddings(ECConnectorMetadata):
-    """The pages and the number of rows of each embedding that a step uses."""
+    """Where the rows of each run that a step uses lie."""
 
-    by_key: dict[str, tuple[list[int], int]] = field(default_factory=dict)
+    by_key: dict[str, Rows] = field(default_factory=dict)
 
 
 class EmbeddingConnector(ECConnectorBase):
@@ -45,7 +48,7 @@ class EmbeddingConnector(ECConnectorBase):
     def start_load_caches(self, encoder_cache: dict[str, torch.Tensor], **_: Any) -> None:
         encoder_cache.clear()
         for key, (pages, rows) in self._get_connector_metadata().by_key.items():
-            views = [view for _, view in self.inbox.pool.views(pages, slice(0, rows))]
+            views = [view for _, view in self.inbox.pool.views(pages, rows)]
             encoder_cache[key] = views[0] if len(views) == 1 else torch.cat(views)
 
     def save_caches(self, encoder_cache: dict[str, torch.Tensor], mm_hash: str, **_: Any) -> None:
@@ -83,6 +86,17 @@ class RankExtension:
             EmbeddingConnector.inbox = RankInbox(rank, self.model_config.dtype, self.device)
             _restore_deepstack(model, rank.width, self.vllm_config, self.device)
         return ucx_patch
+
+    def triptych_settle_handoff(self: Any) -> bool:
+        """Whether NixlConnector can move all that the layers keep. If not, it would fail the start, and is left out."""
+        states = [spec for spec in self.get_kv_cache_spec().values() if isinstance(spec, MambaSpec)]
+        for spec in [spec for spec in states if not spec.tp_replicated] or states:  # it moves those beside others
+            try:
+                derive_mamba_conv_split(spec, self.parallel_config.tensor_parallel_size)
+            except NotImplementedError:
+                self.vllm_config.kv_transfer_config = None
+                return False
+        return True
 
     def triptych_index_vocabulary(self: Any, stop_tokens: frozenset[int]) -> None:
         model = self.model_config

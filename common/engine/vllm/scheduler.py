@@ -14,7 +14,7 @@ from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.request import RequestStatus
 
 from common.engine.interface import Step
-from common.engine.vllm.job import CoreReport
+from common.engine.vllm.job import CoreReport, Rows
 from common.engine.vllm.order import QueueOrder
 from common.engine.vllm.private_names import check_scheduler
 from common.engine.vllm.rank import Embeddings
@@ -25,8 +25,8 @@ from common.scheduling.duty import Duty
 class _Arrivals:
     """Of a request that takes embeddings."""
 
-    pages: dict[int, list[int]] = field(default_factory=dict)
-    """Where its pieces have landed."""
+    runs: dict[int, Rows] = field(default_factory=dict)
+    """Those that have landed, by their first position."""
     parked_at: int = 0
     overlaps: bool = True
     """As in `Sequence`."""
@@ -45,18 +45,26 @@ class HandoffScheduler(Scheduler):
         self.unconfirmed: set[str] = set()
         self._ending_leases: set[str] = set()
         self._abandoned: list[str] = []
-        # The prompt on decode ends with the token that prefill sampled, which has no KV yet.
-        self.connector.connector_scheduler._get_remote_prefill_token_count = lambda tokens: tokens - 1
-        with self.side_channel:  # vLLM's variable for the port is part of the key of its compile cache
-            self.connector.connector_scheduler.side_channel_port = self.side_channel.getsockname()[1]
+        with self.side_channel:
+            if self.connector:
+                self._fit_connector(self.connector.connector_scheduler)
+
+    def _fit_connector(self, connector: Any) -> None:
+        """Decode's prompt ends with the token that prefill sampled, which has no KV yet. So prefill computes all of
+        its own, also for a recurrent state, where vLLM would leave the last token to decode.
+        """
+        connector._get_remote_prefill_token_count = lambda tokens: tokens - 1
+        connector._truncate_request_for_prefill = lambda request: None
+        # vLLM's variable for the port is part of the key of its compile cache.
+        connector.side_channel_port = self.side_channel.getsockname()[1]
 
     def expect_embeddings(self, request_id: str) -> None:
         """Its pieces are asked for at once, even if other requests keep vLLM from looking at it."""
         request, self.arrivals[request_id] = self.requests[request_id], _Arrivals()
         self._ec_transfer_pending(request, self.kv_cache_manager.get_computed_blocks(request)[1])
 
-    def land(self, request_id: str, piece: int, pages: list[int]) -> None:
-        self.arrivals[request_id].pages[piece] = pages
+    def land(self, request_id: str, runs: dict[int, Rows]) -> None:
+        self.arrivals[request_id].runs |= runs
         if request := self.requests.get(request_id):
             self.order.wake(request)
 
@@ -120,15 +128,31 @@ class HandoffScheduler(Scheduler):
     def _computable(self, request: Any, computed: int) -> int:
         """The position up to which it can be computed. Before a missing embedding, that is the end of a block."""
         arrivals = self.arrivals.get(request.request_id)
-        for index, feature in enumerate(request.mm_features):
+        for feature in request.mm_features:
             place = feature.mm_position
-            if place.offset + place.length > computed and not (arrivals and index in arrivals.pages):
+            if place.offset + place.length > computed and not (arrivals and place.offset in arrivals.runs):
                 attempt = int(request.request_id)
                 self.news.stalled[attempt] = min(computed, self.news.stalled.get(attempt, computed))
                 if arrivals is None or not arrivals.overlaps:  # the first also lacks the positions before its media
                     return computed
-                return int(place.offset // self.block_size * self.block_size)
+                return self._chunk_end(request, computed, place.offset, self.block_size)
         return int(self.max_model_len)
+
+    def _chunk_end(self, request: Any, start: int, limit: int, multiple: int = 1) -> int:
+        """The last position up to `limit` at which a chunk may end. Attention both ways needs an image in one."""
+        end = limit // multiple * multiple
+        for feature in reversed(request.mm_features if self.order.longest_run else ()):
+            place = feature.mm_position
+            if place.offset < end < place.offset + place.length:
+                end = place.offset // multiple * multiple
+        return max(start, end)
+
+    def _get_local_prefix_cache_hit(self, request: Any) -> tuple[Any, int, int, bool]:
+        """With all KV cached but not the recurrent state, decode would read nothing and compute the prompt again."""
+        blocks, tokens, shared_tokens, lacks_state = super()._get_local_prefix_cache_hit(request)
+        if lacks_state and tokens == request.num_tokens - 1:
+            return (*self.kv_cache_manager.get_computed_blocks(request), False)
+        return blocks, tokens, shared_tokens, lacks_state
 
     def _ec_transfer_pending(self, request: Any, num_computed_tokens: int) -> bool:
         arrivals = self.arrivals.get(request.request_id)
@@ -143,13 +167,12 @@ class HandoffScheduler(Scheduler):
         self, request: Any, start: int, count: int, budget: int, shift_computed_tokens: int = 0
     ) -> tuple[list[int], int, int, list[int], list[int]]:
         """Stop before the first missing piece. vLLM's encoder and its cache of embeddings are never involved."""
-        count = max(0, min(count, self._computable(request, start) - start))
-        for index, pages in self.arrivals.get(request.request_id, _Arrivals()).pages.items():
-            feature = request.mm_features[index]
+        end = self._chunk_end(request, start, min(start + count, self._computable(request, start)))
+        for feature in request.mm_features:
             place = feature.mm_position
-            if place.offset < start + count and start < place.offset + place.length:
-                self._embeddings.by_key[feature.identifier] = pages, place.length
-        return [], count, budget, [], []
+            if max(start, place.offset) < min(end, place.offset + place.length):
+                self._embeddings.by_key[feature.identifier] = self.arrivals[request.request_id].runs[place.offset]
+        return [], end - start, budget, [], []
 
     def _handle_blocked_waiting_request(self, request: Any) -> bool:
         """KV is neither used nor cached until prefill has confirmed that it still held the blocks."""
