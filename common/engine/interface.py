@@ -5,6 +5,7 @@ protocol. Every method belongs to the event loop, and all but `step` return at o
 """
 
 from abc import ABC, abstractmethod
+from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Protocol, TypeVar
@@ -120,6 +121,8 @@ class Report:
     preempted: list[int] = field(default_factory=list)
     """The node removes these at once, like those that failed."""
     failed: dict[int, tuple[FailureKind, str]] = field(default_factory=dict)
+    counts: Counter[str] = field(default_factory=Counter)
+    """To add to the node's counters."""
 
 
 class EngineHost(Protocol):

@@ -132,6 +132,7 @@ class LanguageServer(NodeServer):
         for attempt, cached_tokens in report.admitted.items():
             if request := self._requests.get(attempt):
                 self._admitted(request, cached_tokens)
+        self.counters.update(report.counts)
         if report.step:
             self._record(report.step)
         for attempt, (kind, reason) in report.failed.items():

@@ -23,6 +23,8 @@ _LANGUAGE = {
 _DECODING = {
     "local_prefills": ("local_prefills", "Prompts that a decode node computed itself."),
     "tokens_not_pulled": ("handoff_skipped_tokens", "Tokens whose KV was cached here, and so not sent."),
+    "drafts": ("draft_tokens", "Tokens that speculative decoding proposed."),
+    "drafts_accepted": ("accepted_draft_tokens", "Those of them that the model accepted."),
 }
 _COUNTERS = {
     Role.ENCODE: _ENCODING,

@@ -215,7 +215,9 @@ def _meaning_of_kv(config: Any) -> str:
     text = model.hf_text_config.to_dict() | {"_name_or_path": ""}
     rope = text.get("rope_parameters") or {}
     is_long = rope.get("rope_type") == "longrope" and model.max_model_len  # which chooses between two tables
-    facts = text, is_long, model.quantization, model.quantization_config, model.disable_sliding_window
+    drafter = config.num_lookahead_tokens and config.speculative_config.draft_model_config  # it has layers in the pool
+    drafts = drafter and drafter.hf_text_config.to_dict() | {"_name_or_path": ""}
+    facts = text, is_long, model.quantization, model.quantization_config, model.disable_sliding_window, drafts
     return json.dumps(facts, default=str)
 
 

@@ -26,7 +26,7 @@ _PACKAGE = "common.engine.vllm"
 _LEASE_S = 10 * 365 * 86_400
 _UNSUPPORTED = (
     *("pipeline_parallel_size", "data_parallel_size", "decode_context_parallel_size", "prefill_context_parallel_size"),
-    *("speculative_config", "enable_lora", "language_model_only", "revision", "tokenizer"),
+    *("enable_lora", "language_model_only", "revision", "tokenizer"),
 )
 
 
@@ -78,6 +78,7 @@ def engine_config(node: EngineConfig, checkpoint: Checkpoint, compute: Compute) 
         raise StartupError(f"the device is {compute.device}, but this vLLM is for {current_platform.device_type!r}")
     ours: dict[str, Any] = {
         "model": str(checkpoint.folder),
+        "trust_remote_code": checkpoint.trusts_code,
         "dtype": compute.dtype_name,
         "tensor_parallel_size": settings.tensor_parallel_size,
         "worker_extension_cls": f"{_PACKAGE}.rank.RankExtension",
@@ -104,7 +105,7 @@ def engine_config(node: EngineConfig, checkpoint: Checkpoint, compute: Compute) 
         ours["ec_transfer_config"] = ECTransferConfig(
             ec_connector="EmbeddingConnector", ec_connector_module_path=f"{_PACKAGE}.rank", ec_role="ec_consumer"
         )
-    defaults = {
+    defaults: dict[str, Any] = {
         "max_num_seqs": node.max_batch or None,
         "max_num_batched_tokens": node.chunk_tokens_on(compute) + node.max_batch if duty.prefills else None,
         "additional_config": {"triptych_duty": duty.value},  # part of the key of vLLM's cache of compiled graphs
@@ -117,12 +118,24 @@ def engine_config(node: EngineConfig, checkpoint: Checkpoint, compute: Compute) 
         "block_size": 32 if compute.device.type == "cpu" else None,
     }
     arguments = _parse(settings.engine_args, {k: v for k, v in defaults.items() if v is not None}, ours)
+    if arguments.speculative_config or arguments.spec_method or arguments.spec_model:
+        _prepare_speculation(arguments, defaults["max_num_batched_tokens"])
     config = arguments.create_engine_config()
     if arguments.async_scheduling:  # decode's default on a GPU. On a CPU, vLLM would ignore the flag.
         config.scheduler_config.async_scheduling = True
     kind = "AsyncHandoffScheduler" if config.scheduler_config.async_scheduling else "HandoffScheduler"
     config.scheduler_config.scheduler_cls = f"{_PACKAGE}.scheduler.{kind}"
     return config
+
+
+def _prepare_speculation(arguments: Any, default_step_tokens: int | None) -> None:
+    if arguments.async_scheduling:
+        raise StartupError("vLLM's options: --async-scheduling is not supported with --speculative-config")
+    arguments.async_scheduling = False  # our sampler must know a step's drafts
+    arguments.logits_processors = None  # the ranks add ours themselves
+    if default_step_tokens and arguments.max_num_batched_tokens == default_step_tokens:
+        drafts = (arguments.speculative_config or {}).get("num_speculative_tokens") or arguments.spec_tokens or 0
+        arguments.max_num_batched_tokens += drafts * (arguments.max_num_seqs or 0)
 
 
 def _parse(text: str, defaults: dict[str, Any], ours: dict[str, Any]) -> Any:

@@ -79,6 +79,7 @@ class QueueOrder:
         served = {self._aging.choose(present)} if len(present) > 1 and not self.must_retry else present
         prompts = {request: request.num_computed_tokens for request in self.prompts if self.priority(request) in served}
         may_run = {*streams, *prompts} - self._queue.evicted
+        self._limit_drafts()
         self._arrange_running(may_run)
         hidden = self._arrange_waiting(may_run)
         with self._budgeted(streams, list(prompts), min(served, default=Priority.NORMAL)):
@@ -125,7 +126,8 @@ class QueueOrder:
             budget = min(budget, self.limits.prefill_budget)
         least = max(map(self._least_chunk, prompts), default=1)
         budget = max(least, step_tokens(budget, priority))
-        scheduler.max_num_scheduled_tokens = min(most_tokens, len(streams) + budget)
+        stream_tokens = sum(1 + len(request.spec_token_ids) for request in streams)
+        scheduler.max_num_scheduled_tokens = min(most_tokens, stream_tokens + budget)
         # vLLM comes to waiting requests only after the running prompts, which must leave them tokens.
         under_way = [request for request in prompts if scheduler.can_go_on(request)]
         has_shorter = self._is_shorter_next(under_way)
@@ -148,6 +150,14 @@ class QueueOrder:
             return False
         left = first.num_prompt_tokens - self._scheduler.kv_cache_manager.get_computed_blocks(first)[1]
         return any(left < request.num_prompt_tokens - request.num_computed_tokens for request in under_way)
+
+    def _limit_drafts(self) -> None:
+        """A grammar cannot take a token back, and a protected stream may grow only by the blocks that it is granted."""
+        for request in [request for request in self._scheduler.running if request.spec_token_ids]:
+            if self.jobs[request].sampling.grammar:
+                request.spec_token_ids = []
+            elif self._is_protected(request):
+                request.spec_token_ids = request.spec_token_ids[: self.layout.spare_tokens(request.num_tokens)]
 
     def _arrange_running(self, may_run: set[Any]) -> None:
         """vLLM serves them from the front, and preempts from the back. Within a priority, prompts are at the back."""

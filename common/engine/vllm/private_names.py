@@ -30,6 +30,7 @@ def check_classes() -> None:
     _require(metadata, "compute_nixl_compatibility_hash")
     request = Request("0", [0], SamplingParams(max_tokens=1), None)
     _require(request, "next_decode_eligible_step prefill_stats mm_features kv_transfer_params arrival_time")
+    _require(request, "spec_token_ids")
     _require(request, "num_computed_tokens num_prompt_tokens num_output_tokens num_tokens max_tokens num_preemptions")
     _require(request.prefill_stats, "num_local_cached_tokens")
 
@@ -38,6 +39,7 @@ def check_scheduler(scheduler: Any) -> None:
     _require(scheduler, "requests running waiting kv_holding_waiting current_step block_size max_model_len")
     _require(scheduler, "max_num_scheduled_tokens max_num_active_reqs kv_cache_manager kv_cache_config connector")
     _require(scheduler, "finished_req_ids finished_recving_kv_req_ids failed_recving_kv_req_ids scheduler_config")
+    _require(scheduler, "num_spec_tokens max_num_running_reqs dynamic_sd_lookup make_spec_decoding_stats")
     _require(scheduler.scheduler_config, "long_prefill_token_threshold disable_chunked_mm_input")
     _require(scheduler.kv_cache_manager, "block_pool get_computed_blocks")
     if scheduler.connector:
@@ -54,6 +56,9 @@ def check_core(core: Any) -> None:
 def check_worker(worker: Any) -> None:
     _require(worker, "determine_available_memory get_model get_kv_cache_spec model_runner")
     _require(worker.model_runner, "profile_run")
+    if worker.speculative_config:
+        _require(worker.model_runner.rejection_sampler, "apply_logits_processors")
+        _require(worker.model_runner.input_batch, "logitsprocs spec_token_ids")
     if worker.model_config.uses_mrope:
         _require(worker.get_model(), "get_mrope_input_positions")
 

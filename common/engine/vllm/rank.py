@@ -78,6 +78,8 @@ class RankExtension:
             _make_killable()
         base_worker.compute_nixl_compatibility_hash = _hash_without_path
         self.determine_available_memory = partial(_size_pool, self, self.determine_available_memory)
+        if self.speculative_config:
+            ExactSampling().join_speculation(self.model_runner)
         model = self.get_model()
         if hasattr(model, "get_mrope_input_positions"):
             model.get_mrope_input_positions = _given_positions

@@ -45,6 +45,9 @@ class HandoffScheduler(Scheduler):
         self.unconfirmed: set[str] = set()
         self._ending_leases: set[str] = set()
         self._abandoned: list[str] = []
+        if self.num_spec_tokens and not self.dynamic_sd_lookup:
+            # Without such a table, vLLM pads a first step with false drafts, which take blocks.
+            self.dynamic_sd_lookup: list[int] = [self.num_spec_tokens] * (self.max_num_running_reqs + 1)
         with self.side_channel:
             if self.connector:
                 self._fit_connector(self.connector.connector_scheduler)
@@ -107,6 +110,9 @@ class HandoffScheduler(Scheduler):
             self._note_scheduled(self.requests[request_id], tokens)
         return output
 
+    def make_spec_decoding_stats(self, *_: Any, num_draft_tokens: int, num_accepted_tokens: int, **__: Any) -> None:
+        self.news.report.counts.update(drafts=num_draft_tokens, drafts_accepted=num_accepted_tokens)
+
     def _park_stalled(self) -> None:
         """A prompt that has come to a missing embedding leaves its blocks to the prefix cache until that arrives."""
         for request in [each for each in self.running if each.request_id in self.arrivals]:
@@ -151,7 +157,8 @@ class HandoffScheduler(Scheduler):
         """With all KV cached but not the recurrent state, decode would read nothing and compute the prompt again."""
         blocks, tokens, shared_tokens, lacks_state = super()._get_local_prefix_cache_hit(request)
         if lacks_state and tokens == request.num_tokens - 1:
-            return (*self.kv_cache_manager.get_computed_blocks(request), False)
+            blocks, tokens, shared_tokens = self.kv_cache_manager.get_computed_blocks(request)
+            lacks_state = False
         return blocks, tokens, shared_tokens, lacks_state
 
     def _ec_transfer_pending(self, request: Any, num_computed_tokens: int) -> bool:
