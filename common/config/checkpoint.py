@@ -53,7 +53,8 @@ class Checkpoint:
                 f"{self.id.name}. Use a version of the model that was converted for transformers, often named -hf, "
                 "or --trust-remote-code if it comes with code of its own"
             )
-        return self._load("config", AutoConfig)
+        config = self._load("config", AutoConfig)
+        return getattr(config, "thinker_config", config)  # the rest of an omni model only speaks its text
 
     @cached_property
     def generation_config(self) -> dict[str, Any]:

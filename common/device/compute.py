@@ -65,6 +65,10 @@ class Compute:
         name = settings.device if ":" in settings.device else "cuda:0" if is_cuda else "cpu"
         return cls(torch.device(name), _preferred_dtype(settings.dtype), None, [], uses_vllm=True)
 
+    def fall_back(self, fallback: str) -> None:
+        log.warning("using %s", fallback)
+        self.fallbacks.append(fallback)
+
     @property
     def activation_dtype(self) -> torch.dtype:
         return torch.float32 if self.kernels else self.dtype

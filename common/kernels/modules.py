@@ -74,9 +74,9 @@ class _NativeExperts(nn.Module):
         return out
 
 
-def is_plain_linear(module: nn.Module) -> bool:
-    """A subclass may compute something else."""
-    return type(module) is nn.Linear
+def is_plain_linear(name: str, module: nn.Module) -> bool:
+    """A subclass may compute something else, and Mamba computes with the weight of its `dt_proj`."""
+    return type(module) is nn.Linear and name != "dt_proj"
 
 
 class _NativeEncoder(nn.Module):
@@ -150,7 +150,7 @@ def _to_float32(module: nn.Module) -> None:
 def _replace_children(module: Any, kernels: Kernels) -> None:
     module.triptych_kernels = kernels
     for name, child in module.named_children():
-        if is_plain_linear(child) and isinstance(child.weight, nn.Parameter):  # else it is blank
+        if is_plain_linear(name, child) and isinstance(child.weight, nn.Parameter):  # else it is blank
             setattr(module, name, _NativeLinear(child, kernels))
         elif _NativeExperts.replaces(child):
             setattr(module, name, _NativeExperts(child, kernels))

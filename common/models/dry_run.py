@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from transformers import GenerationMixin
 
 from common.config.checkpoint import Checkpoint
 from common.device.compute import Compute
@@ -24,7 +25,7 @@ from common.models.general_tower import GeneralTower, language_inputs
 from common.models.hollow import hollow_model
 from common.models.markers import sample_chat
 from common.models.placement import mrope_positions, place_pieces
-from common.models.pretrained import Half, keep_half, quietly
+from common.models.pretrained import Half, keep_half, model_class, quietly
 from common.models.verdicts import Faults, remembered
 from common.wire import Modality
 
@@ -54,6 +55,8 @@ class DryRun:
     def model(self) -> Any:
         if self._checkpoint.config.is_encoder_decoder:
             raise UnsupportedModelError("it is an encoder-decoder model")
+        if not issubclass(model_class(self._checkpoint), GenerationMixin):
+            raise UnsupportedModelError("it does not generate one token after another")
         return hollow_model(self._checkpoint)
 
     def half(self, half: Half) -> Any:
@@ -65,7 +68,7 @@ class DryRun:
         """One for each modality that works. Raises StartupError if none does."""
         samples, faults = [], {}
         with refusing(self._checkpoint):
-            tower = GeneralTower(self.half(Half.TOWERS), PLAIN_CPU)
+            tower = GeneralTower(self.half(Half.TOWERS), self._checkpoint.embedding_width, PLAIN_CPU)
             processor = self._processor_class(self._checkpoint)
             if not processor.markers:
                 raise UnsupportedModelError("it has no chat template with a place for media")
@@ -134,7 +137,7 @@ def refusing(checkpoint: Checkpoint, who: str = "Triptych", advice: str = _ADVIC
         raise
     except Exception as error:
         model = f"{checkpoint.id.name}, whose architecture is {checkpoint.architecture.name}"
-        raise StartupError(f"{who} cannot serve {model}: {_reason(error)}. {advice}") from error
+        raise StartupError(f"{who} cannot serve {model}: {_reason(error).rstrip('.')}. {advice}") from error
 
 
 def _reason(error: Exception) -> str:

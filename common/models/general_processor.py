@@ -1,6 +1,7 @@
 """The processor of a model with no adapter. It calls the model's own on one item at a time, which is then one piece."""
 
 import copy
+import inspect
 import re
 import threading
 from collections.abc import Iterator
@@ -153,7 +154,10 @@ class GeneralProcessor(Processor):
     def _positions(self, tensors: dict[str, torch.Tensor], stretch: slice) -> NDArray[np.int64] | None:
         if self._rope_index is None:
             return None
-        return np.asarray(self._rope_index(**tensors)[0][:, 0, stretch] - stretch.start, np.int64)
+        positions = self._rope_index(**_rope_arguments(self._rope_index, tensors))[0][:, 0, stretch] - stretch.start
+        if (positions % 1).any():
+            raise ValueError("the model gives it fractional positions, which no engine takes. Try another fps")
+        return np.asarray(positions, np.int64)
 
     def _settings(self, part: str, options: _Options) -> dict[str, Any]:
         given = {name: value for name, value in msgspec.structs.asdict(options).items() if value is not None}
@@ -175,6 +179,14 @@ def video_arguments(clip: Clip, frames: list[torch.Tensor], indices: list[int]) 
         "do_sample_frames": False,
         "input_data_format": "channels_first",
     }
+
+
+def _rope_arguments(rope_index: Any, tensors: dict[str, torch.Tensor]) -> dict[str, Any]:
+    """Qwen's omni models have names of their own for two."""
+    named: dict[str, Any] = {**tensors, "second_per_grids": tensors.get("video_second_per_grid")}
+    if "feature_attention_mask" in tensors:
+        named["audio_seqlens"] = tensors["feature_attention_mask"].sum(-1)
+    return {name: named[name] for name in inspect.signature(rope_index).parameters if name in named}
 
 
 def _limited(height: int, width: int, spec: ProcessingSpec) -> tuple[int, int]:

@@ -4,10 +4,12 @@ import inspect
 from typing import Any, Self
 
 import torch
+from torch.nn.functional import pad
 
 from common.config.checkpoint import Checkpoint
 from common.device.compute import Compute
 from common.device.copies import upload
+from common.errors import UnsupportedModelError
 from common.identity import Features
 from common.models.features import read_tensor
 from common.models.pretrained import Half, load_half
@@ -38,17 +40,17 @@ def language_inputs(model: Any, inputs: dict[str, Any]) -> dict[str, Any]:
             model(**inputs, use_cache=False)
     except _Reached as reached:
         return dict(reached.args[0])
-    raise ValueError("its language model is not a module of its own")
+    raise UnsupportedModelError("its language model is not a module of its own")
 
 
 class GeneralTower:
-    def __init__(self, model: Any, compute: Compute) -> None:
-        self._model, self._compute = model, compute
+    def __init__(self, model: Any, width: int, compute: Compute) -> None:
+        self._model, self._width, self._compute = model, width, compute
         self._placeholders = torch.tensor(list(placeholder_types(model.config)), device=compute.device)
 
     @classmethod
     def load(cls, checkpoint: Checkpoint, weights: Weights, compute: Compute) -> Self:
-        return cls(load_half(checkpoint, weights, compute, Half.TOWERS), compute)
+        return cls(load_half(checkpoint, weights, compute, Half.TOWERS), checkpoint.embedding_width, compute)
 
     def __call__(self, features: list[Features]) -> list[torch.Tensor]:
         return list(map(self._encode, features))
@@ -61,9 +63,11 @@ class GeneralTower:
         inputs = {name: self._placed(read_tensor(tensor)) for name, tensor in tensors.items()}
         given = language_inputs(self._model, inputs)
         if given.get("inputs_embeds") is None:
-            raise ValueError("its media do not enter its language model as rows")
+            raise UnsupportedModelError("its language model takes media by cross-attention, and not as rows")
         rows = given["inputs_embeds"][torch.isin(inputs["input_ids"], self._placeholders)]
-        return torch.cat([rows, *(given.get("deepstack_visual_embeds") or ())], dim=1)
+        if deepstack := given.get("deepstack_visual_embeds"):
+            return torch.cat([rows, *deepstack], dim=1)
+        return pad(rows, (0, max(0, self._width - rows.shape[1])))  # a sound adds nothing at the deeper levels
 
     def _placed(self, tensor: torch.Tensor) -> torch.Tensor:
         tensor = upload(tensor, self._compute.device)

@@ -42,7 +42,7 @@ def hollow_model(checkpoint: Checkpoint) -> Any:
     fill_vectors(model)
     for path, module in list(model.named_modules()):
         for name, child in module.named_children():
-            if is_plain_linear(child):
+            if is_plain_linear(name, child):
                 setattr(module, name, _SparseLinear(f"{path}.{name}", child))
             elif hasattr(child, "has_gate"):
                 setattr(module, name, _EvenExperts())
@@ -69,8 +69,8 @@ def _made_up(name: str, meta: torch.Tensor) -> torch.Tensor:
     return noise.as_strided(meta.shape, [1] * meta.ndim)
 
 
-def _no_attention(_module: Any, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, *_: Any, **__: Any) -> Any:
-    return q[..., : v.shape[3]].transpose(1, 2).contiguous(), None
+def _no_attention(module: Any, query: torch.Tensor, key: Any, value: torch.Tensor, *_: Any, **__: Any) -> Any:
+    return query[..., : value.shape[3]].transpose(1, 2).contiguous(), None
 
 
 AttentionInterface.register(_NO_ATTENTION, _no_attention)

@@ -1,7 +1,10 @@
 """Put a processor, a config and weights together in a folder."""
 
+import json
+
 import torch
 import transformers as hf
+from safetensors.torch import load_file, save_file
 from transformers.models.auto import modeling_auto
 
 from architectures.configs import make_config
@@ -31,4 +34,16 @@ def save(name, folder):
     model.generation_config.pad_token_id = tokenizer.pad_token_id
     processor.save_pretrained(folder)
     model.save_pretrained(folder)
+    if model_type.endswith("_thinker"):
+        _as_part_of_an_omni_model(folder)
     return folder
+
+
+def _as_part_of_an_omni_model(folder):
+    """That is how thinkers are published. This one has no talker."""
+    thinker = json.loads((folder / "config.json").read_text())
+    model_type = thinker["model_type"].removesuffix("_thinker")
+    config = {"model_type": model_type, "thinker_config": thinker, "enable_audio_output": False}
+    (folder / "config.json").write_text(json.dumps(config))
+    weights = {f"thinker.{name}": tensor.clone() for name, tensor in load_file(folder / "model.safetensors").items()}
+    save_file(weights, folder / "model.safetensors", {"format": "pt"})

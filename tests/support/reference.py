@@ -32,22 +32,27 @@ class Reference:
 
     def check(self, completion, messages, max_tokens, **options):
         """Assert that a completion with token ids has the reference's prompt, tokens and text."""
-        prompt, expected, margins = self.generate(messages, max_tokens, **options)
         choice = completion["choices"][0]
-        assert completion["prompt_token_ids"] == prompt
-        Reference.compared += 1
-        if choice["token_ids"] == expected:
-            text = self.tokenizer.decode(expected, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+        assert completion["prompt_token_ids"] == self.generate(messages, max_tokens, **options)[0]
+        self.check_tokens(choice["token_ids"], messages, max_tokens, **options)
+        if choice["token_ids"] == self.generate(messages, max_tokens, **options)[1]:
+            text = self.tokenizer.decode(
+                choice["token_ids"], skip_special_tokens=True, clean_up_tokenization_spaces=False
+            )
             assert choice["message"]["content"] == text
-            return
-        parted = [i for i, (a, b) in enumerate(zip(choice["token_ids"], expected, strict=False)) if a != b]
-        assert parted and margins[parted[0]] < NEAR_TIE, f"{choice['token_ids']} is not {expected}"
-        Reference.near_ties += 1
+
+    def check_tokens(self, tokens, messages, max_tokens, **options):
+        _, expected, margins = self.generate(messages, max_tokens, **options)
+        Reference.compared += 1
+        if tokens != expected:
+            parted = [i for i, (a, b) in enumerate(zip(tokens, expected, strict=False)) if a != b]
+            assert parted and margins[parted[0]] < NEAR_TIE, f"{tokens} is not {expected}"
+            Reference.near_ties += 1
 
     def generate(self, messages, max_tokens, mm_processor_kwargs=None, **options):
         key = json.dumps([messages, max_tokens, mm_processor_kwargs, options])
         if key not in self._answers:
-            inputs = self._inputs(messages, mm_processor_kwargs or {})
+            inputs = self.inputs(messages, mm_processor_kwargs or {})
             out = self.model.generate(
                 **inputs,
                 max_new_tokens=max_tokens,
@@ -62,7 +67,7 @@ class Reference:
             self._answers[key] = prompt, out.sequences[0, len(prompt) :].tolist(), margins
         return self._answers[key]
 
-    def _inputs(self, messages, kwargs):
+    def inputs(self, messages, kwargs):
         if self.tokenizer is self.processor:
             return self.tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")
         files, converted = {"image": [], "video": [], "audio": []}, []
@@ -77,16 +82,19 @@ class Reference:
         is_smol, template = self.model.config.model_type in ("smolvlm", "idefics3"), None
         if files["image"]:
             images = [Image.open(io.BytesIO(data)) for data in files["image"]]
-            kwargs = {"images": [images] if is_smol else images, **kwargs}
+            kwargs = {"images": [images], **kwargs}
         if files["audio"]:
             kwargs = {"audio": list(map(clips.samples, files["audio"])), "sampling_rate": clips.RATE, **kwargs}
         if files["video"]:
             videos, metadata = map(list, zip(*map(_video, files["video"]), strict=True))
-            rate = {} if is_smol or "num_frames" in kwargs else {"fps": 2}
+            has_rate = "num_frames" in kwargs or not self.model.config.model_type.startswith("qwen")
+            rate = {} if has_rate else {"fps": 2}
             kwargs = {"videos": [videos] if is_smol else videos, "video_metadata": metadata, **rate, **kwargs}
-            kwargs["do_sample_frames"], template = True, DEFAULT_CHAT_TEMPLATE if is_smol else None
+            kwargs["do_sample_frames"] = is_smol or not has_rate or "num_frames" in kwargs
+            template = DEFAULT_CHAT_TEMPLATE if is_smol else None
         text = self.processor.apply_chat_template(converted, chat_template=template, add_generation_prompt=True)
-        inputs = self.processor(text=[text], return_tensors="pt", **kwargs)
+        has_bos = self.tokenizer.bos_token and text.startswith(self.tokenizer.bos_token)
+        inputs = self.processor(text=[text], return_tensors="pt", add_special_tokens=not has_bos, **kwargs)
         inputs.pop("video_metadata", None)
         return inputs
 

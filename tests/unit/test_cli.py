@@ -39,9 +39,9 @@ def test_bad_settings_are_named(tmp_path):
     assert "'nowhere' is not HOST:PORT" in refusal("router", "--node", "nowhere")
 
 
-def test_an_unsupported_architecture_is_named_at_start(tmp_path):
-    (tmp_path / "config.json").write_text(json.dumps({"model_type": "gpt2", "architectures": ["GPT2LMHeadModel"]}))
-    assert "unsupported architecture GPT2LMHeadModel" in refusal("up", "--model", tmp_path, "--port", reserve_port())
+def test_an_unknown_architecture_is_named_at_start(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "novel", "architectures": ["NovelModel"]}))
+    assert "does not know NovelModel" in refusal("up", "--model", tmp_path, "--port", reserve_port())
 
 
 def test_a_taken_port_is_named():

@@ -12,6 +12,8 @@ from common.scheduling.prefix import BlockKeys, check_layout, media_span
 from common.scheduling.sequence import Piece, Sequence
 from encode_node.scheduler import BATCH_ROWS, EncodeScheduler
 
+IMAGE = range(20, 37)
+
 seeds = pytest.mark.parametrize("seed", range(25))
 
 
@@ -25,17 +27,19 @@ def make_sequence(number, tokens, pieces=(), duty=Duty.PREFILL, output=1):
 class Traffic:
     """Sequences with these duties, from few enough prompts that they share blocks, in a pool that is too small."""
 
-    def __init__(self, seed, duties):
+    def __init__(self, seed, duties, state_blocks=0, whole_runs=()):
         self.rng = rng = random.Random(seed)
-        self.chunk_tokens = rng.randint(8, 64)
-        self.scheduler = Scheduler(BlockPool(16), BlockPool(5), self.chunk_tokens, max_batch=4)
+        self.chunk_tokens, self.state_blocks, self.whole_runs = rng.randint(8, 64), state_blocks, list(whole_runs)
+        pools = BlockPool(16 + 2 * state_blocks), BlockPool(5)
+        self.scheduler = Scheduler(*pools, self.chunk_tokens, max_batch=4, state_blocks=state_blocks)
         self.arrivals = [(number, rng.choice(duties), rng.choice([b"cat", b"dog"])) for number in range(30)]
         self.live, self.images, self.histories, self.prefixes = set(), {}, {}, {}
-        self.memory = [[None] * BLOCK_TOKENS for _ in range(16)]
+        self.memory = [[None] * BLOCK_TOKENS for _ in range(pools[0].total)]
         self.hits = self.preemptions = 0
 
     def submit(self, number, duty, image, tokens, output):
-        sequence = make_sequence(number, tokens, [Piece(image, [range(20, 37)])], duty, output if duty.decodes else 1)
+        sequence = make_sequence(number, tokens, [Piece(image, [IMAGE])], duty, output if duty.decodes else 1)
+        sequence.whole_runs = self.whole_runs if duty.prefills else []
         self.live.add(sequence)
         self.images[number] = image
         self.scheduler.add(sequence)
@@ -60,6 +64,16 @@ class Traffic:
         for position in range(start, end):
             self.memory[sequence.blocks[position // BLOCK_TOKENS]][position % BLOCK_TOKENS] = history[position]
         assert list(chain.from_iterable(self.memory[block] for block in sequence.blocks))[:end] == history[:end]
+        for blocks in (sequence.state.blocks, sequence.state.saved):
+            for index, block in enumerate(blocks):
+                self.memory[block] = [("state", index, history[end - 1])] * BLOCK_TOKENS
+
+    def compute(self, sequence, start, end):
+        assert not any(end in run[1:] for run in sequence.whole_runs)
+        if start:
+            state = [self.memory[block][0] for block in sequence.state.restored or sequence.state.blocks]
+            assert state == [("state", index, self.history(sequence)[start - 1]) for index in range(self.state_blocks)]
+        self.write(sequence, start, end)
 
     def append(self, sequence):
         sequence.tokens.append(sequence.attempt % 2)
@@ -103,14 +117,15 @@ class Traffic:
         chunks = scheduler.plan(prefill_budget=7)
         assert all(each.computable or not each.awaits_encoder for each in scheduler.running)
         streams = [chunk.sequence for chunk in chunks if not chunk.is_prompt]
-        assert sum(c.end - c.start for c in chunks if c.is_prompt) <= (7 if streams else self.chunk_tokens)
+        lengths = [c.end - c.start - len(IMAGE) * (c.end == IMAGE.stop and bool(self.whole_runs)) for c in chunks]
+        assert sum(lengths) - len(streams) <= (7 if streams else self.chunk_tokens)
         assert sum(sequence.duty.decodes and not sequence.is_partial for sequence in scheduler.running) <= 4
         if chunks and rng.random() < 0.01:  # a cancel, and whatever it admits, in the middle of the step
             self.end(rng.choice(chunks).sequence)
             self.transfer()
         for sequence, start, end in chunks:
             assert all(piece.arrived and piece.pages for piece in sequence.pieces if list(piece.within(start, end)))
-            self.write(sequence, start, end)
+            self.compute(sequence, start, end)
         for chunk in scheduler.apply():
             if chunk.samples and chunk.sequence.duty.decodes:
                 self.append(chunk.sequence)
@@ -118,8 +133,10 @@ class Traffic:
 
 @seeds
 @pytest.mark.parametrize("duties", [[Duty.PREFILL], [Duty.DECODE], [Duty.BOTH], list(Duty)], ids="+".join)
-def test_every_sequence_is_computed_on_its_own_history_in_a_small_pool(seed, duties):
-    traffic = Traffic(seed, duties)
+@pytest.mark.parametrize("layers", [{}, {"state_blocks": 2}, {"whole_runs": [IMAGE]}], ids="".join)
+def test_every_sequence_is_computed_on_its_own_history_in_a_small_pool(seed, duties, layers, monkeypatch):
+    monkeypatch.setattr("common.scheduling.snapshots._LEAST_GAIN_TOKENS", BLOCK_TOKENS)
+    traffic = Traffic(seed, duties, **layers)
     for _ in range(20_000):
         traffic.step()
         if not traffic.arrivals and not traffic.live:

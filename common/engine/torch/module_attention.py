@@ -19,11 +19,11 @@ from common.engine.torch.attention import Attention, attention_for
 from common.engine.torch.kv_pool import KvPool, KvShape
 from common.engine.torch.module_masks import MaskFunction, bounds_of
 from common.engine.torch.span import Span
+from common.engine.torch.torch_attention import TorchAttention
 from common.errors import UnsupportedModelError
 from common.kernels.native import MAX_WIDE_HEAD_DIM, PANEL
 
 PAGED = "triptych_paged"
-_UNKNOWN_TERMS = {"softcap": "caps its scores", "s_aux": "has sinks", "position_bias": "adds a bias to its scores"}
 
 
 class Slot(NamedTuple):
@@ -67,12 +67,14 @@ class Survey(ForwardPass):
         self.shapes: list[KvShape] = []
         self.slots: list[Slot] = []
         self.looks_ahead = False
+        self.has_terms = False
+        """Whether it caps its scores or has sinks, which only `TorchAttention` can do."""
         self._stored: list[tuple[torch.Tensor, torch.Tensor, Slot]] = []
 
     def attend(self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, bounds: Any, options: Any) -> torch.Tensor:
-        for name, term in _UNKNOWN_TERMS.items():
-            if options.get(name) is not None:
-                raise UnsupportedModelError(f"its attention {term}")
+        if options.get("position_bias") is not None:
+            raise UnsupportedModelError("its attention adds a bias to its scores")
+        self.has_terms |= _has_terms(options)
         if k.shape[2] != self._queries.shape[1]:
             raise UnsupportedModelError("it attends to more than its own tokens")
         if bounds is None or bounds.dtype != torch.int32:
@@ -115,7 +117,12 @@ class PagedPass(ForwardPass):
         if not slot.is_shared:
             self._attention(slot, None).store(slot.layer, self._rows(k, dim), self._rows(v, dim))
         queries, factor = self._rows(q, dim), scaling * dim**0.5  # the kernels divide by that root
-        out = self._attention(slot, bounds).attend(slot.layer, queries if abs(factor - 1) < 1e-9 else queries * factor)
+        queries, attention = queries if abs(factor - 1) < 1e-9 else queries * factor, self._attention(slot, bounds)
+        if _has_terms(options):
+            assert isinstance(attention, TorchAttention)
+            out = attention.attend_with_terms(slot.layer, queries, options.get("softcap"), options.get("s_aux"))
+        else:
+            out = attention.attend(slot.layer, queries)
         return out[..., : v.shape[3]].reshape(len(q), q.shape[2], q.shape[1], -1).to(q.dtype)
 
     def _rows(self, x: torch.Tensor, dim: int) -> torch.Tensor:
@@ -136,6 +143,10 @@ class PagedPass(ForwardPass):
 
 
 _current: ContextVar[ForwardPass] = ContextVar("forward pass")
+
+
+def _has_terms(options: dict[str, Any]) -> bool:
+    return options.get("softcap") is not None or options.get("s_aux") is not None
 
 
 def _attention(

@@ -5,7 +5,7 @@ as they do under `generate`, so its recurrent layers and its rules for positions
 """
 
 import inspect
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -50,6 +50,8 @@ class ModuleModel:
         survey, cache, logits = self._survey([Span([0] * 3, 0, 3, [], None)])
         if cache.updates > survey.calls:
             raise UnsupportedModelError("it computes its attention in a way of its own")
+        self.kv_compute = _plain_attention(compute) if survey.has_terms else compute
+        """For its attention, and so for its KV pool."""
         self._slots, self._state_tensors = survey.slots, cache.state_tensors()
         layout = BlockLayout(survey.shapes, 4 * sum(each.shape.numel() for each in self._state_tensors))
         if survey.looks_ahead or not (layout.shapes or layout.state_bytes):
@@ -69,7 +71,7 @@ class ModuleModel:
                 self._uncommitted.append(cache)
                 if batch[0].start:
                     cache.read_state(self._state_tensors, kv)
-            paged = PagedPass(batch, self._queries(batch), typed, self._slots, kv, self._compute)
+            paged = PagedPass(batch, self._queries(batch), typed, self._slots, kv, self.kv_compute)
             by_index.update(zip(indexes, self._forward(paged, cache, typed), strict=True))
         rows = [by_index[index] for index, span in enumerate(spans) if span.sampler]
         return torch.stack(rows).float() if rows else torch.empty(0, self.shape.vocabulary, device=kv.device)
@@ -130,11 +132,15 @@ class ModuleModel:
         except TypeError as error:
             if "_Ragged" not in str(error) and "differ in length" not in str(error):
                 raise
-            self._compute.fallbacks.append(
-                "one pass for each stream: the model's code takes no batch of unequal lengths"
-            )
+            self._compute.fall_back("one pass for each stream: the model's code takes no batch of unequal lengths")
             return False
         return True
+
+
+def _plain_attention(compute: Compute) -> Compute:
+    if compute.kernels or compute.uses_triton:
+        compute.fall_back("attention in plain torch: the model caps its scores or has sinks")
+    return replace(compute, kernels=None, uses_triton=False)
 
 
 def _with_rows(decoder: Any, inputs: dict[str, Any], span: Span) -> dict[str, Any]:

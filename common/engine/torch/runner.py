@@ -48,6 +48,7 @@ class ModelRunner:
     ) -> None:
         self._model, self.shape = model, shape = _load(checkpoint, weights, compute)
         self.compute = compute
+        self._kv_compute = model.kv_compute if isinstance(model, ModuleModel) else compute
         stop_tokens = frozenset() if checkpoint.transcribes else checkpoint.eos_token_ids
         self.grammars = Grammars(checkpoint.folder, shape.vocabulary, stop_tokens)
         self.logprobs: list[Logprobs | None] = []
@@ -56,7 +57,7 @@ class ModelRunner:
         self.kv_format: str | None = None
         if isinstance(shape, ModuleShape):
             self._layout = shape.layout
-            self.kv_format = f"module {tile_layout(compute)}" if shape.layout.state_bytes else "module"
+            self.kv_format = f"module {tile_layout(self._kv_compute)}" if shape.layout.state_bytes else "module"
         else:
             self._layout = BlockLayout([KvShape(shape.layers, shape.kv_heads, shape.head_dim)])
         self.state_blocks = self._layout.state_blocks(compute.dtype)
@@ -70,7 +71,7 @@ class ModelRunner:
             raise StartupError(f"{flag} leaves less than the {(2 + for_states) * block_bytes} bytes that KV needs")
         self.max_tokens = min(shape.context, (self.blocks - for_states) * BLOCK_TOKENS)
         try:
-            self.kv = KvPool(self.blocks + 1, self._layout, compute, shared=shares_kv)  # and one for padding
+            self.kv = KvPool(self.blocks + 1, self._layout, self._kv_compute, shared=shares_kv)  # and one for padding
         except (OSError, torch.OutOfMemoryError) as error:
             raise StartupError(f"cannot allocate the KV pool; lower --kv-cache-size: {error}") from error
         if max_batch and compute.uses_triton and isinstance(self._model, DenseModel):
@@ -104,7 +105,7 @@ class ModelRunner:
         """A step as large as any, on a pool of one block."""
         prompts = _PROMPTS_IN_A_STEP
         spans = self._dummies(prompts, max(1, math.ceil(chunk_tokens / prompts)), 0) + self._dummies(max_batch, 1, 0)
-        choose_tokens(self._forward(spans, KvPool(1, self._layout, self.compute, shared=False)), spans)
+        choose_tokens(self._forward(spans, KvPool(1, self._layout, self._kv_compute, shared=False)), spans)
 
     def _forward(self, spans: list[Span], kv: KvPool) -> torch.Tensor:
         return self._model(spans, kv) if isinstance(self._model, ModuleModel) else self._model(spans, kv.tensors[0])

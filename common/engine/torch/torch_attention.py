@@ -56,11 +56,34 @@ class TorchAttention:
     def attend(self, layer: int, queries: torch.Tensor) -> torch.Tensor:
         attended = queries.new_empty(queries.shape)
         for group in self._groups:
-            keys, values = self._kv[:, layer][group.blocks, :, :, group.slots].permute(2, 0, 3, 1, 4)
+            keys, values = self._history(layer, group)
             attended[group.rows] = F.scaled_dot_product_attention(
                 queries[group.rows].transpose(1, 2), keys, values, group.mask, enable_gqa=True
             ).transpose(1, 2)
         return attended
+
+    def attend_with_terms(
+        self, layer: int, queries: torch.Tensor, softcap: float | None, sinks: torch.Tensor | None
+    ) -> torch.Tensor:
+        """Scores level off at `softcap`. A head's sink is the score of one more token, whose value is zero."""
+        attended = queries.new_empty(queries.shape)
+        for group in self._groups:
+            keys, values = self._history(layer, group).float()
+            grouped = queries[group.rows].float().unflatten(2, (keys.shape[1], -1))
+            scores = torch.einsum("sqhgd,shkd->shgqk", grouped, keys).flatten(1, 2) * keys.shape[3] ** -0.5
+            if softcap:
+                scores = softcap * torch.tanh(scores / softcap)
+            scores = scores.masked_fill(~group.mask, -torch.inf)
+            total = scores.logsumexp(3, keepdim=True)
+            if sinks is not None:
+                total = torch.logaddexp(total, sinks.float()[:, None, None])
+            weights = (scores - total).exp().unflatten(1, (keys.shape[1], -1))
+            attended[group.rows] = torch.einsum("shgqk,shkd->sqhgd", weights, values).flatten(2, 3).to(queries.dtype)
+        return attended
+
+    def _history(self, layer: int, group: _Group) -> torch.Tensor:
+        """[keys and values, parts, kv heads, tokens, head_dim]"""
+        return self._kv[:, layer][group.blocks, :, :, group.slots].permute(2, 0, 3, 1, 4)
 
     @cached_property
     def _places(self) -> tuple[torch.Tensor, ...]:
