@@ -10,7 +10,7 @@ unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: run test test-slow test-vllm test-gpu test-k8s test-frameworks simulate chaos lint simulate-scale
 .PHONY: bench-vllm bench-compute bench-agreement bench-router bench-intake bench-bystanders bench-handoff bench-gpu
-.PHONY: bench-subtitles sweep-models
+.PHONY: bench-general bench-subtitles sweep-models
 
 run: .venv/.installed-bench
 	$(BIN)/triptych up $(ARGS)
@@ -68,6 +68,9 @@ bench-intake: .venv/.installed-dev
 
 bench-bystanders: .venv/.installed-dev
 	PYTHONPATH=tests $(BIN)/python benchmarks/bystanders.py $(ARGS)
+
+bench-general: .venv/.installed-dev
+	PYTHONPATH=tests $(BIN)/python benchmarks/general_route.py $(ARGS)
 
 bench-subtitles: .venv/.installed-dev
 	PYTHONPATH=tests $(BIN)/python benchmarks/subtitles.py $(ARGS)

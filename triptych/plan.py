@@ -75,7 +75,7 @@ def plan_cluster(settings: UpSettings, checkpoint: Checkpoint | None) -> list[Ch
 
 def _flags(kind: type[Settings], values: dict[str, Any]) -> list[str]:
     return [
-        f"{flag(name)}={value}"
+        flag(name) if value is True else f"{flag(name)}={value}"
         for name, field in kind.model_fields.items()
         if values[name] is not None and (values[name] != field.default or name == "model")
         for value in (values[name] if isinstance(values[name], list) else [values[name]])

@@ -6,7 +6,7 @@ import re
 import threading
 from collections.abc import Iterator
 from functools import lru_cache
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import msgspec
 import numpy as np
@@ -51,6 +51,7 @@ class _Options(Options):
     num_frames: FrameCount | None = None
     min_pixels: _Pixels | None = None
     max_pixels: _Pixels | None = None
+    size: dict[Literal["shortest_edge", "longest_edge"], _Pixels] | None = None
     max_soft_tokens: Annotated[int, msgspec.Meta(ge=1, le=4096)] | None = None
     max_patches: _Tiles | None = None
     max_tiles: _Tiles | None = None
@@ -164,6 +165,11 @@ class GeneralProcessor(Processor):
         settings = {name: value for name, value in given.items() if name not in ("fps", "num_frames")}
         if unknown := settings.keys() - getattr(self.reference, part).valid_kwargs.__annotations__.keys():
             raise ValueError(f"the model's processor has no {min(unknown)}")
+        if options.size is not None:  # an edge to some processors and an area to others, so it has no other bound
+            usual = dict(getattr(self.reference, part).size or {})
+            if any(value > (usual.get(name) or 0) for name, value in options.size.items()):
+                raise ValueError(f"size may only lower that of the model's processor, which is {usual}")
+            settings["size"] = usual | options.size
         return settings
 
     def _count_image_rows(self, height: int, width: int, options: bytes) -> int:

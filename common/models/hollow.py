@@ -1,7 +1,8 @@
 """A model of the real shape with made-up weights, which take almost no memory or time. Dry runs compute with it."""
 
 import zlib
-from typing import Any
+from functools import partial
+from typing import Any, cast
 
 import torch
 from torch import nn
@@ -13,6 +14,7 @@ from common.models.pretrained import fill_matrices, fill_vectors, without_weight
 
 _NO_ATTENTION = "triptych_none"
 _MOST_DRAWN = 1 << 22
+_LEAST_REPEATS = 8
 
 
 class _SparseLinear(nn.Module):
@@ -26,7 +28,7 @@ class _SparseLinear(nn.Module):
         self._factors = 0.7 * torch.randn(linear.out_features, generator=generator)
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        return x.index_select(-1, self._sources) * self._factors
+        return x.gather(-1, self._sources.expand(*x.shape[:-1], -1)).mul_(self._factors)
 
 
 class _EvenExperts(nn.Module):
@@ -36,8 +38,23 @@ class _EvenExperts(nn.Module):
         return hidden_states.roll(1, -1) * top_k_weights.mean(-1, keepdim=True)
 
 
+class _RepeatedLayers:
+    """Of a row of like layers, only the first computes. The others pass its output on, in whatever form it has."""
+
+    def __init__(self, layers: nn.ModuleList) -> None:
+        self._output: Any = None
+        for layer in layers:
+            vars(layer)["forward"] = partial(self._forward, layer.forward)
+
+    def _forward(self, forward: Any, *arguments: Any, **named: Any) -> Any:
+        last = self._output[0] if isinstance(self._output, tuple) else self._output
+        if last is None or not any(each is last for each in (*arguments[:1], named.get("hidden_states"))):
+            self._output = forward(*arguments, **named)
+        return self._output
+
+
 def hollow_model(checkpoint: Checkpoint) -> Any:
-    """In float32. Its towers skip their attention, which is not ours to get wrong."""
+    """In float32. Its towers skip their attention and most layers, which are not ours to get wrong."""
     model = without_weights(checkpoint)
     fill_vectors(model)
     for path, module in list(model.named_modules()):
@@ -49,6 +66,9 @@ def hollow_model(checkpoint: Checkpoint) -> Any:
     fill_matrices(model.float(), _made_up)
     language = set(model.get_decoder().modules())
     for module in model.modules():
+        is_deep = isinstance(module, nn.ModuleList) and len(module) >= _LEAST_REPEATS
+        if is_deep and module not in language and len(set(map(repr, module.children()))) == 1:
+            _RepeatedLayers(cast(nn.ModuleList, module))
         config = getattr(module, "config", None)
         is_tower = module not in language and config not in (None, model.config, model.config.get_text_config())
         if is_tower and getattr(config, "_attn_implementation", None) == "sdpa":

@@ -9,6 +9,7 @@ from common.scheduling.prefix import reusable_blocks
 from common.scheduling.sequence import RecurrentState, Sequence
 
 _LEAST_GAIN_TOKENS = 64
+_TAIL_TOKENS = 16  # a template's last tokens, such as an opening of reasoning, are not in the next turn's prompt
 
 
 class Snapshots:
@@ -26,12 +27,12 @@ class Snapshots:
         return [], []
 
     def begin(self, sequence: Sequence, blocks: list[int], restored: list[int], shared_tokens: int) -> None:
-        """It will take snapshots where it parts from a cached prompt, after its media, and at the prompt's end."""
+        """It will take snapshots where it parts from a cached prompt, after its media, and near the prompt's end."""
         sequence.state = RecurrentState(blocks, restored)
         if not self.size or not sequence.duty.prefills:
             return
         media_end = sequence.pieces[-1].ranges[-1].stop if sequence.pieces else 0
-        last, latest = reusable_blocks(sequence.initial_length) * BLOCK_TOKENS, sequence.computed
+        last, latest = reusable_blocks(sequence.initial_length - _TAIL_TOKENS) * BLOCK_TOKENS, sequence.computed
         for point in sorted((shared_tokens, min(last, media_end // BLOCK_TOKENS * BLOCK_TOKENS), last)):
             if point - latest >= _LEAST_GAIN_TOKENS:
                 sequence.state.snapshot_points.append(latest := point)

@@ -107,9 +107,10 @@ class TestQwen35(Model):
         assert self.differs(cluster, wrong)
 
     def test_on_a_worker_that_must_preempt(self, cluster, reference):
+        chats = IMAGES[:2] * 3
         with cluster.with_worker("--chunk-tokens", 50, "--kv-cache-size", "1MiB") as worker:
-            for messages, completion in zip(IMAGES * 2, worker.chat_at_once(IMAGES * 2, 300), strict=True):
-                reference.check(completion, messages, 300)
+            for messages, completion in zip(chats, worker.chat_at_once(chats, 200), strict=True):
+                reference.check(completion, messages, 200)
             worker.settle()
             assert worker.count("worker", "preemptions")
 

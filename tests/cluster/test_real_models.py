@@ -19,6 +19,7 @@ from support.cluster import Cluster, eventually, is_gone
 from support.documents import document_part, pdf, text
 from support.media import user
 from support.reference import Reference
+from support.terminal import run
 from triptych.bench.inputs import sample_photographs
 
 PHOTOS = {path.stem: Image.open(path).convert("RGB") for path in sample_photographs()}
@@ -87,19 +88,29 @@ class TestTheDefaultModel:
         assert "Traceback" not in cluster.log()
 
 
-def test_smolvlm_equals_the_reference():
-    reference, whole = Reference(tiny.SMOLVLM), {"do_image_splitting": False}
+@pytest.fixture(scope="module")
+def smolvlm():
+    return Reference(tiny.SMOLVLM)
+
+
+@pytest.mark.parametrize("family", ["auto", "general"])
+def test_smolvlm_equals_the_reference(smolvlm, family):
+    whole = {"do_image_splitting": False}
     with Cluster(tiny.SMOLVLM) as cluster:
-        cluster.start_roles(
-            [(role, "--dtype", "float32", "--device", "cpu") for role in ("encode", "prefill", "decode")]
-        )
+        cluster.up("--dtype", "float32", "--device", "cpu", "--family", family, forked=True)
         for messages, kwargs in (
             (user("Name three rivers."), {}),
             (user(PHOTOS["astronaut"].crop((0, 0, 512, 240)), "Describe this."), FIVE_TILES),
             (user(PHOTOS["coffee"], "and", PHOTOS["rocket"], "What differs?"), whole),
         ):
             completion = cluster.chat(messages, 24, mm_processor_kwargs=kwargs)
-            reference.check(completion, messages, 24, mm_processor_kwargs=kwargs)
+            smolvlm.check(completion, messages, 24, mm_processor_kwargs=kwargs)
+
+
+def test_gpt2_which_has_no_chat_template_passes_the_check():
+    with Cluster("distilbert/distilgpt2") as cluster:
+        cluster.up("--dtype", "float32", "--device", "cpu", "--workers", 1, forked=True)
+        assert "24 tokens equal" in run(cluster, "check", cluster.model).stdout
 
 
 def test_a_pdf_on_granite_docling_equals_the_reference():

@@ -103,4 +103,4 @@ def _video(data):
     with av.open(io.BytesIO(data)) as container:
         fps = float(container.streams.video[0].average_rate)
     frames = clips.played(data)
-    return frames, VideoMetadata(len(frames), fps, duration=len(frames) / fps)
+    return frames, VideoMetadata(len(frames), fps, duration=len(frames) / fps, frames_indices=list(range(len(frames))))

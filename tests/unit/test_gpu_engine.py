@@ -60,8 +60,8 @@ def test_a_padded_batch_gives_each_sequence_its_own_logits_and_spares_the_other_
         Span(TOKENS, end - 1, end, table, GREEDY, position_delta=-2) for end, table in zip(lengths, tables, strict=True)
     ]
     torch.testing.assert_close(engine.logits(spans).cpu(), plain.logits(spans), atol=3e-4, rtol=1e-4)
-    torch.testing.assert_close(engine.kv.tensor[:-1].cpu(), plain.kv.tensor[:-1], atol=3e-4, rtol=1e-4)
-    assert engine.kv.tensor[-1].any()  # where the padding row wrote
+    torch.testing.assert_close(engine.kv.tensors[0][:-1].cpu(), plain.kv.tensors[0][:-1], atol=3e-4, rtol=1e-4)
+    assert engine.kv.tensors[0][-1].any()  # where the padding row wrote
 
 
 def test_a_nan_embedding_harms_no_other_request(llama, device):

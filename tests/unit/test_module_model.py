@@ -7,6 +7,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from common.engine.torch.span import Span
+from common.errors import UnsupportedModelError
 from support import tiny
 from support.engines import BLOCKS, GREEDY, TOKENS, load
 
@@ -36,7 +37,6 @@ MODELS = {
         **{"num_experts": 4, "moe_intermediate_size": 24, "shared_expert_intermediate_size": 24},
         **{"layer_types": ["linear_attention", "full_attention"], "linear_key_head_dim": 8, "linear_value_head_dim": 8},
     },
-    "jamba": {**MAMBA, "attn_layer_period": 2, "attn_layer_offset": 1, "num_experts": 1},
     "falcon_h1": {**MAMBA, "mamba_d_ssm": 32, "mamba_n_heads": 4, "mamba_chunk_size": 16},
     "mamba2": {"num_heads": 9, "head_dim": 16, "n_groups": 1, "state_size": 8, "chunk_size": 16},
 }
@@ -66,3 +66,9 @@ def test_logits_equal_the_reference(tmp_path, model_type):
     for kernels in ("native", "torch"):
         runner = load(folder, kernels=kernels, kv_cache_size=1 << 23)
         torch.testing.assert_close(logits_beside_a_stream(runner), expected, atol=1e-3, rtol=1e-3)
+
+
+def test_layers_that_would_drop_their_state_between_chunks_are_refused(tmp_path):
+    folder = tiny.save_text_model(tmp_path, "jamba", attn_layer_period=2, attn_layer_offset=1, num_experts=1, **MAMBA)
+    with pytest.raises(UnsupportedModelError, match="in chunks"):
+        load(folder)

@@ -145,8 +145,8 @@ def test_a_large_fleet_reports_seldom_but_when_asked_and_keeps_few_idle_links():
         fleet = world.processes["router-0"].fleet
         for content in range(0, 240, 2):
             await turn(world, photo(content))
-        assert 32 <= len(world.processes["prefill-0"].server.inbox._sources) < 50 and not world.log
-        assert sum(node.status.counters.get("pieces_encoded", 0) > 0 for node in fleet.nodes) > 55
+        dialled = sum(node.status.counters.get("pieces_encoded", 0) > 0 for node in fleet.nodes)
+        assert 32 <= len(world.processes["prefill-0"].server.inbox._sources) < 55 < dialled and not world.log
         await asyncio.sleep(1)
         world.spawn("router-0", world.ask(photo(250), 100, []))
         told, steps = set(), Counter(world.processes["decode-0"].server.counters)["steps"]

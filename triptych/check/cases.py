@@ -26,12 +26,19 @@ class Case:
     urls: list[str] = field(default_factory=list)
     arguments: dict[str, Any] = field(default_factory=dict)
     """The same media, for the model's processor."""
+    is_chat: bool = True
 
     @property
     def request(self) -> dict[str, Any]:
+        if not self.is_chat:
+            return {"prompt": self.text}
         parts: list[Any] = [{"type": f"{self.kind}_url", f"{self.kind}_url": {"url": url}} for url in self.urls]
         messages = [{"role": "user", "content": [*parts, {"type": "text", "text": self.text}]}]
         return {"messages": messages, **({"mm_processor_kwargs": {"fps": _FPS}} if self.kind == "video" else {})}
+
+
+COMPLETION = Case("text", "The three longest rivers of the world are", is_chat=False)
+"""For a model with no chat template."""
 
 
 def cases_for(modalities: Container[Modality], sample_rate: int) -> list[Case]:

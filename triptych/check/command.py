@@ -44,7 +44,7 @@ def check(
         settings = NodeSettings.model_construct(model=model, revision=revision, trust_remote_code=trust_remote_code)
         checkpoint = fetch_checkpoint(settings, weights=True)
         if checkpoint.transcribes:
-            fail(f"{model} does not chat, and only chats are checked")
+            fail(f"{model} only transcribes, which this command does not check")
         reference = Reference(checkpoint, dtype.value, device)
     except StartupError as error:
         fail(str(error))

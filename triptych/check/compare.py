@@ -35,7 +35,8 @@ def compare(remote: Remote, model: str, reference: Reference, max_tokens: int, m
             yield Verdict(case.name, False, f"refused: {error.message}")
             continue
         inputs = reference.inputs(case)
-        ours, theirs = replies[0]["prompt_token_ids"], inputs["input_ids"][0].tolist()
+        ours = (replies[0] if case.is_chat else replies[0]["choices"][0])["prompt_token_ids"]
+        theirs = inputs["input_ids"][0].tolist()
         if ours != theirs:
             yield Verdict(case.name, False, f"the prompt differs: {len(ours)} tokens, against {len(theirs)}")
             continue
@@ -46,7 +47,7 @@ def compare(remote: Remote, model: str, reference: Reference, max_tokens: int, m
 
 def _ask(remote: Remote, model: str, case: Case, max_tokens: int) -> Any:
     body = {"model": model, "max_tokens": max_tokens, **_PLAIN, **case.request}
-    with remote.request("POST", "/v1/chat/completions", json=body) as response:
+    with remote.request("POST", "/v1/chat/completions" if case.is_chat else "/v1/completions", json=body) as response:
         return json.loads(response.read())
 
 

@@ -4,14 +4,17 @@ from typing import Any
 
 import torch
 
+from common.config.architecture import GENERAL
 from common.config.checkpoint import Checkpoint
+from common.models.family import family_of
 from common.models.markers import audio_processor_of, find_markers
 from common.models.pretrained import model_class, quietly
-from triptych.check.cases import Case, cases_for
+from triptych.check.cases import COMPLETION, Case, cases_for
 
 
 class Reference:
     def __init__(self, checkpoint: Checkpoint, dtype: str, device: str) -> None:
+        self._checkpoint = checkpoint
         self._processor = checkpoint.processor if checkpoint.has_tower else None
         self.tokenizer = self._processor.tokenizer if self._processor else checkpoint.load_tokenizer()
         with quietly():
@@ -20,12 +23,15 @@ class Reference:
 
     def cases(self) -> list[Case]:
         if self._processor is None:
-            return cases_for((), 0)
-        return cases_for(
-            find_markers(self._processor), getattr(audio_processor_of(self._processor), "sampling_rate", 0)
-        )
+            return cases_for((), 0) if self.tokenizer.chat_template else [COMPLETION]
+        family = self._checkpoint.architecture.family
+        adapter = None if family == GENERAL else family_of(self._checkpoint).processor
+        markers = adapter(self._checkpoint).markers if adapter else find_markers(self._processor)
+        return cases_for(markers, getattr(audio_processor_of(self._processor), "sampling_rate", 0))
 
     def inputs(self, case: Case) -> dict[str, Any]:
+        if not case.is_chat:
+            return dict(self.tokenizer(case.text, return_tensors="pt"))
         if self._processor is None:
             messages = [{"role": "user", "content": case.text}]
             return dict(self.tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt"))

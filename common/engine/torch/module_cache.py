@@ -67,7 +67,12 @@ class PassCache(DynamicCache):
     def read_state(self, tensors: list[StateTensor], kv: KvPool) -> None:
         """A copy, which the layers may change in place."""
         blocks = torch.tensor([span.state_from for span in self._spans], device=kv.device)
-        values, start = kv.data[blocks].flatten(1).view(torch.float32), 0
+        pages = kv.data.index_select(0, blocks.flatten())
+        self.set_state(tensors, pages.view(len(blocks), -1).view(torch.float32))
+
+    def set_state(self, tensors: list[StateTensor], values: torch.Tensor) -> None:
+        """`values` has a row for each sequence."""
+        start = 0
         for each in tensors:
             layer: Any = self.layers[each.layer]
             require_names("transformers", layer, f"is_{each.kind}_initialized", "has_previous_state")
@@ -84,8 +89,10 @@ class PassCache(DynamicCache):
             for blocks in span.state_to:
                 values = [state[row] for state in states]
                 padding = len(blocks) * kv.page_bytes // 4 - sum(map(len, values))
-                pages = torch.cat([*values, values[0].new_zeros(padding)]).view(torch.uint8).view(len(blocks), -1)
-                kv.data.index_copy_(0, torch.tensor(blocks, device=kv.device), pages)
+                pages = torch.cat([*values, values[0].new_zeros(padding)]).view(torch.int64).view(len(blocks), -1)
+                kv.data.view(torch.int64).index_copy_(
+                    0, torch.tensor(blocks, device=kv.device), pages
+                )  # 8 bytes a time
 
     def _states(self) -> Iterator[tuple[tuple[int, str, int], torch.Tensor]]:
         for index, layer in enumerate(self.layers):

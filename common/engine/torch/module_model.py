@@ -56,6 +56,7 @@ class ModuleModel:
         layout = BlockLayout(survey.shapes, 4 * sum(each.shape.numel() for each in self._state_tensors))
         if survey.looks_ahead or not (layout.shapes or layout.state_bytes):
             raise UnsupportedModelError("its text attends both ways, or keeps its state in a way of its own")
+        self._check_state_is_read()
         self.shape = ModuleShape(logits.shape[1], text.hidden_size, _context(text), layout)
         self.attends_both_ways = self._media_attend_both_ways(embedding_width)
         self._batches_streams = self._can_batch()
@@ -120,6 +121,19 @@ class ModuleModel:
         typed = bool(spans[0].media)
         survey, cache = Survey(spans, self._queries(spans), typed), PassCache(self._config, spans)
         return survey, cache, self._forward(survey, cache, typed)
+
+    def _check_state_is_read(self) -> None:
+        """Some layers go on from their state for one token, but begin afresh for several."""
+
+        def logits(kind_of_ones: str | None) -> torch.Tensor:
+            spans = [Span([0] * 5, 3, 5, [], None)]
+            values = [torch.full((1, t.shape.numel()), float(t.kind == kind_of_ones)) for t in self._state_tensors]
+            cache = PassCache(self._config, spans)
+            cache.set_state(self._state_tensors, upload(torch.cat(values, dim=1), self._compute.device))
+            return self._forward(Survey(spans, self._queries(spans), False), cache, False)
+
+        if any(torch.equal(logits(kind), logits(None)) for kind in {each.kind for each in self._state_tensors}):
+            raise UnsupportedModelError("its recurrent layers cannot take a prompt in chunks")
 
     def _media_attend_both_ways(self, width: int) -> bool:
         rows = torch.zeros(2, width, device=self._compute.device)
