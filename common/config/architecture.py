@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, Self
 
-GENERAL = "general"
+GENERAL, VLLM = "general", "vllm"
 
 _ADAPTERS = {  # by `model_type`, the module in `common.models`
     "idefics3": "idefics3",

@@ -11,9 +11,10 @@ from typing import Any
 from blake3 import blake3
 from huggingface_hub import snapshot_download
 
-from common.config.architecture import Architecture
+from common.config.architecture import VLLM, Architecture
 from common.config.peft_adapter import ADAPTER_CONFIG, ADAPTER_WEIGHTS, check_mergeable, combined_folder
 from common.config.settings import EngineName, FamilyChoice, KvSettings, LoadFormat, NodeSettings, Settings
+from common.config.vllm import prepare_family, read_config
 from common.errors import StartupError, summary
 from common.identity import ModelId
 
@@ -47,11 +48,13 @@ class Checkpoint:
     def config(self) -> Any:
         from transformers import CONFIG_MAPPING, AutoConfig, __version__
 
+        if self.architecture.family == VLLM:
+            return read_config(self.id.name, self.folder, self.trusts_code)
         if self.architecture.model_type not in CONFIG_MAPPING and not self.trusts_code:
             raise StartupError(
                 f"transformers {__version__} does not know {self.architecture.name}, the architecture of "
                 f"{self.id.name}. Use a version of the model that was converted for transformers, often named -hf, "
-                "or --trust-remote-code if it comes with code of its own"
+                "--trust-remote-code if it comes with code of its own, or --engine vllm --family vllm if vLLM has it"
             )
         config = self._load("config", AutoConfig)
         return getattr(config, "thinker_config", config)  # the rest of an omni model only speaks its text
@@ -105,6 +108,9 @@ def fetch_checkpoint(settings: Settings, *, weights: bool, check: Check | None =
     if (folder / ADAPTER_CONFIG).exists() and not (folder / "config.json").exists():
         return _fetch_with_adapter(settings, folder, revision, weights, check)
     architecture = Architecture.of(_read_json(name, folder / "config.json"), settings.family is FamilyChoice.GENERAL)
+    if settings.family is FamilyChoice.VLLM:
+        prepare_family()
+        architecture = replace(architecture, family=VLLM, is_tuned=False)
     checkpoint = Checkpoint(ModelId(name, revision), folder, architecture, settings.trust_remote_code)
     _check_engine(settings, checkpoint)
     if check:
@@ -171,5 +177,7 @@ def _check_engine(settings: Settings, checkpoint: Checkpoint) -> None:
     engine = settings.engine if isinstance(settings, KvSettings) else None  # others do not run the language model
     if engine is EngineName.TORCH and checkpoint.architecture.is_quantized:
         raise StartupError(f"{settings.model} is quantized, which needs --engine vllm")
+    if engine is EngineName.TORCH and checkpoint.architecture.family == VLLM:
+        raise StartupError("--family vllm needs --engine vllm")
     if engine is EngineName.VLLM and checkpoint.transcribes:
         raise StartupError("vLLM cannot hand over the KV of an encoder-decoder model, so Whisper needs --engine torch")

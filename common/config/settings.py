@@ -51,6 +51,7 @@ class EngineName(StrEnum):
 class FamilyChoice(StrEnum):
     AUTO = "auto"
     GENERAL = "general"
+    VLLM = "vllm"
 
 
 class KernelChoice(StrEnum):
@@ -71,7 +72,9 @@ class Settings(BaseSettings):
     model: str = Field("HuggingFaceTB/SmolVLM2-256M-Video-Instruct", description="Hub id or folder. Empty for none.")
     revision: str | None = Field(None, description="Branch, tag or commit of a hub model.")
     family: FamilyChoice = Field(
-        FamilyChoice.AUTO, description="general: run the model's transformers code, also where Triptych has its own."
+        FamilyChoice.AUTO,
+        description="general: run the model's transformers code, also where Triptych has its own. "
+        "vllm: vLLM's processor and towers.",
     )
     trust_remote_code: bool = Field(False, description="Run the Python code that comes with a model.")
     registry: Path | None = Field(

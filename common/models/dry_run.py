@@ -34,7 +34,7 @@ _TOLERANCE = 1e-2  # of the largest value. Rounding stays far below it, and a mi
 _SAMPLE_SIZES = (96, 128), (112, 80)
 _SAMPLE_FRAMES = 4
 _CARRIED = {"inputs_embeds", "attention_mask", "position_ids", "visual_pos_masks", "deepstack_visual_embeds"}
-_ADVICE = "docs/use/models.md lists the architectures that work"
+_ADVICE = "docs/use/models.md lists the architectures that work, and --engine vllm --family vllm may run others"
 
 
 @dataclass(frozen=True)
@@ -76,7 +76,7 @@ class DryRun:
                 try:
                     samples.append(self._sample(processor, tower, modality))
                 except Exception as error:  # the model's code may raise any
-                    faults[modality.name] = _reason(error)
+                    faults[modality.name] = reason_of(error)
             if not samples:
                 raise UnsupportedModelError(next(iter(faults.values())))
         return samples, faults
@@ -137,10 +137,10 @@ def refusing(checkpoint: Checkpoint, who: str = "Triptych", advice: str = _ADVIC
         raise
     except Exception as error:
         model = f"{checkpoint.id.name}, whose architecture is {checkpoint.architecture.name}"
-        raise StartupError(f"{who} cannot serve {model}: {_reason(error).rstrip('.')}. {advice}") from error
+        raise StartupError(f"{who} cannot serve {model}: {reason_of(error).rstrip('.')}. {advice}") from error
 
 
-def _reason(error: Exception) -> str:
+def reason_of(error: Exception) -> str:
     return str(error) if isinstance(error, UnsupportedModelError) else f"a dry run of it failed with {summary(error)}"
 
 

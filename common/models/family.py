@@ -120,6 +120,8 @@ class Processor:
     """The chat template for chats with a video, if the usual one has no place for it."""
     minds_company = False
     """Whether it cuts an image otherwise when that is not the only one."""
+    adds_special_tokens = True
+    """Whether a chat gets the tokenizer's BOS token, if its template has written none."""
     sample_rate: int
     window_samples: int
 

@@ -12,6 +12,7 @@ from common.identity import Features
 from common.wire import Tensor
 
 _MAX_ASPECT_RATIO = 200
+_MAIN_NAME = "main_name"  # the named tensor that spells what the model calls the main one
 
 
 def check_aspect_ratio(height: int, width: int) -> None:
@@ -27,6 +28,21 @@ def as_tensor(values: torch.Tensor) -> Tensor:
 
 def as_features(values: torch.Tensor) -> Features:
     return Features(as_tensor(values))
+
+
+def named_features(tensors: dict[str, torch.Tensor]) -> Features:
+    main = max(tensors, key=lambda name: (tensors[name].is_floating_point(), tensors[name].numel()))
+    named = {name: as_tensor(tensor) for name, tensor in tensors.items() if name != main}
+    return Features(as_tensor(tensors[main]), {**named, _MAIN_NAME: Tensor("uint8", [len(main)], main.encode())})
+
+
+def read_named(features: Features) -> dict[str, torch.Tensor]:
+    """What `named_features` was given, or nothing for an adapter's piece."""
+    tensors = dict(features.named)
+    if _MAIN_NAME not in tensors:
+        return {}
+    tensors[str(tensors.pop(_MAIN_NAME).data, "ascii")] = features.main
+    return {name: read_tensor(tensor) for name, tensor in tensors.items()}
 
 
 def read_tensor(tensor: Tensor) -> torch.Tensor:

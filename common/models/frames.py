@@ -19,6 +19,15 @@ _TRIAL_FRAMES = 2
 RowCounter = Callable[[list[torch.Tensor], list[int]], int]
 
 
+class EvenFrames:
+    """Stands for a video processor that has no way of its own to choose frames."""
+
+    do_sample_frames = False
+
+    def sample_frames(self, metadata: Any, num_frames: int | None, fps: float | None) -> list[int]:
+        return _spread(metadata.total_num_frames, num_frames or math.ceil(metadata.duration * (fps or _DEFAULT_FPS)))
+
+
 class FrameSampler:
     def __init__(self, video_processor: Any) -> None:
         self._videos = video_processor

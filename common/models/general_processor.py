@@ -15,7 +15,6 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from common.config.checkpoint import Checkpoint
-from common.identity import Features
 from common.models.family import (
     Clip,
     FrameCount,
@@ -28,12 +27,12 @@ from common.models.family import (
     ProcessingSpec,
     Processor,
 )
-from common.models.features import as_tensor, check_aspect_ratio
+from common.models.features import check_aspect_ratio, named_features
 from common.models.frames import FrameSampler
-from common.models.general_tower import MAIN_NAME, placeholder_types
+from common.models.general_tower import placeholder_types
 from common.models.markers import audio_processor_of, find_markers
 from common.models.pretrained import rope_index_of, without_weights
-from common.wire import Modality, Tensor
+from common.wire import Modality
 
 _BEFORE, _AFTER = "Before:", ":after"  # what the processor adds outside these belongs to the prompt, not the item
 _LOW_DETAIL_EDGE = 448
@@ -95,7 +94,7 @@ class GeneralProcessor(Processor):
 
     def plan_image(self, height: int, width: int, spec: ProcessingSpec) -> ImagePlan:
         """A processor does not tell its size, so a page is rendered at its own."""
-        height, width = _limited(height, width, spec)
+        height, width = limited_size(height, width, spec)
         return ImagePlan(height, width, self._image_rows(height, width, msgspec.json.encode(spec.options)))
 
     def process_image(self, picture: torch.Tensor, spec: ProcessingSpec) -> ProcessedItem:
@@ -124,7 +123,7 @@ class GeneralProcessor(Processor):
         return ProcessedItem(text, pieces)
 
     def as_image(self, picture: torch.Tensor, spec: ProcessingSpec) -> Image.Image:
-        height, width = _limited(picture.shape[1], picture.shape[2], spec)
+        height, width = limited_size(picture.shape[1], picture.shape[2], spec)
         return Image.fromarray(picture.permute(1, 2, 0).numpy()).resize((width, height))
 
     def call(self, text: str, **media: Any) -> tuple[str, dict[str, torch.Tensor]]:
@@ -149,7 +148,7 @@ class GeneralProcessor(Processor):
         stretch = slice(int(places[0]), int(places[-1]) + 1)
         runs = np.split(places - places[0], np.flatnonzero(np.diff(places) > 1) + 1)
         interleaving = Interleaving(token_ids[stretch].tolist(), [range(run[0], run[-1] + 1) for run in runs])
-        piece = ProcessedPiece(_features(tensors), len(places), self._positions(tensors, stretch), interleaving)
+        piece = ProcessedPiece(named_features(tensors), len(places), self._positions(tensors, stretch), interleaving)
         return ProcessedItem(text[: found[0].end()] + text[found[-1].end() :], [piece])
 
     def _positions(self, tensors: dict[str, torch.Tensor], stretch: slice) -> NDArray[np.int64] | None:
@@ -195,13 +194,7 @@ def _rope_arguments(rope_index: Any, tensors: dict[str, torch.Tensor]) -> dict[s
     return {name: named[name] for name in inspect.signature(rope_index).parameters if name in named}
 
 
-def _limited(height: int, width: int, spec: ProcessingSpec) -> tuple[int, int]:
+def limited_size(height: int, width: int, spec: ProcessingSpec) -> tuple[int, int]:
     check_aspect_ratio(height, width)
     scale = min(1, _LOW_DETAIL_EDGE / max(height, width)) if spec.low_detail else 1
     return round(height * scale), round(width * scale)
-
-
-def _features(tensors: dict[str, torch.Tensor]) -> Features:
-    main = max(tensors, key=lambda name: (tensors[name].is_floating_point(), tensors[name].numel()))
-    named = {name: as_tensor(tensor) for name, tensor in tensors.items() if name != main}
-    return Features(as_tensor(tensors[main]), {**named, MAIN_NAME: Tensor("uint8", [len(main)], main.encode())})

@@ -11,12 +11,9 @@ from common.device.compute import Compute
 from common.device.copies import upload
 from common.errors import UnsupportedModelError
 from common.identity import Features
-from common.models.features import read_tensor
+from common.models.features import read_named
 from common.models.pretrained import Half, load_half
 from common.models.weights import Weights
-
-MAIN_NAME = "main_name"
-"""The named tensor that spells what the model calls the main one."""
 
 
 def placeholder_types(config: Any) -> dict[int, int]:
@@ -56,11 +53,10 @@ class GeneralTower:
         return list(map(self._encode, features))
 
     def _encode(self, features: Features) -> torch.Tensor:
-        tensors = dict(features.named)
-        if MAIN_NAME not in tensors or "input_ids" not in tensors:
+        tensors = read_named(features)
+        if "input_ids" not in tensors:
             raise ValueError("the piece was cut by an adapter; give routers and nodes the same --family")
-        tensors[str(tensors.pop(MAIN_NAME).data, "ascii")] = features.main
-        inputs = {name: self._placed(read_tensor(tensor)) for name, tensor in tensors.items()}
+        inputs = {name: self._placed(tensor) for name, tensor in tensors.items()}
         given = language_inputs(self._model, inputs)
         if given.get("inputs_embeds") is None:
             raise UnsupportedModelError("its language model takes media by cross-attention, and not as rows")

@@ -50,6 +50,7 @@ class ChatTemplate:
         self._video_template = (processor and processor.video_template) or self._template
         self._source = str(self._template or tokenizer.chat_template or "")
         self._markers = dict(processor.markers) if processor else {}
+        self._adds_special_tokens = bool(processor and processor.markers and processor.adds_special_tokens)
         self._marker = any_of(self._markers.values())
         placeholders = processor.placeholders if processor else ()
         self.tokenizer = SafeTokenizer(tokenizer.backend_tokenizer, placeholders, self._markers.values())
@@ -98,7 +99,7 @@ class ChatTemplate:
         text = self._marker.sub(lambda _: next(item_texts), text)
         # A processor lets the tokenizer add its BOS token, unless the template has written one.
         has_bos = self._renderer.bos_token and text.startswith(self._renderer.bos_token)
-        adds_tokens = bool(rendering.add_special_tokens or (self._markers and not has_bos))
+        adds_tokens = bool(rendering.add_special_tokens or (self._adds_special_tokens and not has_bos))
         return RenderedChat(self.tokenizer.encode(text, adds_tokens, max_tokens), items)
 
     def _in_order(self, items: list[Item], markers: list[str]) -> list[Item]:

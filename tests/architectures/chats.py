@@ -40,9 +40,10 @@ class Chat:
         trim = " | trim" if self.trims else ""
         media = _write("markers.get(part['type'] | replace('_url', ''), '')")
         text = _write(f"part['text']{trim} if part['type'] == 'text'")
-        each = "for part in message['content'] or []"
+        each = "for part in message['content']"  # as vLLM recognizes a template that takes parts
         parts = [each, media, "endfor", each, text, "endfor"] if self.media_first else [each, media, text, "endfor"]
-        return ["if message['content'] is string", _write(f"message['content']{trim}"), "else", *parts, "endif"]
+        plain = _write(f"message['content']{trim}")
+        return ["if message['content'] is string", plain, "elif message['content']", *parts, "endif"]
 
     def but(self, **changes):
         return replace(self, **changes)

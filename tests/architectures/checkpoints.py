@@ -17,11 +17,11 @@ _MODELS = {**modeling_auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES, **_IMAG
 NAMES = tuple(dict.fromkeys([*_IMAGE_MODELS, "gemma4_large", "audioflamingo3", "glmasr", "granite_speech"]))
 
 
-def save(name, folder):
+def save(name, folder, **changes):
     """Write the same checkpoint each time. Raises NotImplementedError, with the reason, where there is no recipe."""
     if name not in RECIPES:
         raise NotImplementedError(f"no tiny {name}: {UNMADE.get(name, 'it has no recipe')}")
-    recipe = RECIPES[name]
+    recipe = RECIPES[name].but(**changes)
     model_type = recipe.model_type or name
     processor = make_processor(recipe.processor_of or model_type, recipe)
     tokenizer = processor.tokenizer

@@ -24,7 +24,7 @@ def make_processor(model_type, recipe):
     template = recipe.chat.template(recipe.markers)
     processor_class = getattr(hf, recipe.classes.get("processor") or PROCESSOR_MAPPING_NAMES[model_type])
     parts = {
-        name: _tokenizer(recipe, template) if "tokenizer" in name else _part(name, model_type, recipe)
+        name: make_tokenizer(recipe, template) if "tokenizer" in name else _part(name, model_type, recipe)
         for name in processor_class.get_attributes()
     }
     processor = processor_class(**parts, **recipe.processor)
@@ -40,7 +40,7 @@ def _part(name, model_type, recipe):
     return getattr(hf, class_name)(**getattr(recipe, kind))
 
 
-def _tokenizer(recipe, template):
+def make_tokenizer(recipe, template):
     """Words that no text is cut into fill the vocabulary, and the control tokens follow them."""
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
     pieces = [*alphabet, *(f"w{number}" for number in range(_WORDS - len(alphabet)))]

@@ -126,8 +126,9 @@ class Cluster:
 
     def start(self, command, *flags, forked=True, host=None):
         """`forked=False` starts a new interpreter, which takes seconds longer."""
-        engine = self.engine if command in ("prefill", "decode", "worker") else "torch"
-        arguments = [command, *self._model_flags, *map(str, flags), *(self.engine_flags if engine == "vllm" else [])]
+        engine_flags = self.engine_flags if command in ("prefill", "decode", "worker") else []
+        arguments = [command, *self._model_flags, *map(str, flags), *engine_flags]
+        engine = "vllm" if "vllm" in arguments else "torch"
         host = host or (self._hosts and self._hosts[command])
         if "--cluster-secret" in arguments:
             self._secret = arguments[arguments.index("--cluster-secret") + 1]

@@ -48,7 +48,7 @@ class Colocated:
             if ours != theirs:
                 margin = odds[str(theirs)] - odds.get(str(ours), -1e9)
                 assert margin < self._near_tie, f"token {count} for prompt {index} is {ours}, but its odds are {odds}"
-                print(f"prompt {index} parted at a near tie, after {count} tokens")
+                print(f"prompt {index} parted at a near tie of {margin:.2g}, after {count} tokens")
                 return
 
 

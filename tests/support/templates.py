@@ -21,5 +21,7 @@ def load(folder, source, has_media=False, **formats):
     tokenizer = AutoTokenizer.from_pretrained(folder)
     tokenizer.chat_template = source
     markers = {Modality.IMAGE: "<image>"}
-    processor = SimpleNamespace(reference=tokenizer, video_template=None, markers=markers, placeholders=())
+    processor = SimpleNamespace(
+        reference=tokenizer, video_template=None, markers=markers, placeholders=(), adds_special_tokens=True
+    )
     return tokenizer, ChatTemplate(tokenizer, processor if has_media else None, **formats)

@@ -41,7 +41,7 @@ _GEMMA4 = Recipe(
     },
     tokens={"video": "<|video|>"},
     text={**_LAYERS, "global_head_dim": 64, "final_logit_softcapping": 30.0},
-    vision={"model_type": "gemma4_vision", "position_embedding_size": 1024},
+    vision={"model_type": "gemma4_vision", "position_embedding_size": 1024, "default_output_length": 70},
     gains={"q_norm": 0.4},  # it does not scale its scores, and sharp attention magnifies rounding
     images={"max_soft_tokens": 70},
     videos={"num_frames": 4},
