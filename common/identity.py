@@ -1,4 +1,4 @@
-"""The names of models and of the pieces that they encode."""
+"""The names of models, of their LoRA adapters, and of the pieces that they encode."""
 
 from dataclasses import dataclass, field
 
@@ -21,6 +21,16 @@ class ModelId(msgspec.Struct, frozen=True):
 
     def __str__(self) -> str:
         return f"{self.name}@{self.label or self.revision[:12]}"
+
+
+class Adapter(msgspec.Struct, frozen=True):
+    """A LoRA adapter that a request's KV and tokens depend on. Its embeddings do not."""
+
+    source: str
+    revision: str | None
+    """The hub's commit."""
+    digest: str
+    """Of its config and all its weights."""
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """The internal requests that every API is translated into."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import IO, Any, Literal
@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from common.api.fields import SplitText
-from common.identity import ModelId
+from common.identity import Adapter, ModelId
 from common.models.family import ProcessedPiece
 from common.scheduling.prefix import MediaSpan, media_span
 from common.scheduling.tenant import Tenant
@@ -192,6 +192,12 @@ class Prompt:
     """Each with the position of its first row."""
     mrope_positions: NDArray[np.int64] | None = None
     salt: bytes = b""
+    adapter: Adapter | None = None
+
+    @property
+    def kv_scope(self) -> Hashable:
+        """What its KV depends on besides tokens and media."""
+        return self.model, self.salt, self.adapter and self.adapter.digest
 
     @property
     def media_end(self) -> int:
@@ -203,7 +209,7 @@ class Prompt:
 
     @cached_property
     def prefix_keys(self) -> list[int]:
-        return prefix_keys((self.model, self.salt), self.token_ids, self.piece_keys)
+        return prefix_keys(self.kv_scope, self.token_ids, self.piece_keys)
 
     @cached_property
     def media_spans(self) -> list[MediaSpan]:

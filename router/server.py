@@ -94,6 +94,7 @@ async def serve(settings: RouterSettings) -> None:
     fleet = Fleet([Address.parse(node) for node in settings.node], settings.node_wait_s, settings.peer_policy)
     service = Service(fleet, settings)
     await service.loader.start()
+    service.adapters.start()
     config = uvicorn.Config(
         create_app(service, keyring, settings),
         log_config=None,
@@ -110,6 +111,7 @@ async def serve(settings: RouterSettings) -> None:
     log.info("listening on http://%s", address)
     async with asyncio.TaskGroup() as tasks:
         chores = [tasks.create_task(chore) for chore in (fleet.discover(), service.catalog.keep_in_step())]
+        chores.append(tasks.create_task(service.adapters.try_preloaded()))
         if metrics_listener:
             chores.append(tasks.create_task(serve_metrics(metrics_listener, service.metrics, service.readiness_error)))
         await server.serve()

@@ -6,6 +6,7 @@ from typing import Any
 
 from common.scheduling.quota import Quota
 from router.auth.limits import TokenCharge
+from router.cluster.adapters import AdapterLoader, check_takes_adapters
 from router.cluster.catalog import Catalog
 from router.cluster.fleet import Fleet
 from router.cluster.groups import NodeGroup
@@ -33,6 +34,7 @@ class Service:
         self.resources = SharedResources(settings)
         self.catalog = Catalog(fleet, settings, self.resources)
         self.loader = Loader(self.catalog, fleet, settings)
+        self.adapters = AdapterLoader(self.catalog, fleet, settings)
         self.drain = Drain(fleet, settings.drain_timeout_s)
         self.traces = Traces(settings.otlp_endpoint)
         self._fleet = fleet
@@ -88,10 +90,13 @@ class Service:
     async def chat(self, request: ChatRequest) -> AsyncIterator[Choices]:
         """Admits the request or raises. No node hears of it until its steps are read."""
         record, qos = current_record(), request.qos
+        _, adapter = self.catalog.resolve(request.model, request.revision)
         async with self._chat_model(request.model, request.revision, qos) as (model, group, charge):
+            if adapter:
+                check_takes_adapters(group, model.id)
             model.admission.check([Reservation(qos.tenant, qos.due_s, 0, 1, 1)], group)  # before any download
             with record.taking_in(has_media=request.has_media):
-                each = await plan_choices(request, model, group, self._generator.routing)
+                each = await plan_choices(request, model, adapter, group, self._generator.routing)
             choices = Choices(request, model, self._generator, each, group.concurrent_choices(len(each)))
             output_tokens = sum(request.max_tokens or choice.reservation.output_tokens for choice in each)
             charge.raise_to(choices.prompt_tokens + output_tokens)
@@ -123,7 +128,7 @@ class Service:
     def context_tokens(self, name: str) -> int | None:
         """None while no node serves the model."""
         with suppress(RequestError):
-            return self._fleet.group(self.catalog.find(name).model, needs_encoder=False).max_tokens
+            return self._fleet.group(self.catalog.resolve(name)[0].model, needs_encoder=False).max_tokens
         return None
 
     @asynccontextmanager
@@ -154,7 +159,7 @@ class Service:
     async def _chat_model(
         self, name: str | None, revision: str | None, qos: Qos
     ) -> AsyncIterator[tuple[ChatModel, NodeGroup, TokenCharge]]:
-        entry = self.catalog.find(name, revision)
+        entry, _ = self.catalog.resolve(name, revision)
         current_record().model = entry.model.name
         with self._admitted(qos) as charge:
             async with self.catalog.using(entry) as model:

@@ -84,6 +84,9 @@ class ServingSettings(Settings):
         600, gt=0, description="Time that a request may go without a token, or a client without reading."
     )
     load_timeout_s: float = Field(3600, gt=0, description="Time that loading a model may take, with its download.")
+    lora_modules: Listing = Field(
+        "", pattern=r"^([^=@, ]+=[^, ]+[, ]*)*$", description="LoRA adapters of the model, each as NAME=SOURCE."
+    )
     otlp_endpoint: str | None = Field(
         None, pattern=r"^https?://\S+$", description="URL of an OpenTelemetry collector's HTTP port, for traces."
     )

@@ -8,6 +8,7 @@ from common.config.checkpoint import fetch_checkpoint
 from common.config.registry import serves_own_model
 from common.config.resources import shorten_openmp_spins
 from common.config.settings import EngineName, KernelChoice, NodeSettings
+from common.errors import StartupError
 from common.node.base import BaseNode
 from common.rpc.protocol import Role
 from common.scheduling.duty import Duty
@@ -40,6 +41,8 @@ def up(settings: UpSettings) -> None:
     """Run a whole cluster on this machine."""
     from triptych.launcher import launch
 
+    if settings.lora_modules and "--enable-lora" not in settings.engine_args.replace("_", "-"):
+        raise StartupError("--lora-modules needs --engine vllm --enable-lora")
     launch(settings)
 
 

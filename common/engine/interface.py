@@ -4,6 +4,7 @@ An engine decides what runs and owns the memory. It sends no message: it reports
 protocol. Every method belongs to the event loop, and all but `step` return at once, also during a step.
 """
 
+import asyncio
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Iterable
@@ -16,6 +17,7 @@ from numpy.typing import NDArray
 from common.config.checkpoint import Checkpoint
 from common.config.settings import KvSettings
 from common.device.compute import Compute
+from common.identity import Adapter
 from common.models.weights import Weights
 from common.rpc.protocol import FailureKind, Generation, Load
 from common.rpc.rooms import Ticket
@@ -153,12 +155,16 @@ class Engine(ABC):
     """What its KV depends on besides the weights and the dtype."""
     hands_over_kv = True
     """If not, only a worker can run the model."""
+    takes_adapters = False
     ranks = 1
     """How many processes take each embedding."""
 
     def __init__(self, config: EngineConfig, host: EngineHost) -> None:
         self.config = config
         self.host = host
+
+    def check(self, checkpoint: Checkpoint) -> None:  # noqa: B027
+        """Raises StartupError for a model that it cannot run, before the weights are fetched."""
 
     @abstractmethod
     def choose_compute(self, checkpoint: Checkpoint) -> Compute:
@@ -177,6 +183,10 @@ class Engine(ABC):
     @abstractmethod
     def add(self, request: Request) -> None:
         """Raises ValueError for a request that this engine cannot run."""
+
+    def load_adapter(self, adapter: Adapter) -> "asyncio.Future[str | None]":
+        """For an engine that `takes_adapters`. The result is why it could not. `add` does this too."""
+        raise NotImplementedError
 
     @abstractmethod
     def pull_embedding(self, request: Request, piece: Piece, ticket: Ticket, on_closed: OnClosed) -> None:

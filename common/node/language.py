@@ -1,7 +1,9 @@
 """A language node: one engine, and a handler for each of its duties. A worker has both."""
 
+import asyncio
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
+from functools import partial
 from typing import ClassVar
 
 from msgspec.structs import replace
@@ -12,7 +14,21 @@ from common.engine.interface import Engine, EngineConfig, Report, Request, Step,
 from common.models.weights import Weights
 from common.node.device_share import Urgency
 from common.node.server import NodeServer, OverloadedError
-from common.rpc.protocol import Admitted, AttemptMessage, Emitted, Generation, Load, Role, SchedulerStats, Stage
+from common.rpc.protocol import (
+    NO_ADAPTERS,
+    AdapterLoaded,
+    Admitted,
+    AttemptMessage,
+    Emitted,
+    FailureKind,
+    Generation,
+    Load,
+    LoadAdapter,
+    Role,
+    SchedulerStats,
+    Stage,
+    Work,
+)
 from common.scheduling.duty import Duty
 from common.scheduling.quota import Quota
 from common.scheduling.sampling_params import Logprobs
@@ -61,6 +77,10 @@ class LanguageServer(NodeServer):
         self._waiting: set[int] = set()
         self._waiting_quota = Quota()
 
+    def check(self, checkpoint: Checkpoint) -> None:
+        super().check(checkpoint)
+        self.engine.check(checkpoint)
+
     def choose_compute(self, checkpoint: Checkpoint) -> Compute:
         return self.engine.choose_compute(checkpoint)
 
@@ -70,7 +90,7 @@ class LanguageServer(NodeServer):
     async def start(self, checkpoint: Checkpoint, weights: Weights, compute: Compute) -> None:
         await self.engine.start(checkpoint, weights, compute)
         self.max_tokens, self.kv_format = self.engine.max_tokens, self.engine.kv_format
-        self.hands_over_kv = self.engine.hands_over_kv
+        self.hands_over_kv, self.takes_adapters = self.engine.hands_over_kv, self.engine.takes_adapters
         self._handlers = [handler(self) for handler in self._handler_types]
 
     def calibrate(self) -> None:
@@ -81,6 +101,12 @@ class LanguageServer(NodeServer):
         super().reset_profiles()
 
     def handle(self, message: AttemptMessage, frames: list[memoryview]) -> None:
+        if isinstance(message, Work) and message.adapter:
+            if not self.takes_adapters:
+                raise ValueError(NO_ADAPTERS)
+            if isinstance(message, LoadAdapter):
+                self.engine.load_adapter(message.adapter).add_done_callback(partial(self._adapter_loaded, message))
+                return
         handler = next((each for each in self._handlers if isinstance(message, each.messages)), None)
         if handler is None or (isinstance(message, Generation) and message.attempt in self._requests):
             raise ValueError(f"a {self.role} node did not expect {type(message).__name__}")
@@ -165,6 +191,12 @@ class LanguageServer(NodeServer):
             prompt_profile=self.prompt_profiler.profile,
             prompt_backlog=by_priority(prompts),
         )
+
+    def _adapter_loaded(self, message: LoadAdapter, load: "asyncio.Future[str | None]") -> None:
+        if failure := load.result():
+            self.fail(message.attempt, FailureKind.INVALID, failure)
+        else:
+            self.reply(AdapterLoaded(message.attempt))
 
     def _admitted(self, request: Request, cached_tokens: int) -> None:
         if request.sequence.duty.prefills:

@@ -66,6 +66,7 @@ class NodeServer(BaseNode, ABC):
     """What KV depends on besides its prompt."""
     kv_format: str | None = None
     hands_over_kv = True
+    takes_adapters = False
     max_tokens: int | None = None
     """The longest sequence that this node can hold, if it holds any."""
     sharing_kernels: Kernels | None = None
@@ -170,9 +171,7 @@ class NodeServer(BaseNode, ABC):
     async def _load(self, child: ModelId | None) -> None:
         settings = self._settings
         fetch = partial(fetch_as, child) if child else fetch_checkpoint
-        checkpoint = await self.on_compute_thread(
-            lambda: fetch(settings, weights=True, check=partial(check_servable, settings))
-        )
+        checkpoint = await self.on_compute_thread(lambda: fetch(settings, weights=True, check=self.check))
         if not child:
             self._supervisor.begin(checkpoint.id)
         weights = await self.on_compute_thread(lambda: Weights(checkpoint, settings.load_format))
@@ -188,7 +187,9 @@ class NodeServer(BaseNode, ABC):
         await self.start(checkpoint, weights, compute)
         await self._calibrate()
         variant = f"{compute.dtype_name} {weights.digest}"
-        self._model = HostedModel(checkpoint.id, variant, self.max_tokens, self.kv_format, self.hands_over_kv)
+        self._model = HostedModel(
+            checkpoint.id, variant, self.max_tokens, self.kv_format, self.hands_over_kv, self.takes_adapters
+        )
 
     def _ask_for_calibration(self) -> None:
         """The first ran while the host's other nodes were loading, and could have every deadline refused."""
@@ -218,6 +219,10 @@ class NodeServer(BaseNode, ABC):
         await self._changed.wait()
         for timer in timers:
             timer.cancel()
+
+    def check(self, checkpoint: Checkpoint) -> None:
+        """Raises StartupError. The weights may not be there yet."""
+        check_servable(self._settings, checkpoint)
 
     def choose_compute(self, checkpoint: Checkpoint) -> Compute:
         return Compute.choose(self._settings, checkpoint)

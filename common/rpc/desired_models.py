@@ -9,7 +9,7 @@ from enum import IntEnum
 
 import msgspec
 
-from common.identity import ModelId
+from common.identity import Adapter, ModelId
 
 OWN_VERSION = 0
 """Of a process's own `--model`. Such an entry is never passed on, and gives way to any other."""
@@ -36,7 +36,13 @@ class ModelEntry(msgspec.Struct, frozen=True):
     error: str | None = None
     """Why it could not be loaded."""
     branch: str | None = None
-    """The registry's `revision`, which `model` has pinned."""
+    """The registry's `revision`, which `model` has pinned. For an adapter, its commit."""
+    base: ModelId | None = None
+    """Set for a LoRA adapter, which the processes of this model serve."""
+
+    @property
+    def adapter(self) -> Adapter:
+        return Adapter(self.source, self.branch, self.model.revision)
 
     @property
     def key(self) -> tuple[str, str]:

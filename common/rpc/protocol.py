@@ -8,7 +8,7 @@ from typing import Annotated
 
 import msgspec
 
-from common.identity import ModelId
+from common.identity import Adapter, ModelId
 from common.rpc.desired_models import ModelEntry
 from common.rpc.rooms import Ack, Ask, Confirm, Fail, Part, Ticket, Transport
 from common.scheduling.cores import Demand
@@ -25,6 +25,7 @@ STATUS_DELAY_S = 0.04
 DRAINING = "draining"
 PREEMPTED, NOT_NEEDED = "its request was preempted", "the prefix cache has made it unnecessary"
 """As the reason for which a room fails, these tell the peer that nothing is wrong."""
+NO_ADAPTERS = "LoRA adapters need nodes with --engine vllm --enable-lora"
 REQUEST_ID = r"[A-Za-z0-9_.:-]{1,160}"
 
 
@@ -85,6 +86,7 @@ class HostedModel(msgspec.Struct, frozen=True):
     """What else an engine's KV depends on. Prefill hands over only to a decode node with the same."""
     hands_over_kv: bool = True
     """If not, each request stays on the worker that computes its prompt."""
+    takes_adapters: bool = False
 
 
 class Load(msgspec.Struct):
@@ -202,10 +204,19 @@ class _Queued(AttemptMessage, kw_only=True):
     """Whether to send `Timed`."""
     salt: Annotated[bytes, msgspec.Meta(max_length=32)] = b""
     """Part of every cache key, so that only work with the same salt shares what is cached."""
+    adapter: Adapter | None = None
 
 
 class Work(_Queued):
     model: ModelId
+
+
+class LoadAdapter(Work):
+    """To a language node: load `adapter` now, and not only for the first request that names it."""
+
+
+class AdapterLoaded(AttemptMessage):
+    pass
 
 
 class Generation(Work):
@@ -365,7 +376,7 @@ class Cancel(AttemptMessage):
 Message = (
     (Hello | Subscribe | Ping | Reset | Status | Models | Neighbours | Busy | Inspect | Inspection | Timed)
     | (Prefill | Need | Admitted | Offer | Miss | Features | Decode | Start | Tokens | Preempted | Failed | Cancel)
-    | (Handoff | LocalPrefill | Declined)
+    | (Handoff | LocalPrefill | Declined | LoadAdapter | AdapterLoaded)
     | (Ask | Part | Ack | Confirm | Fail)
 )
 

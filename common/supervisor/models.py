@@ -55,7 +55,9 @@ class ModelSupervisor:
         return {
             entry.model: entry
             for entry in self.desired.entries.values()
-            if entry.state is not ModelState.GONE and (entry.has_tower or self._role is not Role.ENCODE)
+            if entry.state is not ModelState.GONE
+            and not entry.base
+            and (entry.has_tower or self._role is not Role.ENCODE)
         }
 
     def begin(self, own: ModelId | None) -> None:

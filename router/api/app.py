@@ -13,6 +13,7 @@ from starlette.routing import BaseRoute, Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from common.telemetry.families import MEDIA_TYPE
+from router.api.adapters import LOAD_ROUTE, UNLOAD_ROUTE, LoadAdapter, UnloadAdapter
 from router.api.anthropic.endpoint import CountTokens, Messages
 from router.api.body_limits import BodyLimits
 from router.api.chat import ChatCompletions
@@ -49,6 +50,8 @@ def create_app(service: Service, keyring: Keyring, settings: ServingSettings) ->
         "/v1/execute": Execute(service, admission),
         "/v1/audio/transcriptions": Transcriptions(service, admission, "transcribe"),
         "/v1/audio/translations": Transcriptions(service, admission, "translate"),
+        LOAD_ROUTE: LoadAdapter(service, admission),
+        UNLOAD_ROUTE: UnloadAdapter(service, admission),
     }
     routes: list[BaseRoute] = [Route(path, endpoint, methods=["POST"]) for path, endpoint in endpoints.items()]
     app = FastAPI(openapi_url=None, routes=routes)
@@ -56,7 +59,10 @@ def create_app(service: Service, keyring: Keyring, settings: ServingSettings) ->
 
     def card(name: str) -> ModelCard:
         tokens = service.context_tokens(name)
-        return {"id": name, "object": "model", "created": started, "owned_by": "triptych", "max_model_len": tokens}
+        made = ModelCard(id=name, object="model", created=started, owned_by="triptych", max_model_len=tokens)
+        if (adapter := catalog.adapters().get(name)) and adapter.base:
+            made["parent"] = adapter.base.name
+        return made
 
     @app.exception_handler(HTTPException)
     @app.exception_handler(RequestError)
@@ -83,11 +89,11 @@ def create_app(service: Service, keyring: Keyring, settings: ServingSettings) ->
     async def models() -> ModelList:
         current = catalog.current()
         older = ["@".join(entry.key) for entry in catalog.serving() if entry not in current.values()]
-        return {"object": "list", "data": [card(name) for name in (*current, *older)]}
+        return {"object": "list", "data": [card(name) for name in (*current, *older, *catalog.adapters())]}
 
     @app.get("/v1/models/{name:path}")
     async def one_model(name: str) -> ModelCard:
-        catalog.find(name)
+        catalog.resolve(name)
         return card(name)
 
     @app.get("/v1/fleet")

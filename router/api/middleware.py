@@ -5,6 +5,7 @@ from collections.abc import Awaitable
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from router.api.adapters import LOAD_ROUTE, UNLOAD_ROUTE
 from router.api.errors import error_response
 from router.api.openapi import PROBES
 from router.auth.keys import Keyring
@@ -27,7 +28,7 @@ def with_middleware(app: ASGIApp, keyring: Keyring) -> ASGIApp:
         try:
             if scope["path"] not in PROBES:
                 scope["state"]["caller"] = keyring.caller(_authorization(headers), scope["client"])
-            if scope["type"] == "websocket" and not keyring.has_keys:
+            if (scope["type"] == "websocket" or scope["path"] in (LOAD_ROUTE, UNLOAD_ROUTE)) and not keyring.has_keys:
                 _check_origin(headers)
         except RequestError as error:
             if scope["type"] == "http" and scope["path"] == "/":  # a browser shows it, and it asks for the key
@@ -45,6 +46,6 @@ def _authorization(headers: Headers) -> str:
 
 
 def _check_origin(headers: Headers) -> None:
-    """Browsers let any page open a WebSocket to any server. It could unload the models on its visitor's laptop."""
+    """Browsers let any page post or open a WebSocket to any server, which could unload its visitor's models."""
     if "origin" in headers and headers["origin"].partition("://")[2] != headers.get("host"):
         raise RequestError("a page from another origin may not connect", status=403, code="permission_denied")

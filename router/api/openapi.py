@@ -65,7 +65,7 @@ def describe_api(endpoints: Mapping[str, Endpoint[Any]], models: list[str], need
         post = operation(path, endpoint.__doc__, endpoint.replies, list(_ERRORS))
         post["requestBody"] = {"required": True, "content": content({endpoint.body_media_type: endpoint.body_type})}
         post["parameters"] = [{"name": name, "in": "header", "schema": schema["anyOf"][0]} for name, schema in headers]
-        definitions["$defs"][endpoint.body_type.__name__]["properties"]["model"]["examples"] = models
+        definitions["$defs"][endpoint.body_type.__name__]["properties"].get("model", {})["examples"] = models
         paths[path] = {"post": post}
     for path, (summary, reply, errors) in _READS.items():
         paths[path] = {"get": operation(path, summary, {_JSON: reply}, errors)}

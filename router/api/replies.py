@@ -143,6 +143,8 @@ class ModelCard(TypedDict):
     created: int
     owned_by: str
     max_model_len: int | None
+    parent: NotRequired[str]
+    """The base of a LoRA adapter."""
 
 
 class ModelList(TypedDict):

@@ -13,7 +13,7 @@ from msgspec.structs import replace
 
 from common.config.checkpoint import Checkpoint, fetch_as
 from common.errors import StartupError
-from common.identity import ModelId
+from common.identity import Adapter, ModelId
 from common.rpc.desired_models import PRELOAD_VERSION, DesiredModels, ModelEntry, ModelState
 from common.rpc.protocol import Models
 from router.cluster.fleet import Fleet
@@ -45,11 +45,25 @@ class Catalog:
 
     def serving(self) -> list[ModelEntry]:
         """The latest last."""
-        entries = [entry for entry in self.desired.entries.values() if entry.state is ModelState.SERVING]
+        entries = [entry for entry in self._models() if entry.state is ModelState.SERVING]
         return sorted(entries, key=lambda entry: (entry.version, entry.key))
 
     def current(self) -> dict[str, ModelEntry]:
         return {entry.model.name: entry for entry in self.serving()}
+
+    def adapters(self) -> dict[str, ModelEntry]:
+        """Each is served for as long as its base is. A model of the same name hides it."""
+        entries = [entry for entry in self.desired.entries.values() if entry.state is ModelState.SERVING]
+        bases = {entry.model for entry in entries if not entry.base}
+        names = {base.name for base in bases}
+        return {entry.model.name: entry for entry in entries if entry.base in bases and entry.model.name not in names}
+
+    def resolve(self, name: str | None, revision: str | None = None) -> tuple[ModelEntry, Adapter | None]:
+        """As `find`, but the name may be an adapter's."""
+        entry = self.adapters().get(name) if name and revision is None else None
+        if entry and entry.base:
+            return self.find(entry.base.name, entry.base.public_revision), entry.adapter
+        return self.find(name, revision), None
 
     def find(self, name: str | None, revision: str | None = None) -> ModelEntry:
         """A name may end in `@revision`. None stands for the only model."""
@@ -61,13 +75,13 @@ class Catalog:
             name, _, revision = name.rpartition("@")
         revision = revision and self.desired.resolve_revision(name, revision)
         entry = current.get(name) if revision is None else self.desired.entries.get((name, revision))
-        if entry and entry.state is ModelState.SERVING:
+        if entry and entry.state is ModelState.SERVING and not entry.base:
             return entry
         asked = (name if revision is None else f"{name}@{revision}")[:200]
         loading = (each.key for each in self.desired.entries.values() if each.state is ModelState.LOADING)
         if any(key[0] == name and revision in (None, key[1]) for key in loading):
             raise RequestError(f"the model {asked!r} is still loading", status=503, code="no_nodes")
-        message = f"the model {asked!r} is not served here. Served: {', '.join(current) or 'none'}"
+        message = f"the model {asked!r} is not served here. Served: {', '.join(current | self.adapters()) or 'none'}"
         raise RequestError(message, status=404, code="model_not_found", param="model")
 
     @asynccontextmanager
@@ -106,6 +120,12 @@ class Catalog:
         if self.desired.merge([entry]):
             self._fleet.note_change()
 
+    def record_now(self, entry: ModelEntry, state: ModelState) -> ModelEntry:
+        """As the latest of all changes."""
+        version = max([time.time_ns(), *(known.version + 1 for known in self.desired.entries.values())])
+        self.record(entry := replace(entry, version=version, state=state))
+        return entry
+
     def load_progress(self, entry: ModelEntry) -> LoadProgress:
         opened = self.open(entry)
         error = opened.exception() if opened.done() else None
@@ -114,7 +134,8 @@ class Catalog:
 
     def describe(self) -> list[dict[str, Any]]:
         described, current = [], self.current()
-        for (name, revision), entry in self.desired.entries.items():
+        for entry in self._models():
+            name, revision = entry.key
             state, error = entry.state.name.lower(), entry.error
             if entry.state is ModelState.GONE:
                 state = "failed" if error else "unloading" if is_anywhere(self._fleet, entry.model) else ""
@@ -124,6 +145,9 @@ class Catalog:
                 facts = {"current": current.get(name) is entry, "error": error, "transcribes": self._transcribes(entry)}
                 described.append({"name": name, "revision": revision, "state": state, **facts})
         return described
+
+    def _models(self) -> list[ModelEntry]:
+        return [entry for entry in self.desired.entries.values() if not entry.base]
 
     def _transcribes(self, entry: ModelEntry) -> bool:
         opened = self._opened.get(entry.model)
@@ -145,7 +169,7 @@ class Catalog:
         self._loading_since_s = {e.version: self._loading_since_s.get(e.version, time.monotonic()) for e in loading}
         for entry in loading:
             self._conclude(entry)
-        live = {entry.model: entry for entry in self.desired.entries.values() if entry.state is not ModelState.GONE}
+        live = {entry.model: entry for entry in self._models() if entry.state is not ModelState.GONE}
         for entry in live.values():
             self.open(entry)
         self._opened = {model: opened for model, opened in self._opened.items() if model in live or self._users[model]}

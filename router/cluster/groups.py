@@ -63,6 +63,10 @@ class NodeGroup:
     def nodes(self, stage: Stage) -> dict[str, Node]:
         return self.pools[stage].nodes
 
+    @property
+    def language_nodes(self) -> set[Node]:
+        return {*self.nodes(Stage.PREFILL).values(), *self.nodes(Stage.DECODE).values()}
+
     def ids_of(self, role: Role) -> set[str]:
         return {id_ for pool in self.pools.values() for id_, node in pool.nodes.items() if node.status.role is role}
 
@@ -138,4 +142,6 @@ def describe_kinds(serving: Serving) -> str:
 
 
 def _kind(node: Node, hosted: HostedModel) -> str:
-    return " ".join(filter(None, (hosted.variant, node.status.engine, hosted.kv_format)))
+    return " ".join(
+        filter(None, (hosted.variant, node.status.engine, hosted.kv_format, "lora" * hosted.takes_adapters))
+    )

@@ -1,7 +1,6 @@
 """`LoadModel` and `UnloadModel`: each changes the desired state, then follows the fleet's progress."""
 
 import asyncio
-import time
 from collections import Counter
 from collections.abc import AsyncGenerator, Iterator
 from contextlib import contextmanager, suppress
@@ -84,7 +83,7 @@ class Loader:
         await self._check_serves(latest)
         latest = self._catalog.find(name, label)
         if self._catalog.current()[name] is not latest:
-            self._record(latest, ModelState.SERVING)  # which makes it the current one
+            self._catalog.record_now(latest, ModelState.SERVING)  # which makes it the current one
         total = self._catalog.load_progress(latest).total
         yield Progress(done=total, total=total, message=f"{latest.model} is serving")
 
@@ -94,7 +93,7 @@ class Loader:
         entry = (
             entry if entry and (entry.state is ModelState.LOADING or entry.error) else self._catalog.find(name, label)
         )
-        entry = self._record(replace(entry, error=None), ModelState.GONE)
+        entry = self._catalog.record_now(replace(entry, error=None), ModelState.GONE)
         yield None
         await self._until_gone(entry)
 
@@ -151,7 +150,7 @@ class Loader:
             raise _failure(f"could not load {entry.model}: the fleet has no {' or '.join(missing)} node")
         meanwhile = self._catalog.desired.get(entry.model)
         if meanwhile is None or meanwhile.state is ModelState.GONE:
-            self._begun[entry.key] = self._record(entry, ModelState.LOADING)
+            self._begun[entry.key] = self._catalog.record_now(entry, ModelState.LOADING)
         return entry
 
     def _describe(self, name: str, label: str, revision: Revision) -> ModelEntry:
@@ -163,11 +162,6 @@ class Loader:
             model, OWN_VERSION, ModelState.LOADING, revision.source, checkpoint.has_tower, revision.node_settings
         )
         return replace(entry, branch=revision.revision)
-
-    def _record(self, entry: ModelEntry, state: ModelState) -> ModelEntry:
-        version = max([time.time_ns(), *(known.version + 1 for known in self._catalog.desired.entries.values())])
-        self._catalog.record(entry := replace(entry, version=version, state=state))
-        return entry
 
     async def _until_gone(self, entry: ModelEntry) -> None:
         """Nodes bound this wait with their --drain-timeout-s."""

@@ -8,6 +8,7 @@ from typing import Any
 from blake3 import blake3
 from msgspec.structs import replace
 
+from common.identity import Adapter
 from common.scheduling.sampling_params import SamplingParams
 from common.scheduling.tenant import Priority
 from router.cluster.groups import NodeGroup
@@ -30,10 +31,14 @@ def overlong_tokens(context_tokens: int) -> int:
     return max(_OVERLONG_TOKENS, 2 * context_tokens)
 
 
-async def plan_choices(request: ChatRequest, model: ChatModel, group: NodeGroup, routing: Routing) -> list[Choice]:
+async def plan_choices(
+    request: ChatRequest, model: ChatModel, adapter: Adapter | None, group: NodeGroup, routing: Routing
+) -> list[Choice]:
     """A prompt's first choice keeps the request's seed, so it is the same answer whatever `n` is."""
     _check_token_ids(request, model.vocabulary)
     qos, prompts = request.qos, await _prompts(request, model, group.max_tokens)
+    if adapter:
+        prompts = [dataclasses.replace(prompt, adapter=adapter) for prompt in prompts]
     reasoning, tool_format = model.reasoning(request, prompts[0]), model.tool_format if request.tools else None
     reading = Reading(model.tokenizer, model.hidden_tokens(request), reasoning, tool_format)
     fields = _sampling_fields(request, model)

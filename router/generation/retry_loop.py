@@ -69,6 +69,7 @@ class Generator:
                     request_id=recorder.record.id,
                     is_traced=bool(recorder.record.timeline),
                     salt=prompt.salt,
+                    adapter=prompt.adapter,
                 )
                 route = self._route(group.least_suspect(retries.suspicions), answer, sampling, reservation)
                 recorder.begin_attempt(answer.choice, number)

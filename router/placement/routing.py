@@ -140,7 +140,7 @@ def _is_cheaper(decode: Node, own_tokens: int, prefill: Node, remote_tokens: int
 def _keys(prompt: Prompt, output: list[int]) -> list[int]:
     if not output:
         return prompt.prefix_keys
-    return prefix_keys((prompt.model, prompt.salt), prompt.token_ids + output, prompt.piece_keys, prompt.prefix_keys)
+    return prefix_keys(prompt.kv_scope, prompt.token_ids + output, prompt.piece_keys, prompt.prefix_keys)
 
 
 def _affinity(prompt: Prompt) -> bytes:

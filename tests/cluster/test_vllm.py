@@ -1,5 +1,6 @@
 """What only nodes on vLLM have: its options, its ranks, and its own copy of real weights."""
 
+import json
 from pathlib import Path
 
 import psutil
@@ -31,6 +32,15 @@ def test_what_it_cannot_do_is_named(tiny_vlm, flags, cause):
     with Cluster(tiny_vlm, engine="vllm") as cluster:
         cluster.start("prefill", "--port", reserve_port(), *flags)
         assert cluster.processes[0].wait(200) == 1 and cause in cluster.log() and "Traceback" not in cluster.log()
+
+
+def test_an_architecture_that_vllm_lacks_is_refused_before_its_weights_are_read(llama, tmp_path):
+    config = json.loads((llama / "config.json").read_text()) | {"architectures": ["UnheardOfForCausalLM"]}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    with Cluster(tmp_path, engine="vllm") as cluster:
+        cluster.start("worker", "--port", reserve_port(), "--model-impl", "vllm")
+        assert cluster.processes[0].wait(200) == 1 and "Traceback" not in cluster.log()
+        assert "['UnheardOfForCausalLM'] are not supported" in cluster.log()
 
 
 def test_a_taken_side_channel_port_is_named(tiny_vlm):

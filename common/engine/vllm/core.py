@@ -10,6 +10,7 @@ from typing import Any
 import msgspec
 import torch
 from blake3 import blake3
+from vllm.lora.request import LoRARequest
 from vllm.multimodal.inputs import (
     MultiModalBatchedField,
     MultiModalFeatureSpec,
@@ -54,6 +55,9 @@ class VllmCore:
     ) -> None:
         def executor(config: Any) -> Any:
             workers = Executor.get_class(config)(config)
+            if adapter_slots:
+                workers.collective_rpc("triptych_limit_adapters", args=(adapter_slots,))
+                config.lora_config.max_loras = adapter_slots
             setup = ranks and msgspec.msgpack.encode(ranks)
             self.ucx_patches: list[UcxPatch] = workers.collective_rpc("triptych_prepare", args=(setup,))
             self.hands_over_kv: bool = all(workers.collective_rpc("triptych_settle_handoff"))
@@ -64,6 +68,13 @@ class VllmCore:
             return workers
 
         check_classes()
+        self._is_on_cpu = config.device_config.device_type == "cpu"
+        self.kept_adapters = adapter_slots = 0
+        if lora := config.lora_config:
+            self.kept_adapters, adapter_slots = lora.max_cpu_loras, lora.max_loras
+            lora.max_cpu_loras = 2**30  # `AdapterCache` evicts them. vLLM would later read files that may have changed.
+            if self._is_on_cpu:  # where the last slot's weights go to each request with no adapter, so it stays empty
+                lora.max_loras += 1
         meaning = _meaning_of_kv(config)  # loading the model may change its config
         config.scheduler_config.get_scheduler_cls().side_channel = side_channel
         self._core = EngineCore(config, executor, log_stats=False, executor_fail_callback=on_death)
@@ -76,7 +87,6 @@ class VllmCore:
         self._compiling: dict[int, tuple[GrammarKey, Job]] = {}
         self.layout: KvLayout = self._order.layout
         self._ranks: int = config.parallel_config.tensor_parallel_size
-        self._is_on_cpu = config.device_config.device_type == "cpu"
         self._threads = 0  # the ranks' last share of the cores; without one they use all
         self.vocabulary: int = config.model_config.get_vocab_size()
         self.ignores_two_way_attention: bool = self._is_on_cpu and config.model_config.is_mm_prefix_lm
@@ -109,6 +119,17 @@ class VllmCore:
     def index_vocabulary(self, stop_tokens: frozenset[int]) -> None:
         self._core.model_executor.collective_rpc("triptych_index_vocabulary", args=(stop_tokens,))
 
+    def add_adapter(self, id_: int, folder: str) -> str | None:
+        """Why it cannot be served."""
+        by_rank = self._core.model_executor.collective_rpc("triptych_add_adapter", args=(id_, folder))
+        failure: str | None = next(filter(None, by_rank), None)
+        if failure:
+            self.remove_adapter(id_)
+        return failure
+
+    def remove_adapter(self, id_: int) -> None:
+        self._core.remove_lora(id_)
+
     def add(self, job: Job) -> None:
         """vLLM hears of a job with a grammar only once the ranks have compiled that, beside their steps."""
         if key := GrammarKey.of(job.sampling, job.salt):
@@ -138,7 +159,7 @@ class VllmCore:
             sampling_params=vllm_params(job),
             pooling_params=None,
             arrival_time=job.arrival_ns / 1e9,
-            lora_request=None,
+            lora_request=_lora_request(job),
             cache_salt=job.salt.hex() or None,
             data_parallel_rank=None,
         )
@@ -199,6 +220,11 @@ class VllmCore:
         news.parked = {self._order.jobs[request].attempt for request in self._order.parked}
         news.blocks_used = self.layout.pool_blocks - self._pool.get_num_free_blocks()
         return news
+
+
+def _lora_request(job: Job) -> Any:
+    """The keys of its blocks cover the name and the path. The ranks have the adapter, and never read that path."""
+    return LoRARequest(job.adapter_digest, job.adapter_id, job.adapter_digest) if job.adapter_id else None
 
 
 def _tokens(output: Any) -> list[tuple[int, Logprobs | None]]:

@@ -14,12 +14,14 @@ import torch
 from common.config.checkpoint import Checkpoint
 from common.device.compute import Compute
 from common.engine.interface import Engine, EngineConfig, EngineHost, KvOffer, Report, Request, StepLimits
+from common.engine.vllm.adapters import AdapterCache
 from common.engine.vllm.job import CoreReport, Job, Remote
 from common.engine.vllm.options import engine_config, prepare_environment
 from common.engine.vllm.rank_messages import RankSetup
 from common.engine.vllm.rank_watch import exit_with_rank, watch_ranks
 from common.engine.vllm.ranks import Ranks
-from common.errors import StartupError, TooLargeError
+from common.errors import StartupError, TooLargeError, summary
+from common.identity import Adapter
 from common.models.weights import Weights
 from common.rpc.address import Address
 from common.rpc.protocol import FailureKind, Load
@@ -49,8 +51,15 @@ _ONE_WAY_ATTENTION = (
 class _Entry:
     request: Request
     connector: dict[str, Any] | None
+    adapter_load: "asyncio.Future[str | None] | None"
     is_submitted: bool = False
     has_read_kv: bool = False
+
+    @property
+    def is_ready(self) -> bool:
+        """vLLM takes a hand-off only together with its first token."""
+        sequence, load = self.request.sequence, self.adapter_load
+        return (sequence.duty is not Duty.DECODE or sequence.is_streaming) and (load is None or load.done())
 
 
 class VllmEngine(Engine):
@@ -59,11 +68,22 @@ class VllmEngine(Engine):
         prepare_environment(config.settings)
         self._side_channel = Address(config.settings.host, config.settings.kv_port or 0).listen()
         self._entries: dict[int, _Entry] = {}
-        self._unstarted: list[_Entry] = []  # vLLM takes a hand-off only together with its first token
+        self._unstarted: list[_Entry] = []
         self._commands: list[Callable[[], None]] = []
         self._removed: list[Request] = []
         self._blocks_used = 0
         self._parked: set[int] = set()
+
+    def check(self, checkpoint: Checkpoint) -> None:
+        try:
+            model = engine_config(self.config, checkpoint, self.choose_compute(checkpoint)).model_config
+        except (ValueError, RuntimeError) as error:
+            raise StartupError(f"vLLM cannot start: {summary(error)}") from error
+        name = checkpoint.architecture.name
+        if model.is_encoder_decoder or model.runner_type != "generate":
+            raise StartupError(f"to vLLM, {name} is no decoder-only model that generates text")
+        if checkpoint.has_tower and not model.is_multimodal_model:
+            raise StartupError(f"vLLM gives {name} no media. --engine torch may run it")
 
     def choose_compute(self, checkpoint: Checkpoint) -> Compute:
         return Compute.for_vllm(self.config.settings)
@@ -99,6 +119,7 @@ class VllmEngine(Engine):
             self.host.transports.note_fallback(_ONE_WAY_ATTENTION)
         self.vocabulary, self.max_tokens = core.vocabulary, core.layout.max_tokens
         self.kv_format, self.kv_tokens, self.hands_over_kv = core.kv_format, core.layout.kv_tokens, core.hands_over_kv
+        self.takes_adapters, self._adapters = bool(core.kept_adapters), AdapterCache(core, self.host, self._command)
         if setup:
             await self._ranks.have_joined.wait()
 
@@ -110,11 +131,18 @@ class VllmEngine(Engine):
         longest = max((len(run) for piece in sequence.pieces for run in piece.ranges), default=0)
         if limit and longest > limit:
             raise TooLargeError(f"an image's {longest} tokens must be in one step, but its --chunk-tokens is {limit}")
-        self._entries[sequence.attempt] = entry = _Entry(request, self._connector_parameters(request))
-        if sequence.duty is Duty.DECODE:
-            self._unstarted.append(entry)
-        else:
-            self._submit(entry)
+        connector, adapter = self._connector_parameters(request), request.work.adapter
+        entry = _Entry(request, connector, self.load_adapter(adapter) if adapter else None)
+        self._entries[sequence.attempt] = entry
+        self._unstarted.append(entry)
+        self.host.changed()
+
+    def load_adapter(self, adapter: Adapter) -> "asyncio.Future[str | None]":
+        load = self._adapters.load(adapter)
+        if not load.done():
+            used = (entry.request.work.adapter for entry in self._entries.values())
+            self._adapters.trim({each.digest for each in used if each})
+        return load
 
     def pull_embedding(self, request: Request, piece: Piece, ticket: Ticket, on_closed: OnClosed) -> None:
         sequence, pages = request.sequence, piece.pages
@@ -206,9 +234,12 @@ class VllmEngine(Engine):
 
     def _submit_ready(self) -> None:
         unstarted = [entry for entry in self._unstarted if self._entries.get(entry.request.work.attempt) is entry]
-        self._unstarted = [entry for entry in unstarted if not entry.request.sequence.is_streaming]
-        for entry in unstarted:
-            if entry.request.sequence.is_streaming:
+        self._unstarted = [entry for entry in unstarted if not entry.is_ready]
+        for entry in [entry for entry in unstarted if entry.is_ready]:
+            if failure := entry.adapter_load and entry.adapter_load.result():
+                reason = f"its adapter could not be loaded: {failure}"
+                self.host.report(Report(failed={entry.request.work.attempt: (FailureKind.INVALID, reason)}))
+            else:
                 self._submit(entry)
 
     def _give_out_pages(self) -> None:
@@ -218,8 +249,9 @@ class VllmEngine(Engine):
             self.host.report(Report(needed=needed, preempted=preempted))
 
     def _submit(self, entry: _Entry) -> None:
-        entry.is_submitted = True
-        self._command(partial(self._core.add, Job.of(entry.request, entry.connector)))
+        entry.is_submitted, adapter = True, entry.request.work.adapter
+        job = Job.of(entry.request, entry.connector, self._adapters.id_of(adapter) if adapter else 0)
+        self._command(partial(self._core.add, job))
 
     def _command(self, call: Callable[[], None]) -> None:
         self._commands.append(call)

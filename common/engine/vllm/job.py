@@ -71,9 +71,12 @@ class Job:
     connector: dict[str, Any] | None = None
     """For vLLM's NixlConnector."""
     salt: bytes = b""
+    adapter_digest: str = ""
+    adapter_id: int = 0
+    """vLLM's number for it, or 0 for the base model."""
 
     @classmethod
-    def of(cls, request: Request, connector: dict[str, Any] | None) -> Self:
+    def of(cls, request: Request, connector: dict[str, Any] | None, adapter_id: int) -> Self:
         sequence, positions = request.sequence, request.mrope_positions
         if positions is None and request.media_spans:  # these are true only after the media
             positions = np.tile(np.arange(len(sequence.tokens)) + request.position_delta, (3, 1))
@@ -93,6 +96,8 @@ class Job:
             least_cached_tokens=request.least_cached_tokens,
             connector=connector,
             salt=request.work.salt,
+            adapter_digest=request.work.adapter.digest if request.work.adapter else "",
+            adapter_id=adapter_id,
         )
 
 

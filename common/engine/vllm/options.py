@@ -3,8 +3,6 @@
 import os
 import secrets
 import shlex
-from importlib import metadata
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -13,6 +11,7 @@ import torch
 from common.config.checkpoint import Checkpoint
 from common.config.resources import usable_cores
 from common.config.settings import KvSettings, LoadFormat
+from common.config.vllm import require_vllm
 from common.device.compute import Compute
 from common.device.memory import host_pool_bytes
 from common.engine.interface import EngineConfig
@@ -20,22 +19,19 @@ from common.errors import StartupError
 from common.rpc.address import is_loopback
 from common.transfer.nixl_agent import prepare_ucx
 
-_TESTED = "0.32."
 _PACKAGE = "common.engine.vllm"
 # A lease that ran out would let decode read reused blocks without an error. Ours end only when we say so.
 _LEASE_S = 10 * 365 * 86_400
+_ADAPTERS_IN_A_STEP, _ADAPTERS_KEPT = 4, 16
 _UNSUPPORTED = (
     *("pipeline_parallel_size", "data_parallel_size", "decode_context_parallel_size", "prefill_context_parallel_size"),
-    *("enable_lora", "language_model_only", "revision", "tokenizer"),
+    *("enable_tower_connector_lora", "default_mm_loras", "language_model_only", "revision", "tokenizer"),
 )
 
 
 def prepare_environment(settings: KvSettings) -> None:
     """Call this before vLLM is imported and before CUDA is used."""
-    if not find_spec("vllm") or not find_spec("nixl"):
-        raise StartupError("--engine vllm needs the extra: pip install 'triptych[vllm]'")
-    if not (version := metadata.version("vllm")).startswith(_TESTED):
-        raise StartupError(f"--engine vllm works with vLLM {_TESTED}x, but {version} is installed")
+    require_vllm("--engine vllm", "nixl")
     prepare_ucx(is_loopback(settings.host))
     if first := settings.device.partition(":")[2]:
         visible = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(torch.cuda.device_count()))))
@@ -115,11 +111,13 @@ def engine_config(node: EngineConfig, checkpoint: Checkpoint, compute: Compute) 
         "gpu_memory_utilization": settings.gpu_memory_share,
         "seed": secrets.randbits(31),  # or every node would draw the same numbers for unseeded requests
         "max_model_len": -1,  # the model's context, or what the pool holds
+        "max_loras": _ADAPTERS_IN_A_STEP,
         "block_size": 32 if compute.device.type == "cpu" else None,
     }
     arguments = _parse(settings.engine_args, {k: v for k, v in defaults.items() if v is not None}, ours)
     if arguments.speculative_config or arguments.spec_method or arguments.spec_model:
         _prepare_speculation(arguments, defaults["max_num_batched_tokens"])
+    arguments.max_cpu_loras = arguments.max_cpu_loras or max(_ADAPTERS_KEPT, arguments.max_loras)
     config = arguments.create_engine_config()
     if arguments.async_scheduling:  # decode's default on a GPU. On a CPU, vLLM would ignore the flag.
         config.scheduler_config.async_scheduling = True

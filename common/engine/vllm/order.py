@@ -3,7 +3,7 @@
 The rules are those of `common/scheduling/`, which the torch engine's scheduler applies too.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -32,6 +32,7 @@ class QueueOrder:
         groups = scheduler.kv_cache_config.kv_cache_groups
         self.layout = KvLayout(scheduler.vllm_config, groups, self._pool.get_num_free_blocks())
         self._blocks = self.layout.blocks
+        self._adapter_slots: int = scheduler.lora_config.max_loras if scheduler.lora_config else 0
         self._queue = FairQueue[Any]()
         self.parked: set[Any] = set()
         """They await an embedding, and leave vLLM's queue at the next step."""
@@ -61,7 +62,8 @@ class QueueOrder:
         """Whether a further request would get a place and blocks, after all that wait for them."""
         waiting = [each for each in (*self._scheduler.waiting, request) if each not in self.parked]
         blocks = sum(self._blocks(each.num_tokens + 1) for each in waiting) + len(self._scheduler.running)
-        return len(waiting) <= self._free_places and blocks <= self._pool.get_num_free_blocks()
+        has_places = len(waiting) <= self._free_places and self._adapters_fit([*self._holders, *waiting])
+        return has_places and blocks <= self._pool.get_num_free_blocks()
 
     def priority(self, request: Any) -> Priority:
         return self.jobs[request].tenant.priority
@@ -88,7 +90,7 @@ class QueueOrder:
         self.must_retry = served < present and not has_moved
         if served < present:
             self._aging.note(min(served), present)
-        holders = {*scheduler.running, *scheduler.kv_holding_waiting}
+        holders = set(self._holders)
         for request in [request for request in self._queue.waiting if request in holders]:
             self._queue.admit(request)
             if not request.num_preemptions:
@@ -191,9 +193,17 @@ class QueueOrder:
         return list(set(waiting) - set(shown))
 
     def _safe_to_admit(self, waiting: list[Any]) -> Iterator[Any]:
-        """Interactive requests that have to wait for other Interactive ones do not hold up the rest."""
+        """Interactive requests that have to wait for other Interactive ones do not hold up the rest.
+
+        One whose adapter has no slot holds up all later ones with an adapter, or it might never get one.
+        """
         grown, is_safe, places = dict[Any, int](), True, self._free_places
+        adapters = _adapters(self._holders)
         for request in waiting:
+            if request.lora_request:
+                adapters.add(request.lora_request.lora_int_id)
+                if len(adapters) > self._adapter_slots:
+                    continue
             if self._is_protected(request):
                 grown[request] = self._blocks(request.num_tokens)
                 if not (is_safe := is_safe and self._is_safe(grown)):
@@ -205,16 +215,24 @@ class QueueOrder:
             yield request
 
     @property
+    def _holders(self) -> list[Any]:
+        return [*self._scheduler.running, *self._scheduler.kv_holding_waiting]
+
+    @property
     def _free_places(self) -> int:
-        scheduler = self._scheduler
-        return int(scheduler.max_num_active_reqs) - len(scheduler.running) - len(scheduler.kv_holding_waiting)
+        return int(self._scheduler.max_num_active_reqs) - len(self._holders)
+
+    def _adapters_fit(self, requests: Iterable[Any]) -> bool:
+        """vLLM counts only those of one step's requests, and would fail when the others run again."""
+        return len(_adapters(requests)) <= self._adapter_slots
 
     def _has_room(self, urgent: Any, leaving: list[Any]) -> bool:
         free = self._pool.get_num_free_blocks() + sum(self._blocks(each.num_computed_tokens) for each in leaving)
-        return self._free_places + len(leaving) > 0 and self._blocks(urgent.num_tokens) <= free
+        has_slot = self._adapters_fit({urgent, *self._holders} - set(leaving))
+        return has_slot and self._free_places + len(leaving) > 0 and self._blocks(urgent.num_tokens) <= free
 
     def _is_safe(self, grown: dict[Any, int]) -> bool:
-        holders = (*self._scheduler.running, *self._scheduler.kv_holding_waiting)
+        holders = self._holders
         # vLLM gives a prompt its blocks chunk by chunk, and nothing checks that growth. So it counts as whole.
         held = {each: self._blocks(max(each.num_computed_tokens, each.num_prompt_tokens)) for each in holders} | grown
         demands = [
@@ -227,3 +245,7 @@ class QueueOrder:
     def _is_protected(self, request: Any) -> bool:
         """Whether it will grow in this pool, and may not be preempted once it streams."""
         return self.priority(request) is Priority.INTERACTIVE and self.jobs[request].duty.decodes
+
+
+def _adapters(requests: Iterable[Any]) -> set[int]:
+    return {request.lora_request.lora_int_id for request in requests if request.lora_request}

@@ -39,7 +39,7 @@ def check_scheduler(scheduler: Any) -> None:
     _require(scheduler, "requests running waiting kv_holding_waiting current_step block_size max_model_len")
     _require(scheduler, "max_num_scheduled_tokens max_num_active_reqs kv_cache_manager kv_cache_config connector")
     _require(scheduler, "finished_req_ids finished_recving_kv_req_ids failed_recving_kv_req_ids scheduler_config")
-    _require(scheduler, "num_spec_tokens max_num_running_reqs dynamic_sd_lookup make_spec_decoding_stats")
+    _require(scheduler, "num_spec_tokens max_num_running_reqs lora_config dynamic_sd_lookup make_spec_decoding_stats")
     _require(scheduler.scheduler_config, "long_prefill_token_threshold disable_chunked_mm_input")
     _require(scheduler.kv_cache_manager, "block_pool get_computed_blocks")
     if scheduler.connector:
@@ -56,6 +56,9 @@ def check_core(core: Any) -> None:
 def check_worker(worker: Any) -> None:
     _require(worker, "determine_available_memory get_model get_kv_cache_spec model_runner")
     _require(worker.model_runner, "profile_run")
+    if worker.lora_config:
+        _require(worker.model_runner.lora_manager, "_adapter_manager")
+        _require(worker.model_runner.lora_manager._adapter_manager, "modules get_adapter")
     if worker.speculative_config:
         _require(worker.model_runner.rejection_sampler, "apply_logits_processors")
         _require(worker.model_runner.input_batch, "logitsprocs spec_token_ids")

@@ -24,6 +24,7 @@ from common.engine.grammar import GrammarKey, Grammars
 from common.engine.vllm.compiler import BackgroundCompiler
 from common.engine.vllm.job import Rows
 from common.engine.vllm.private_names import check_deepstack, check_worker
+from common.engine.vllm.rank_adapters import add_adapter
 from common.engine.vllm.rank_inbox import RankInbox
 from common.engine.vllm.rank_messages import RankSetup
 from common.engine.vllm.sampling import ExactSampling
@@ -104,6 +105,13 @@ class RankExtension:
         model = self.model_config
         ExactSampling.grammars = Grammars(Path(model.model), model.get_vocab_size(), stop_tokens)
         self.triptych_compiler = BackgroundCompiler(ExactSampling.grammars)
+
+    def triptych_limit_adapters(self: Any, slots: int) -> None:
+        """Use only so many of the slots that the layers were made with."""
+        self.lora_config.max_loras = slots
+
+    def triptych_add_adapter(self: Any, id_: int, folder: str) -> str | None:
+        return add_adapter(self.model_runner, id_, folder)
 
     def triptych_use_threads(self: Any, threads: int) -> None:
         use_threads(threads)
