@@ -119,11 +119,14 @@ class _NativeEncoder(nn.Module):
         return BaseModelOutput(last_hidden_state=out)
 
 
-def accelerate(tower: Any, kernels: Kernels) -> None:
-    """Replace whole encoders, or else linear layers and attention. What remains, and all activations, are float32."""
+def accelerate(tower: Any, kernels: Kernels, may_mask: bool = False) -> None:
+    """Replace whole encoders, or else linear layers and attention. What remains, and all activations, are float32.
+
+    An encoder that the model `may_mask` is not replaced whole.
+    """
     if encoder := _SIGLIP_ENCODERS.get(type(tower).__module__):
         require_names("transformers", sys.modules[type(tower).__module__], encoder)
-    _replace_children(tower, kernels)
+    _replace_children(tower, kernels, may_mask)
     for module in tower.modules():
         _to_float32(module)
     if hasattr(tower, "config"):
@@ -147,17 +150,17 @@ def _to_float32(module: nn.Module) -> None:
         module._apply(lambda tensor: tensor.float() if tensor.is_floating_point() else tensor, recurse=False)
 
 
-def _replace_children(module: Any, kernels: Kernels) -> None:
+def _replace_children(module: Any, kernels: Kernels, may_mask: bool) -> None:
     module.triptych_kernels = kernels
     for name, child in module.named_children():
         if is_plain_linear(name, child) and isinstance(child.weight, nn.Parameter):  # else it is blank
             setattr(module, name, _NativeLinear(child, kernels))
         elif _NativeExperts.replaces(child):
             setattr(module, name, _NativeExperts(child, kernels))
-        elif _NativeEncoder.replaces(child):
+        elif _NativeEncoder.replaces(child) and not may_mask:
             setattr(module, name, _NativeEncoder(child, kernels))
         else:
-            _replace_children(child, kernels)
+            _replace_children(child, kernels, may_mask)
 
 
 def _attention(

@@ -57,7 +57,7 @@ def load_half(checkpoint: Checkpoint, weights: Weights, compute: Compute, half: 
         model = _read_half(checkpoint, compute, half)
     model.to(compute.device).requires_grad_(False).eval()
     if compute.kernels:
-        accelerate(model, compute.kernels)
+        accelerate(model, compute.kernels, may_mask=True)
     return model
 
 

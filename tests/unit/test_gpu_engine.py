@@ -5,16 +5,22 @@ import sys
 
 import pytest
 import torch
+from torch.nn.functional import scaled_dot_product_attention
 from transformers import AutoModelForCausalLM
 
+from common.device.compute import Compute
 from common.device.memory import gpu_pool_bytes
 from common.engine.sampler import Sampler
+from common.engine.torch.attention import attention_for
+from common.engine.torch.kv_pool import BlockLayout, KvPool, KvShape
 from common.engine.torch.runner import choose_tokens
 from common.engine.torch.span import Span
+from common.kernels.native import Kernels
 from common.scheduling.sampling_params import LogitBias, SamplingParams
 from support import tiny
 from support.devices import INTERPRET, ON_GPU, interprets, needs_gpu
 from support.engines import BLOCKS, GREEDY, TOKENS, load, logits_at
+from support.text_models import MODELS, logits_beside_a_stream, reference_logits
 
 GIB = 1 << 30
 
@@ -62,6 +68,33 @@ def test_a_padded_batch_gives_each_sequence_its_own_logits_and_spares_the_other_
     torch.testing.assert_close(engine.logits(spans).cpu(), plain.logits(spans), atol=3e-4, rtol=1e-4)
     torch.testing.assert_close(engine.kv.tensors[0][:-1].cpu(), plain.kv.tensors[0][:-1], atol=3e-4, rtol=1e-4)
     assert engine.kv.tensors[0][-1].any()  # where the padding row wrote
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("model_type", ["mistral", "qwen3_next"])
+def test_a_models_own_module_gives_the_reference_logits(tmp_path, device, model_type):
+    folder = tiny.save_text_model(tmp_path, model_type, **MODELS[model_type])
+    engine = load(folder, kernels="triton", device=device, kv_cache_size=1 << 23)
+    torch.testing.assert_close(logits_beside_a_stream(engine).cpu(), reference_logits(folder), atol=1e-3, rtol=1e-3)
+
+
+@pytest.mark.parametrize("kernels", ["native", "torch", "triton"])
+def test_attention_keeps_to_its_bounds(device, kernels):
+    """A window of 9 tokens, and an image whose tokens all see each other."""
+    if kernels == "native" and device == "cuda":
+        pytest.skip("they run only on a CPU")
+    q, k, v = torch.randn(3, 70, 2, 32, generator=torch.Generator().manual_seed(0)).to(device)
+    bounds = [(min(max(0, at - 8), 30), 55) if 30 <= at < 55 else (max(0, at - 8), at + 1) for at in range(70)]
+    bounds, keys = torch.tensor(bounds, dtype=torch.int32, device=device), torch.arange(70, device=device)
+    mask = (bounds[:, :1] <= keys) & (keys < bounds[:, 1:])
+    expected = scaled_dot_product_attention(*(x.transpose(0, 1) for x in (q, k, v)), mask).transpose(0, 1)
+    native = Kernels(torch.float32) if kernels == "native" else None
+    compute = Compute(torch.device(device), torch.float32, native, [], uses_triton=kernels == "triton")
+    kv = KvPool(12, BlockLayout([KvShape(1, 2, 32)]), compute, shared=False).tensors[0]
+    for start, end in ((0, 25), (25, 69), (69, 70)):
+        attention = attention_for(compute, kv, [Span(TOKENS, start, end, BLOCKS, None)], bounds[start:end].clone())
+        attention.store(0, k[start:end], v[start:end])
+        torch.testing.assert_close(attention.attend(0, q[start:end]), expected[start:end], atol=1e-4, rtol=1e-4)
 
 
 def test_a_nan_embedding_harms_no_other_request(llama, device):
