@@ -24,7 +24,7 @@ SAMPLED = [
     {"temperature": 0.7, "seed": 2, "top_k": 2, "repetition_penalty": 1.3, **FEW},
     {"frequency_penalty": 0.2, "presence_penalty": 0.5, **FEW},
     {"logit_bias": {"300": 100, "301": 99}},
-    {"structured_outputs": {"regex": "(ab|cd ){400}"}, "temperature": 1, "seed": 3},
+    {"structured_outputs": {"regex": "(ab|cd ){400}"}, "temperature": 1, "seed": 3, "ignore_eos": False},
 ]
 
 

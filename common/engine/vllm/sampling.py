@@ -19,11 +19,12 @@ _KEY = "triptych"
 _VLLM_TEMPERATURES = 0.01, 2.0
 
 
-def vllm_params(job: Job) -> Any:
+def vllm_params(job: Job, vllm_may_draw: bool) -> Any:
     ours, extra = job.sampling, {"kv_transfer_params": job.connector} if job.connector else {}
     fields: dict[str, Any] = {"temperature": 0}
     low, high = _VLLM_TEMPERATURES
-    is_plain_draw = not ours.is_repeatable and low <= ours.temperature <= high and ours.top_p > 0 and not ours.min_p
+    is_in_range = low <= ours.temperature <= high and ours.top_p > 0 and not ours.min_p
+    is_plain_draw = vllm_may_draw and is_in_range and not ours.is_repeatable
     # vLLM takes the tokens of earlier attempts, and prefill's first, for prompt: it would not count them.
     has_state = ours.presence_penalty or ours.frequency_penalty or ours.repetition_penalty != 1
     has_bans = ours.allowed_tokens or ours.min_tokens or ours.bad_words
