@@ -47,11 +47,12 @@ def colocated(tiny_vlm, folders):
     return colocated
 
 
-@pytest.fixture(scope="module", params=["split", pytest.param("worker", marks=pytest.mark.exhaustive)])
+@pytest.fixture(scope="module", params=["split", pytest.param("worker-with-two-ranks", marks=pytest.mark.exhaustive)])
 def fleet(request, tiny_vlm, folders):
     roles = ("prefill", "decode") if request.param == "split" else ("worker",)
+    flags = FLAGS if request.param == "split" else (*FLAGS, "--tensor-parallel-size", 2)
     with Cluster(tiny_vlm, engine="vllm") as cluster:
-        nodes = [("encode", *COMPUTE), *((role, *FLAGS) for role in roles)]
+        nodes = [("encode", *COMPUTE), *((role, *flags) for role in roles)]
         cluster.start_roles(nodes, *ALWAYS_HAND_OFF, *AWAIT_SUCCESSOR, "--lora-modules", f"a={folders['a']}")
         for name in NAMES[1:]:
             assert load(cluster, name, folders[name]).status_code == 200

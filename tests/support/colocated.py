@@ -14,7 +14,8 @@ _ENVIRONMENT = {
     "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
     "VLLM_USE_V2_MODEL_RUNNER": "0",
 }
-_NEAR_TIE = {"float32": 1e-4, "bfloat16": 0.13}  # two steps of bfloat16 at a logit of 8
+# In bfloat16, its own margins move by 0.13 if it merely takes the beginning of an answer as prompt.
+_NEAR_TIE = {"float32": 1e-4, "bfloat16": 0.26}
 
 
 class Colocated:
@@ -41,7 +42,7 @@ class Colocated:
         return self.answers[index]["tokens"]
 
     def check(self, index, tokens):
-        """Assert that these are its tokens, up to one that it found all but as likely as its own."""
+        """Assert that these are its tokens, up to one that it found all but as likely as its own. Returns its place."""
         answer = self.answers[index]
         assert len(tokens) in (self._max_tokens, len(answer["tokens"]))
         for count, (ours, theirs, odds) in enumerate(zip(tokens, answer["tokens"], answer["logprobs"], strict=False)):
@@ -49,7 +50,8 @@ class Colocated:
                 margin = odds[str(theirs)] - odds.get(str(ours), -1e9)
                 assert margin < self._near_tie, f"token {count} for prompt {index} is {ours}, but its odds are {odds}"
                 print(f"prompt {index} parted at a near tie of {margin:.2g}, after {count} tokens")
-                return
+                return count
+        return len(tokens)
 
 
 def _answer(options, prompts, lengths, adapters):

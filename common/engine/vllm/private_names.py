@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from vllm import SamplingParams, envs
+from vllm import SamplingParams, _custom_ops, envs
 from vllm.distributed.ec_transfer.ec_connector.base import ECConnectorBase
 from vllm.distributed.kv_transfer.kv_connector.v1.nixl import base_worker, metadata
 from vllm.v1.core.sched.output import SchedulerOutput
@@ -25,6 +25,7 @@ def check_classes() -> None:
     _require(Scheduler, "_handle_blocked_waiting_request _update_from_kv_xfer_finished _get_local_prefix_cache_hit")
     _require(SchedulerOutput, "ec_connector_metadata")
     _require(ECConnectorBase, "_get_connector_metadata")
+    _require(_custom_ops, "rotary_embedding")
     _require(sampler, "batched_count_greater_than")
     _require(base_worker, "compute_nixl_compatibility_hash")
     _require(metadata, "compute_nixl_compatibility_hash")

@@ -11,6 +11,7 @@ from typing import Any, ClassVar
 
 import msgspec
 import torch
+from vllm import _custom_ops
 from vllm.config import set_current_vllm_config
 from vllm.distributed.ec_transfer.ec_connector.base import ECConnectorBase, ECConnectorMetadata
 from vllm.distributed.kv_transfer.kv_connector.v1.nixl import base_worker, metadata
@@ -79,6 +80,8 @@ class RankExtension:
             _make_killable()
         base_worker.compute_nixl_compatibility_hash = _hash_without_path
         self.determine_available_memory = partial(_size_pool, self, self.determine_available_memory)
+        if self.device.type == "cpu":
+            _custom_ops.rotary_embedding = partial(_rotate_flat, _custom_ops.rotary_embedding)
         if self.speculative_config:
             ExactSampling().join_speculation(self.model_runner)
         model = self.get_model()
@@ -145,6 +148,20 @@ def _size_pool(worker: Any, vllm_size: Callable[[], int]) -> int:
             raise ValueError("--gpu-memory-share leaves no room for KV beside the weights")
         cache.kv_cache_memory_bytes = size
     return vllm_size()
+
+
+def _rotate_flat(
+    kernel: Callable[..., None], positions: torch.Tensor, query: torch.Tensor, key: torch.Tensor | None, *rest: Any
+) -> None:
+    """Given [tokens, heads, size], as by LFM2, vLLM's CPU kernel would take each head for a token."""
+    if query.ndim == positions.ndim + 1:
+        return kernel(positions, query, key, *rest)
+    rotated = [each if each is None else each.flatten(positions.ndim).clone() for each in (query, key)]
+    kernel(positions, *rotated, *rest)
+    for target, source in zip((query, key), rotated, strict=True):
+        if target is not None and source is not None:
+            target.copy_(source.view_as(target))
+    return None
 
 
 def _given_positions(tokens: list[int], features: list[Any]) -> tuple[torch.Tensor, int]:
