@@ -164,8 +164,9 @@ def _replace_children(module: Any, kernels: Kernels, may_mask: bool) -> None:
 
 
 def _attention(
-    module: Any, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, attention_mask: Any, **options: Any
+    module: Any, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, attention_mask: Any, **options: Any
 ) -> tuple[torch.Tensor, None]:
+    q, k, v = query, key, value  # some models pass them by name
     is_causal = getattr(module, "is_causal", True) if options.get("is_causal") is None else options["is_causal"]
     is_plain = attention_mask is None and not is_causal and options.get("position_bias") is None
     if not (is_plain and q.shape == k.shape == v.shape and q.shape[-1] <= MAX_HEAD_DIM):

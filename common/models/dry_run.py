@@ -81,13 +81,18 @@ class DryRun:
                 raise UnsupportedModelError(next(iter(faults.values())))
         return samples, faults
 
-    def _sample(self, processor: GeneralProcessor, tower: GeneralTower, modality: Modality) -> Sample:
-        items, arguments = _sample_items(processor, modality)
-        chat, tokenizer = sample_chat(processor.reference, modality, len(items)), processor.reference.tokenizer
+    def _sample(self, processor: GeneralProcessor, tower: GeneralTower, modality: Modality, count: int = 2) -> Sample:
+        items, arguments = _sample_items(processor, modality, count)
+        chat, tokenizer = sample_chat(processor.reference, modality, count), processor.reference.tokenizer
         adds_tokens = not (tokenizer.bos_token and chat.startswith(tokenizer.bos_token))
-        inputs = processor.call(chat, add_special_tokens=adds_tokens, **arguments)[1]
+        try:
+            inputs = processor.call(chat, add_special_tokens=adds_tokens, **arguments)[1]
+        except ValueError:
+            if count == 1:
+                raise
+            return self._sample(processor, tower, modality, count=1)  # some processors take only one
         first, *rest = chat.split(processor.markers[modality])
-        text = first + "".join(item.text + after for item, after in zip(items, rest, strict=True))
+        text = first + "".join(processor.numbered(item.text, index) + rest[index] for index, item in enumerate(items))
         placeholders = tokenizer.convert_tokens_to_ids(list(processor.placeholders))
         pieces = (piece for item in items for piece in item.pieces)
         token_ids, placed = place_pieces(tokenizer.encode(text, add_special_tokens=adds_tokens), placeholders, pieces)
@@ -144,8 +149,10 @@ def reason_of(error: Exception) -> str:
     return str(error) if isinstance(error, UnsupportedModelError) else f"a dry run of it failed with {summary(error)}"
 
 
-def _sample_items(processor: GeneralProcessor, modality: Modality) -> tuple[list[ProcessedItem], dict[str, Any]]:
-    """Some items, and the same as arguments of the model's processor."""
+def _sample_items(
+    processor: GeneralProcessor, modality: Modality, count: int
+) -> tuple[list[ProcessedItem], dict[str, Any]]:
+    """One or two items, and the same as arguments of the model's processor."""
     generator = torch.Generator().manual_seed(0)
     spec = ProcessingSpec(processor.options(), False, 2**31, 2**31, processor.minds_company)
 
@@ -153,14 +160,17 @@ def _sample_items(processor: GeneralProcessor, modality: Modality) -> tuple[list
         return torch.randint(256, shape, generator=generator, dtype=torch.uint8)
 
     if modality is Modality.IMAGE:
-        pictures = [noise(3, *size) for size in _SAMPLE_SIZES]
+        pictures = [noise(3, *size) for size in _SAMPLE_SIZES[:count]]
         images = [[processor.as_image(picture, spec) for picture in pictures]]
         return [processor.process_image(picture, spec) for picture in pictures], {"images": images}
     if modality is Modality.AUDIO:
-        sound = noise(processor.sample_rate) / 256 - 0.5
-        arguments = {"audio": [sound.numpy()], "sampling_rate": processor.sample_rate}
-        return [processor.process_audio(iter([sound]), spec)], arguments
-    frames, indices = list(noise(_SAMPLE_FRAMES, 3, *_SAMPLE_SIZES[0])), list(range(_SAMPLE_FRAMES))
-    clip = Clip(len(frames), 2.0, *_SAMPLE_SIZES[0], lambda _: iter(frames))
-    item = processor.item(modality, spec, **video_arguments(clip, frames, indices))
-    return [item], video_arguments(clip, frames, indices)
+        sounds = noise(count, processor.sample_rate) / 256 - 0.5
+        arguments = {"audio": list(sounds.numpy()), "sampling_rate": processor.sample_rate}
+        return [processor.process_audio(iter([sound]), spec) for sound in sounds], arguments
+    clip, indices = Clip(_SAMPLE_FRAMES, 2.0, *_SAMPLE_SIZES[0], lambda _: iter(())), list(range(_SAMPLE_FRAMES))
+    videos = [video_arguments(clip, list(each), indices) for each in noise(count, len(indices), 3, *_SAMPLE_SIZES[0])]
+    together = {
+        "videos": [[each["videos"][0][0] for each in videos]],
+        "video_metadata": [clip.metadata(indices) for _ in videos],
+    }
+    return [processor.item(modality, spec, **each) for each in videos], videos[0] | together

@@ -130,6 +130,10 @@ class Processor:
         self.lacking: Mapping[Modality, str] = {}
         """Modalities that the model has and we cannot serve, each with the reason."""
 
+    def numbered(self, text: str, earlier: int) -> str:
+        """An item's text, in a chat that has so many items of its modality before it."""
+        return text
+
     def plan_image(self, height: int, width: int, spec: ProcessingSpec) -> ImagePlan:
         """What `process_image` would do. A document's pages are counted by it, and a PDF's are rendered at its size."""
         raise NotImplementedError

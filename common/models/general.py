@@ -6,8 +6,12 @@ from common.models.family import Family, Processor
 from common.models.general_processor import GeneralProcessor
 from common.models.general_tower import GeneralTower
 from common.models.llava_onevision import OnevisionProcessor
+from common.models.minicpm import MiniCpmProcessor
 
-_PROCESSORS: dict[str, type[GeneralProcessor]] = {"llava_onevision": OnevisionProcessor}
+_PROCESSORS: dict[str, type[GeneralProcessor]] = {
+    "llava_onevision": OnevisionProcessor,
+    **dict.fromkeys(("minicpmv4_6", "minicpmv4_7", "minicpm_ocr"), MiniCpmProcessor),
+}
 
 
 def processor_class(checkpoint: Checkpoint) -> type[GeneralProcessor]:

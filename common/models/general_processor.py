@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from common.config.checkpoint import Checkpoint
+from common.errors import UnsupportedModelError
 from common.models.family import (
     Clip,
     FrameCount,
@@ -155,6 +156,8 @@ class GeneralProcessor(Processor):
         if self._rope_index is None:
             return None
         positions = self._rope_index(**_rope_arguments(self._rope_index, tensors))[0][:, 0, stretch] - stretch.start
+        if len(positions) != 3:
+            raise UnsupportedModelError(f"its positions have {len(positions)} axes")
         if (positions % 1).any():
             raise ValueError("the model gives it fractional positions, which no engine takes. Try another fps")
         return np.asarray(positions, np.int64)

@@ -19,7 +19,8 @@ from common.models.weights import Weights
 def placeholder_types(config: Any) -> dict[int, int]:
     """The tokens that rows replace, each with its modality as `transformers` numbers them."""
     named = ((getattr(config, f"{kind}_token_id", None), n) for n, kind in ((3, "audio"), (2, "video"), (1, "image")))
-    return {token: number for token, number in named if isinstance(token, int)}
+    borders = dict.fromkeys(getattr(config, "visual_indicator_token_ids", None) or (), 1)  # Ovis gives them rows too
+    return borders | {token: number for token, number in named if isinstance(token, int)}
 
 
 class _Reached(BaseException):

@@ -11,7 +11,7 @@ _PARTS = {
     Modality.VIDEO: ("video_processor",),
     Modality.AUDIO: ("audio_processor", "feature_extractor"),
 }
-_TOKEN_NAMES = "fake_{}_token", "{}_token"
+_TOKEN_NAMES = "fake_{}_token", "{}_token", "{}_placeholder_token"
 
 
 def sample_chat(processor: Any, modality: Modality, items: int, text: str = "What is this?") -> str:

@@ -3,8 +3,8 @@
 import inspect
 import math
 import re
-from collections import deque
-from collections.abc import Sequence
+from collections import Counter, deque
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -45,7 +45,7 @@ class ChatTemplate:
         self, tokenizer: Any, processor: Processor | None = None, tools: str = "auto", reasoning: str = "auto"
     ) -> None:
         """`tools` and `reasoning` name a format, in place of the template's."""
-        self._renderer = tokenizer
+        self._renderer, self._processor = tokenizer, processor
         self._template = processor and processor.reference.chat_template  # if None, the tokenizer has it
         self._video_template = (processor and processor.video_template) or self._template
         self._source = str(self._template or tokenizer.chat_template or "")
@@ -95,12 +95,19 @@ class ChatTemplate:
         has_video = any(item.modality is Modality.VIDEO for item in items)
         text = self._render(self._turns.fit(messages), tools, rendering, has_video)
         items = self._in_order(items, self._marker.findall(text))
-        item_texts = (item.text for item in items)
+        item_texts = self._numbered(items)
         text = self._marker.sub(lambda _: next(item_texts), text)
         # A processor lets the tokenizer add its BOS token, unless the template has written one.
         has_bos = self._renderer.bos_token and text.startswith(self._renderer.bos_token)
         adds_tokens = bool(rendering.add_special_tokens or (self._adds_special_tokens and not has_bos))
         return RenderedChat(self.tokenizer.encode(text, adds_tokens, max_tokens), items)
+
+    def _numbered(self, items: list[Item]) -> Iterator[str]:
+        earlier = Counter[Modality]()
+        for item in items:
+            assert self._processor
+            yield self._processor.numbered(item.text, earlier[item.modality])
+            earlier[item.modality] += 1
 
     def _in_order(self, items: list[Item], markers: list[str]) -> list[Item]:
         """Some templates put a message's images before its videos."""

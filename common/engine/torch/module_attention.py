@@ -150,10 +150,10 @@ def _has_terms(options: dict[str, Any]) -> bool:
 
 
 def _attention(
-    _module: Any, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, attention_mask: Any, **options: Any
+    module: Any, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, attention_mask: Any, **options: Any
 ) -> tuple[torch.Tensor, None]:
     forward_pass = _current.get()
-    out = forward_pass.attend(q, k, v, attention_mask, options)
+    out = forward_pass.attend(query, key, value, attention_mask, options)
     forward_pass.calls += 1
     return out, None
 
