@@ -16,9 +16,12 @@ def checked_processor(checkpoint: Checkpoint) -> Processor:
 
 
 def _tower(checkpoint: Checkpoint, weights: Weights, compute: Compute) -> Tower:
+    from common.models.vllm.dry_run import check_tower
     from common.models.vllm.tower import VllmTower
 
-    return VllmTower(checkpoint, weights, compute)
+    tower = VllmTower(checkpoint, weights, compute)
+    check_tower(checkpoint, tower)
+    return tower
 
 
 FAMILY = Family(_tower, checked_processor)

@@ -13,7 +13,7 @@ from PIL import Image
 from common.config.checkpoint import Checkpoint
 from common.errors import UnsupportedModelError
 from common.models.dry_run import reason_of, refusing
-from common.models.family import Clip
+from common.models.family import Clip, Tower
 from common.models.markers import sample_chat
 from common.models.placement import mrope_positions, place_pieces
 from common.models.vllm.processor import VllmProcessor, as_video, row_runs
@@ -21,11 +21,12 @@ from common.wire import Modality
 
 _SIZES = (96, 128), (112, 80)
 _FRAMES = 4
+_WHO, _ADVICE = "--family vllm", "Without that flag, transformers' processor and towers are used"
 
 
 def checked(checkpoint: Checkpoint) -> VllmProcessor:
     """Raises StartupError if no modality can be served."""
-    with refusing(checkpoint, "--family vllm", "Without that flag, transformers' processor is used"):
+    with refusing(checkpoint, _WHO, _ADVICE):
         processor, placeholders, faults = VllmProcessor(checkpoint), set(), {}
         if not processor.markers:
             raise UnsupportedModelError("it has no chat template with a place for media")
@@ -38,6 +39,17 @@ def checked(checkpoint: Checkpoint) -> VllmProcessor:
             raise UnsupportedModelError(next(iter(faults.values())))
     processor.placeholders, processor.lacking = sorted(placeholders), faults
     return processor
+
+
+def check_tower(checkpoint: Checkpoint, tower: Tower) -> None:
+    """Raises StartupError unless it gives a sample item the rows that the processor made room for."""
+    processor = checked(checkpoint)
+    modality = next(each for each in processor.markers if each not in processor.lacking)
+    with refusing(checkpoint, _WHO, _ADVICE):
+        (piece,) = processor.item(modality, _sample_media(processor, modality)[0]).pieces
+        shape, expected = list(tower([piece.features])[0].shape), [piece.rows, checkpoint.embedding_width]
+        if shape != expected:
+            raise UnsupportedModelError(f"its tower gives rows of shape {shape}, and its config implies {expected}")
 
 
 def _try(processor: VllmProcessor, modality: Modality) -> set[str]:

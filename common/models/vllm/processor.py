@@ -52,7 +52,7 @@ class VllmProcessor(Processor):
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         """`dry_run.checked` finds the placeholders."""
-        self._token_ids = {modality: _token_id(checkpoint.config, modality) for modality in Modality}
+        self._hf_config = checkpoint.config
         self._config = config = ModelConfig(
             model=str(checkpoint.folder), trust_remote_code=checkpoint.trusts_code, dtype="float32"
         )
@@ -126,7 +126,7 @@ class VllmProcessor(Processor):
         if not self._config.uses_mrope:
             return None
         model = object.__new__(self._model_class)
-        vars(model)["config"] = self._config.hf_config
+        vars(model)["config"] = self._hf_config
         return np.asarray(model.get_mrope_input_positions(token_ids, features)[0], np.int64)
 
     def numbered_marker(self, modality: Modality, number: int) -> str:
@@ -144,8 +144,9 @@ class VllmProcessor(Processor):
         return self._local.processor
 
     def _marker_candidates(self, modality: Modality) -> list[str]:
-        own = self._model_class.get_placeholder_str(modality.name.lower(), 1)
-        token = self._tokenizer.added_tokens_decoder.get(self._token_ids[modality])
+        kind = modality.name.lower()
+        own = self._model_class.get_placeholder_str(kind, 1)
+        token = self._tokenizer.added_tokens_decoder.get(getattr(self._hf_config, f"{kind}_token_id", None))
         return [str(each) for each in (own, token) if each]
 
     def _count_image_rows(self, height: int, width: int) -> int:
@@ -166,10 +167,6 @@ def as_video(clip: Clip, frames: list[torch.Tensor], indices: list[int]) -> tupl
         "do_sample_frames": False,
     }
     return torch.stack(frames).permute(0, 2, 3, 1).contiguous().numpy(), metadata
-
-
-def _token_id(config: Any, modality: Modality) -> int | None:
-    return getattr(config, f"{modality.name.lower()}_token_id", None)
 
 
 def _within(spec: ProcessingSpec, item: ProcessedItem) -> ProcessedItem:

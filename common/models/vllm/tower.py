@@ -3,6 +3,7 @@
 from tempfile import TemporaryDirectory
 
 import torch
+from torch.nn.functional import pad
 from vllm import EngineArgs
 from vllm.config import set_current_vllm_config
 from vllm.distributed import init_distributed_environment, initialize_model_parallel
@@ -22,7 +23,8 @@ class VllmTower:
     def __init__(self, checkpoint: Checkpoint, weights: Weights, compute: Compute) -> None:
         if current_platform.device_type != compute.device.type:
             raise StartupError(f"the device is {compute.device}, but this vLLM is for {current_platform.device_type!r}")
-        self._compute = compute
+        self._compute, self._width = compute, checkpoint.embedding_width
+        self._text_width: int = checkpoint.config.get_text_config().hidden_size
         arguments = EngineArgs(
             model=str(checkpoint.folder),
             trust_remote_code=checkpoint.trusts_code,
@@ -44,4 +46,9 @@ class VllmTower:
 
     def __call__(self, features: list[Features]) -> list[torch.Tensor]:
         with torch.inference_mode(), set_current_vllm_config(self._config), set_forward_context(None, self._config):
-            return [self._model.embed_multimodal(**unpack(each, self._compute))[0] for each in features]
+            return list(map(self._encode, features))
+
+    def _encode(self, features: Features) -> torch.Tensor:
+        rows: torch.Tensor = self._model.embed_multimodal(**unpack(features, self._compute))[0]
+        is_shallow = rows.shape[1] == self._text_width  # a sound adds nothing at deepstack's levels
+        return pad(rows, (0, self._width - self._text_width)) if is_shallow else rows
