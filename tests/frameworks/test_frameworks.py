@@ -58,4 +58,5 @@ def test_litellm_transcribes(tmp_path):
     (path := tmp_path / "talk.wav").write_bytes(clips.espeak("The weather is good today."))
     with Cluster(tiny.WHISPER) as cluster:
         cluster.up("--workers", 1, "--device", "cpu", forked=True)
-        assert "weather is good" in run(cluster, "litellm_transcription", path)[0].lower()
+        heard = cluster.openai.audio.transcriptions.create(model=cluster.model, file=path).text
+        assert "good today" in heard and run(cluster, "litellm_transcription", path)[0] == heard
