@@ -18,7 +18,7 @@ _ADAPTERS = {  # by `model_type`, the module in `common.models`
     "whisper": "whisper",
 }
 _LLAVA_TOWERS = ("clip_vision_model", "siglip_vision_model")
-_MEDIA_KEYS = ("vision_", "audio_", "thinker_", "text_config", "image_token_")
+_MEDIA_KEYS = {"vision_config", "audio_config", "thinker_config", "text_config", "vq_config"}
 
 _TUNED_TEXT = ("llama", "mistral", "qwen2", "qwen3", "qwen2_vl_text", "qwen2_5_vl_text", "qwen3_vl_text")
 _TUNED_ROPE = ("default", "mrope", "linear", "dynamic", "llama3", "yarn")  # within the context, none depends on length
@@ -56,7 +56,7 @@ class Architecture:
         name = f"{', '.join(config.get('architectures') or ['unnamed'])} (model type {model_type})"
         prefers_general = prefers_general and model_type != "whisper"  # which has no such route
         family = None if prefers_general else _adapter(model_type, config)
-        if not family and any(key.startswith(_MEDIA_KEYS) for key in config):
+        if not family and _MEDIA_KEYS & config.keys():
             family = GENERAL
         is_tuned = model_type == "whisper" or (not prefers_general and _is_tuned(model_type, config))
         return cls(model_type, name, family, is_tuned, bool(config.get("quantization_config")))

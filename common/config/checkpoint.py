@@ -1,5 +1,6 @@
 """Finds a model's files, in a folder or on the hub."""
 
+import glob
 import json
 import textwrap
 from collections.abc import Callable
@@ -13,13 +14,13 @@ from huggingface_hub import snapshot_download
 
 from common.config.architecture import VLLM, Architecture
 from common.config.peft_adapter import ADAPTER_CONFIG, ADAPTER_WEIGHTS, check_mergeable, combined_folder
-from common.config.settings import EngineName, FamilyChoice, KvSettings, LoadFormat, NodeSettings, Settings
+from common.config.settings import Dtype, EngineName, FamilyChoice, KvSettings, LoadFormat, NodeSettings, Settings
 from common.config.vllm import prepare_family, read_config
 from common.errors import StartupError, summary
 from common.identity import ModelId
 
 _SMALL_FILES = ["*.json", "*.jinja", "*.model", "*.tiktoken", "merges.txt", "vocab.txt"]
-WEIGHT_FILES = ["model.safetensors", "model-*.safetensors"]  # not `model.fp32-*`, a second copy of them
+_WEIGHT_FILES = ["model.safetensors", "model-*.safetensors"]  # not `model.fp32-*`, a second copy of them
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,19 @@ class Checkpoint:
     folder: Path
     architecture: Architecture
     trusts_code: bool = False
+    adapted: tuple[Path, Path] | None = None
+    """For a PEFT adapter, its base's folder and its own."""
+
+    @property
+    def weight_patterns(self) -> list[str]:
+        """An index may give its shards any names, as Qwen3.5's does."""
+        index = self.folder / "model.safetensors.index.json"
+        shards = _read_json(self.id.name, index).get("weight_map", {}).values() if index.exists() else ()
+        return [*_WEIGHT_FILES, *{glob.escape(Path(shard).name) for shard in shards}]
+
+    @property
+    def weight_paths(self) -> list[Path]:
+        return sorted({path for pattern in self.weight_patterns for path in self.folder.glob(pattern)})
 
     @property
     def has_tower(self) -> bool:
@@ -66,11 +80,13 @@ class Checkpoint:
 
     @cached_property
     def eos_token_ids(self) -> frozenset[int]:
-        """The tokens at which `generate` stops, or the tokenizer's if the checkpoint names none."""
-        ids = self.generation_config.get("eos_token_id")
-        if ids is None and (self.folder / "tokenizer.json").exists():
-            ids = self.load_tokenizer().eos_token_id
-        return frozenset([ids] if isinstance(ids, int) else ids or [])
+        """The tokens at which `generate` stops, and the tokenizer's if the generation config names none."""
+        named = [self.generation_config.get("eos_token_id")]
+        if not self.generation_config:
+            named += (getattr(each, "eos_token_id", None) for each in (self.config, self.config.get_text_config()))
+        if named[0] is None and (self.folder / "tokenizer.json").exists():
+            named.append(self.load_tokenizer().eos_token_id)
+        return frozenset(token for ids in named for token in ([ids] if isinstance(ids, int) else ids or []))
 
     @cached_property
     def processor(self) -> Any:
@@ -101,12 +117,17 @@ def fetch_as(model: ModelId, settings: Settings, *, weights: bool, check: Check 
     return replace(checkpoint, id=model)
 
 
-def fetch_checkpoint(settings: Settings, *, weights: bool, check: Check | None = None) -> Checkpoint:
-    """The weights come last, so that `check` can refuse a model before they are downloaded."""
+def fetch_checkpoint(
+    settings: Settings, *, weights: bool, check: Check | None = None, merges: bool = True
+) -> Checkpoint:
+    """The weights come last, so that `check` can refuse a model before they are downloaded.
+
+    Without `merges`, the weights of an adapter and its base stay in their own folders.
+    """
     name = settings.model
     folder, revision = _fetch_small_files(name, settings.revision, settings.trust_remote_code)
     if (folder / ADAPTER_CONFIG).exists() and not (folder / "config.json").exists():
-        return _fetch_with_adapter(settings, folder, revision, weights, check)
+        return _fetch_with_adapter(settings, folder, revision, weights, check, merges)
     architecture = Architecture.of(_read_json(name, folder / "config.json"), settings.family is FamilyChoice.GENERAL)
     if settings.family is FamilyChoice.VLLM:
         prepare_family()
@@ -116,12 +137,12 @@ def fetch_checkpoint(settings: Settings, *, weights: bool, check: Check | None =
     if check:
         check(checkpoint)
     if weights and _needs_weights(settings) and not Path(name).is_dir():
-        _download(name, revision, WEIGHT_FILES)
+        _download(name, revision, checkpoint.weight_patterns)
     return checkpoint
 
 
 def _fetch_with_adapter(
-    settings: Settings, folder: Path, revision: str, weights: bool, check: Check | None
+    settings: Settings, folder: Path, revision: str, weights: bool, check: Check | None, merges: bool
 ) -> Checkpoint:
     """A PEFT adapter stands for its base model, with the adapter merged into the weights."""
     name, config = settings.model, _read_json(settings.model, folder / ADAPTER_CONFIG)
@@ -129,10 +150,14 @@ def _fetch_with_adapter(
     source = {"model": config["base_model_name_or_path"], "revision": config.get("revision")}
     base = fetch_checkpoint(settings.model_copy(update=source), weights=weights, check=check)
     model = ModelId(name, blake3(f"{revision} {base.id.revision}".encode()).hexdigest(20))
-    merges = weights and _needs_weights(settings)
-    if merges and not Path(name).is_dir():
-        _download(name, revision, [ADAPTER_WEIGHTS])
-    return replace(base, id=model, folder=combined_folder(base.folder, folder, merges, base.trusts_code))
+    dtype = None
+    if weights and isinstance(settings, NodeSettings) and _needs_weights(settings):
+        if not Path(name).is_dir():
+            _download(name, revision, [ADAPTER_WEIGHTS])
+        if merges:  # the base's own dtype would round away much of the adapter
+            dtype = Dtype.FLOAT32 if settings.dtype is Dtype.FLOAT32 else Dtype.AUTO
+    combined = combined_folder(base.folder, folder, dtype, base.trusts_code)
+    return replace(base, id=model, folder=combined, adapted=(base.folder, folder))
 
 
 def _needs_weights(settings: Settings) -> bool:

@@ -29,24 +29,31 @@ def check_mergeable(name: str, config: dict[str, Any]) -> None:
         raise StartupError(f"{name} is an adapter that acts on the prompt, so it cannot be merged. A LoRA would work")
 
 
-def combined_folder(base: Path, adapter: Path, merges: bool, trusts_code: bool) -> Path:
-    """The base's small files, overlaid by the adapter's, such as its chat template. With `merges`, also the weights."""
+def combined_folder(base: Path, adapter: Path, dtype: str | None, trusts_code: bool) -> Path:
+    """The base's small files, overlaid by the adapter's, such as its chat template.
+
+    With a `dtype`, also the weights, which are merged in it.
+    """
     small = {
         path.name: path
         for folder in (base, adapter)
         for path in sorted(folder.iterdir())
         if path.suffix in _SMALL_SUFFIXES and path.name not in (ADAPTER_CONFIG, "model.safetensors.index.json")
     }
-    weights = [adapter / ADAPTER_CONFIG, adapter / ADAPTER_WEIGHTS, *sorted(base.glob("*.safetensors"))] * merges
+    weights = [adapter / ADAPTER_CONFIG, adapter / ADAPTER_WEIGHTS, *sorted(base.glob("*.safetensors"))]
 
     def build(folder: Path) -> None:
-        if merges:
-            _merge(base, adapter, folder, trusts_code)
+        if dtype:
+            _merge(base, adapter, folder, dtype, trusts_code)
+            (folder / "generation_config.json").unlink(missing_ok=True)
         for name, path in small.items():
-            shutil.copyfile(path, folder / name)
+            if not (dtype and name == "config.json"):  # a merge may have untied the head
+                shutil.copyfile(path, folder / name)
 
     try:
-        return _cached(_fingerprint([*small.values(), *weights]), build)
+        if dtype:
+            return _cached("merged", f"{_fingerprint([*small.values(), *weights])}-{dtype}", build)
+        return _cached("overlaid", _fingerprint(small.values()), build)
     except OSError as error:
         raise StartupError(f"cannot merge the adapter in {adapter} into its base: {error}") from error
 
@@ -56,9 +63,9 @@ def _fingerprint(paths: Iterable[Path]) -> str:
     return blake3(repr(facts).encode()).hexdigest(16)
 
 
-def _cached(name: str, build: Callable[[Path], None]) -> Path:
+def _cached(kind: str, name: str, build: Callable[[Path], None]) -> Path:
     """One process builds it, while the others wait. The longest unused folders make room."""
-    root = cache_folder() / "merged"
+    root = cache_folder() / kind
     root.mkdir(parents=True, exist_ok=True)
     with (root / "lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
@@ -73,12 +80,12 @@ def _cached(name: str, build: Callable[[Path], None]) -> Path:
     return root / name
 
 
-def _merge(base: Path, adapter: Path, target: Path, trusts_code: bool) -> None:
+def _merge(base: Path, adapter: Path, target: Path, dtype: str, trusts_code: bool) -> None:
     """In a process of its own, so that no node is left with the memory of a whole model."""
     if not find_spec("peft"):
         raise StartupError("a PEFT adapter needs the peft package: pip install peft")
     log.warning("merging the adapter in %s into its base, once", adapter)
-    command = [sys.executable, "-m", "common.models.merge", str(base), str(adapter), str(target), str(int(trusts_code))]
+    command = [sys.executable, "-m", "common.models.merge", *map(str, (base, adapter, target, dtype, int(trusts_code)))]
     result = subprocess.run(command, capture_output=True, text=True, stdin=subprocess.DEVNULL)
     if result.returncode:
         cause = result.stderr.strip().rpartition("\n")[2][:400] or f"it ended with status {result.returncode}"

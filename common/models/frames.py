@@ -19,17 +19,9 @@ _TRIAL_FRAMES = 2
 RowCounter = Callable[[list[torch.Tensor], list[int]], int]
 
 
-class EvenFrames:
-    """Stands for a video processor that has no way of its own to choose frames."""
-
-    do_sample_frames = False
-
-    def sample_frames(self, metadata: Any, num_frames: int | None, fps: float | None) -> list[int]:
-        return _spread(metadata.total_num_frames, num_frames or math.ceil(metadata.duration * (fps or _DEFAULT_FPS)))
-
-
 class FrameSampler:
-    def __init__(self, video_processor: Any) -> None:
+    def __init__(self, video_processor: Any = None) -> None:
+        """Without a processor, frames are spread evenly."""
         self._videos = video_processor
 
     def sample(self, clip: Clip, spec: ProcessingSpec, count_rows: RowCounter) -> tuple[list[torch.Tensor], list[int]]:
@@ -44,20 +36,33 @@ class FrameSampler:
         return [resize(frame, list(size)) for frame in clip.frames(indices)], indices
 
     def _indices(self, clip: Clip, count: int | None, fps: float | None) -> list[int]:
-        """As the processor samples, if it does. Few do that well for a clip with fewer frames than they want."""
-        videos = self._videos
+        """As the processor samples, unless it cannot, or ignores what the client asks for."""
+        videos, duration_s = self._videos, clip.frame_count / clip.fps
         if count and fps:
             raise ValueError("give fps or num_frames, not both")
-        if videos.do_sample_frames and not count and not fps:
-            count, fps = (None, videos.fps) if videos.fps else (videos.num_frames, None)
-        usual = math.ceil(clip.frame_count / clip.fps * (fps or _DEFAULT_FPS))
-        if not count and not fps:
-            count = min(max(usual, _TRIAL_FRAMES), _DEFAULT_MOST_FRAMES)
-        if not _TRIAL_FRAMES <= (count or usual) < clip.frame_count:
-            return _spread(clip.frame_count, max(_TRIAL_FRAMES, min(count or usual, clip.frame_count)))
-        sampler = _without_defaults(videos)
-        indices = np.asarray(sampler.sample_frames(clip.metadata(), num_frames=count, fps=fps), dtype=int)
-        return list(indices.clip(0, clip.frame_count - 1).tolist()) or _spread(clip.frame_count, _TRIAL_FRAMES)
+        if count or fps:
+            wanted = count or math.ceil(duration_s * (fps or 0))
+            own = (
+                _own_choice(_without_defaults(videos), clip, count, fps) if videos and wanted < clip.frame_count else []
+            )
+            own = own if abs(len(own) - wanted) <= _TRIAL_FRAMES else []
+        elif videos and videos.do_sample_frames:
+            wanted = math.ceil(duration_s * videos.fps) if videos.fps else videos.num_frames or _DEFAULT_MOST_FRAMES
+            own = _own_choice(videos, clip, None if videos.fps else videos.num_frames, videos.fps)
+        else:
+            wanted, own = min(math.ceil(duration_s * _DEFAULT_FPS), _DEFAULT_MOST_FRAMES), []
+        if len(own) >= _TRIAL_FRAMES:
+            return own
+        return _spread(clip.frame_count, max(_TRIAL_FRAMES, min(wanted, clip.frame_count)))
+
+
+def _own_choice(videos: Any, clip: Clip, count: int | None, fps: float | None) -> list[int]:
+    """Empty if it fails, as many do for a clip with fewer frames than they want."""
+    try:
+        indices = videos.sample_frames(clip.metadata(), num_frames=count, fps=fps)
+    except (ArithmeticError, LookupError, TypeError, ValueError):
+        return []
+    return list(np.asarray(indices, dtype=int).clip(0, clip.frame_count - 1).tolist())
 
 
 def _without_defaults(videos: Any) -> Any:

@@ -39,6 +39,7 @@ _BEFORE, _AFTER = "Before:", ":after"  # what the processor adds outside these b
 _LOW_DETAIL_EDGE = 448
 _WINDOW_S = 30
 _PLANS_KEPT = 256
+_ROUNDING = 0.01  # of positions in float32
 
 _Pixels = Annotated[int, msgspec.Meta(ge=1, le=2**24)]
 _Tiles = Annotated[int, msgspec.Meta(ge=1, le=64)]
@@ -84,14 +85,16 @@ class GeneralProcessor(Processor):
         added = self._tokenizer.added_tokens_decoder
         self._placeholder_ids = [token for token in placeholder_types(checkpoint.config) if token in added]
         self.placeholders = [added[token].content for token in self._placeholder_ids]
-        self.markers = find_markers(self.reference)
+        self.markers = find_markers(self.reference, checkpoint.config)
         self._rope_index = rope_index_of(without_weights(checkpoint))
         self._image_rows = lru_cache(_PLANS_KEPT)(self._count_image_rows)
         if Modality.VIDEO in self.markers:
             self.frames = FrameSampler(self.reference.video_processor)
         if Modality.AUDIO in self.markers:
-            self.sample_rate = audio_processor_of(self.reference).sampling_rate
-            self.window_samples = _WINDOW_S * self.sample_rate
+            sounds = audio_processor_of(self.reference)
+            longest_s = getattr(self.reference, "max_audio_len", None) or getattr(sounds, "chunk_length", None)
+            self.sample_rate = sounds.sampling_rate
+            self.window_samples = int((longest_s or _WINDOW_S) * self.sample_rate)
 
     def plan_image(self, height: int, width: int, spec: ProcessingSpec) -> ImagePlan:
         """A processor does not tell its size, so a page is rendered at its own."""
@@ -106,7 +109,8 @@ class GeneralProcessor(Processor):
         settings = self._settings("video_processor", spec.options) if Modality.IMAGE not in self.markers else {}
 
         def process(frames: list[torch.Tensor], indices: list[int]) -> ProcessedItem:
-            return self.item(Modality.VIDEO, spec, **video_arguments(clip, frames, indices), **settings)
+            arguments = video_arguments(clip, frames, indices) | self.rate_arguments(clip, len(indices), spec)
+            return self.item(Modality.VIDEO, spec, **arguments, **settings)
 
         def count_rows(frames: list[torch.Tensor], indices: list[int]) -> int:
             return process(frames, indices).pieces[0].rows
@@ -122,6 +126,10 @@ class GeneralProcessor(Processor):
             text, pieces = text + item.text, pieces + item.pieces
             spec.require(sum(piece.rows for piece in pieces))
         return ProcessedItem(text, pieces)
+
+    def rate_arguments(self, clip: Clip, frames: int, spec: ProcessingSpec) -> dict[str, Any]:
+        """For a processor that does not read from a video's metadata how it was sampled."""
+        return {}
 
     def as_image(self, picture: torch.Tensor, spec: ProcessingSpec) -> Image.Image:
         height, width = limited_size(picture.shape[1], picture.shape[2], spec)
@@ -158,9 +166,9 @@ class GeneralProcessor(Processor):
         positions = self._rope_index(**_rope_arguments(self._rope_index, tensors))[0][:, 0, stretch] - stretch.start
         if len(positions) != 3:
             raise UnsupportedModelError(f"its positions have {len(positions)} axes")
-        if (positions % 1).any():
+        if (abs(positions - positions.round()) > _ROUNDING).any():
             raise ValueError("the model gives it fractional positions, which no engine takes. Try another fps")
-        return np.asarray(positions, np.int64)
+        return np.asarray(positions.round(), np.int64)
 
     def _settings(self, part: str, options: _Options) -> dict[str, Any]:
         given = {name: value for name, value in msgspec.structs.asdict(options).items() if value is not None}

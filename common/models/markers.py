@@ -31,9 +31,10 @@ def audio_processor_of(processor: Any) -> Any:
     return next(filter(None, (getattr(processor, part, None) for part in _PARTS[Modality.AUDIO])), None)
 
 
-def find_markers(processor: Any) -> dict[Modality, str]:
-    """For the modalities that both the processor and the template know."""
-    markers = {modality: _marker(processor, modality) for modality in Modality}
+def find_markers(processor: Any, config: Any) -> dict[Modality, str]:
+    """For the modalities that the processor and the template know. Not every size of a model has every tower."""
+    towers = {each: "audio_config" if each is Modality.AUDIO else "vision_config" for each in Modality}
+    markers = {each: _marker(processor, each) for each in Modality if getattr(config, towers[each], True) is not None}
     return {modality: marker for modality, marker in markers.items() if marker}
 
 

@@ -12,7 +12,7 @@ import torch
 from blake3 import blake3
 from safetensors import SafetensorError, safe_open
 
-from common.config.checkpoint import WEIGHT_FILES, Checkpoint
+from common.config.checkpoint import Checkpoint
 from common.config.settings import LoadFormat
 from common.errors import StartupError
 
@@ -25,7 +25,7 @@ class Weights:
         self._name = checkpoint.id.name
         self.are_dummy = load_format is LoadFormat.DUMMY
         self._files: dict[str, Any] = {}
-        paths = [] if self.are_dummy else sorted(p for name in WEIGHT_FILES for p in checkpoint.folder.glob(name))
+        paths = [] if self.are_dummy else checkpoint.weight_paths
         if not paths and not self.are_dummy:
             raise StartupError(f"{self._name} has no safetensors weights")
         for path in paths:

@@ -5,7 +5,7 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 
-from common.config.checkpoint import WEIGHT_FILES, Checkpoint
+from common.config.checkpoint import Checkpoint
 from common.config.resources import free_memory_bytes, usable_memory_bytes
 from common.config.settings import EmbeddingSettings, KvSettings, NodeSettings
 from common.errors import StartupError
@@ -20,7 +20,7 @@ def check_fit(settings: NodeSettings, checkpoint: Checkpoint) -> None:
     """On a CPU, pools take memory only as they fill, so one that is too large would fail much later."""
     needs = {}
     if isinstance(settings, KvSettings):
-        needs["weights"] = sum(path.stat().st_size for name in WEIGHT_FILES for path in checkpoint.folder.glob(name))
+        needs["weights"] = sum(path.stat().st_size for path in checkpoint.weight_paths)
         needs["kv_cache_size"] = (settings.kv_cache_size or 0) * settings.tensor_parallel_size
     if isinstance(settings, EmbeddingSettings) and checkpoint.has_tower:
         needs["embedding_cache_size"] = settings.embedding_cache_size

@@ -42,7 +42,8 @@ async def plan_choices(
     reasoning, tool_format = model.reasoning(request, prompts[0]), model.tool_format if request.tools else None
     reading = Reading(model.tokenizer, model.hidden_tokens(request), reasoning, tool_format)
     fields = _sampling_fields(request, model)
-    fields |= {"grammar": await model.grammar(request, reasoning), "bad_words": await model.bad_words(request)}
+    fields["grammar"] = await model.grammar(request, reasoning)
+    fields["bad_words"] += await model.bad_words(request)
     choices: list[Choice] = []
     for prompt in prompts:
         sampling = SamplingParams(_max_tokens(request, len(prompt.token_ids), group), **fields)

@@ -3,18 +3,17 @@
 import re
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import msgspec
 
 from common.config.checkpoint import Checkpoint
 from common.engine.grammar import Constraint, GrammarKey, Grammars
-from common.errors import StartupError
 from common.models.family import family_of
-from common.scheduling.sampling_params import SamplingParams
 from router.deadlines.admission import AdmissionController
 from router.errors import RequestError, refusal
 from router.prompt.builder import PART_EFFORT, PromptBuilder
+from router.prompt.generation_config import sampling_defaults
 from router.prompt.output_grammar import OutputGrammar
 from router.prompt.reasoning import Reasoning
 from router.prompt.template import ChatTemplate
@@ -28,7 +27,6 @@ _NO_INDEX = "the model needs a tokenizer.json and a stop token"
 _GRAMMAR_EFFORT = 10  # times that of as much text
 _ENDING_TOKENS = 16
 _POSITION = re.compile(r"^at \d+\(\d+\): ")  # in our grammar, which the client has not seen
-_DEFAULTED = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
 
 
 class ChatModel:
@@ -56,7 +54,7 @@ class ChatModel:
         self._grammar = OutputGrammar(self.tool_format, {t.content: id_ for id_, t in added if t.content in tags})
         self._control_tokens = {token.content: id_ for id_, token in added if token.special}
         self._control_ids = frozenset(self._control_tokens.values())
-        self.sampling_defaults = _sampling_defaults(checkpoint.generation_config)
+        self.sampling_defaults = sampling_defaults(checkpoint.generation_config)
 
     def reasoning(self, request: ChatRequest, prompt: Prompt) -> Reasoning | None:
         """None if the answer can have none, or if the request has no place for it."""
@@ -135,12 +133,3 @@ class ChatModel:
             fault = [line.removeprefix("error: ") for line in rest if line.startswith("error: ")]
             raise refusal(param, " ".join([_POSITION.sub("", first), *fault[:1]])[:400])
         return grammar
-
-
-def _sampling_defaults(generation: dict[str, Any]) -> dict[str, Any]:
-    defaults = {name: generation[name] for name in _DEFAULTED if generation.get(name) not in (None, -1)}
-    try:
-        msgspec.convert({"max_tokens": 1, **defaults}, SamplingParams)
-    except msgspec.ValidationError as error:
-        raise StartupError(f"the model's generation_config.json: {error}") from error
-    return defaults

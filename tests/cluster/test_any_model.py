@@ -148,6 +148,9 @@ class TestGemma3(GemmaBothWays):
 class TestLargeGemma4(GemmaBothWays):
     name, template, conversations = "gemma4_large", "gemma4", IMAGES + VIDEOS
 
+    def test_it_takes_no_sound_although_its_template_does(self, cluster):
+        assert "takes only text, image, video" in cluster.post(SOUNDS[0]).text
+
 
 class TestSmallGemma4(Gemma):
     name, template, conversations = "gemma4", "gemma4", SOUNDS + VIDEOS + IMAGES
@@ -199,3 +202,16 @@ class TestLlavaNextVideo(Model):
 @pytest.mark.slow
 class TestAudioFlamingo3(Model):
     name, conversations = "audioflamingo3", SOUNDS
+
+    def test_a_long_sound_stays_whole(self, cluster, reference):
+        messages = user(audio_part(audio(tones(45))), "What is this?")
+        reference.check(cluster.chat(messages), messages, 16)
+
+
+@pytest.mark.slow
+class TestQwenOmni(Model):
+    name, conversations = "qwen2_5_omni_thinker", SOUNDS + IMAGES[:1] + VIDEOS
+
+    def test_frames_keep_their_times_at_another_rate(self, cluster, reference):
+        messages, options = user(video_part(video(moving(16), fps=2))), {"mm_processor_kwargs": {"fps": 1}}
+        reference.check(cluster.chat(messages, **options), messages, 16, **options)

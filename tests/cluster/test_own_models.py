@@ -6,7 +6,7 @@ import shutil
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model
-from transformers import AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from architectures.checkpoints import save
 from common.config.checkpoint import fetch_checkpoint
@@ -40,6 +40,14 @@ def refusal(model, *flags):
             cluster.up(*FLAGS, *flags, forked=True)
         assert "Traceback" not in cluster.log()
         return " ".join(cluster.log().split())
+
+
+def save_chat_model(folder, tokenizer_folder, **config):
+    tokenizer = AutoTokenizer.from_pretrained(tokenizer_folder)
+    tokenizer.chat_template = "{% for message in messages %}{{ message.content }}\n{% endfor %}"
+    tokenizer.save_pretrained(folder)
+    edit_json(folder / "tokenizer_config.json", processor_class=None)
+    return tiny.save_text_model(folder, "llama", vocab_size=tiny.VOCABULARY, **config)
 
 
 def edit_json(path, **fields):
@@ -83,6 +91,30 @@ def test_an_adapter_is_merged_into_its_base(adapted, reference, tmp_path):
 
 
 @pytest.mark.slow
+def test_an_adapter_on_the_tied_head_of_a_bfloat16_base(tiny_vlm, tmp_path):
+    torch.manual_seed(0)
+    base = save_chat_model(tmp_path / "base", tiny_vlm, tie_word_embeddings=True)
+    (model := AutoModelForCausalLM.from_pretrained(base, dtype="bfloat16")).save_pretrained(base)
+    config = LoraConfig(r=4, lora_alpha=64, target_modules=["q_proj", "lm_head"], init_lora_weights=False)
+    get_peft_model(model, config).save_pretrained(tmp_path / "adapter")
+    with Cluster(tmp_path / "adapter") as cluster:
+        cluster.up(*FLAGS, forked=True)
+        assert "24 tokens equal" in run(cluster, "check", cluster.model).stdout
+        assert "transformers prefers" in run(cluster, "check", base).stdout
+
+
+@pytest.mark.slow
+def test_tokens_that_the_generation_config_bans_never_come(tiny_vlm, tmp_path):
+    folder, messages = save_chat_model(tmp_path, tiny_vlm), [{"role": "user", "content": "Go on."}]
+    usual = Reference(folder).generate(messages, 16)[1]
+    edit_json(folder / "generation_config.json", suppress_tokens=[usual[2]], bad_words_ids=[usual[:2]])
+    with Cluster(folder) as cluster:
+        cluster.up(*FLAGS, forked=True)
+        Reference(folder).check(cluster.chat(messages), messages, 16)
+        assert cluster.tokens(messages)[:2] != usual[:2]
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("fields", "cause"),
     [
@@ -99,10 +131,7 @@ def test_an_adapter_that_does_not_fit_is_refused(adapted, tmp_path, fields, caus
 
 @pytest.mark.slow
 def test_a_models_own_code_runs_only_if_trusted(tiny_vlm, tmp_path):
-    folder = tiny.save_text_model(tmp_path / "own", "llama", vocab_size=tiny.VOCABULARY)
-    tokenizer = AutoTokenizer.from_pretrained(tiny_vlm)
-    tokenizer.chat_template = "{% for message in messages %}{{ message.content }}\n{% endfor %}"
-    tokenizer.save_pretrained(folder)
+    folder = save_chat_model(tmp_path / "own", tiny_vlm)
     plain, ran = shutil.copytree(folder, tmp_path / "plain"), tmp_path / "ran"
     (folder / "own.py").write_text(f"open({str(ran)!r}, 'w').close()\n{OWN_CODE}")
     classes = {"AutoConfig": "own.OwnConfig", "AutoModelForCausalLM": "own.OwnModel"}

@@ -58,5 +58,6 @@ def test_litellm_transcribes(tmp_path):
     (path := tmp_path / "talk.wav").write_bytes(clips.espeak("The weather is good today."))
     with Cluster(tiny.WHISPER) as cluster:
         cluster.up("--workers", 1, "--device", "cpu", forked=True)
-        heard = cluster.openai.audio.transcriptions.create(model=cluster.model, file=path).text
+        create = cluster.openai.audio.transcriptions.create
+        heard = create(model=cluster.model, file=path, response_format="verbose_json").text  # as LiteLLM asks
         assert "good today" in heard and run(cluster, "litellm_transcription", path)[0] == heard

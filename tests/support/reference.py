@@ -24,10 +24,11 @@ class Reference:
         self.processor = AutoProcessor.from_pretrained(model)
         self.tokenizer = getattr(self.processor, "tokenizer", self.processor)
         config = AutoConfig.from_pretrained(model)
+        config = getattr(config, "thinker_config", config)
         name = (
             config.architectures[0] if config.architectures else type(config).__name__[:-6] + "ForConditionalGeneration"
         )
-        self.model = getattr(transformers, name).from_pretrained(model, dtype=torch.float32)
+        self.model = getattr(transformers, name).from_pretrained(model, config=config, dtype=torch.float32)
         self._answers = {}
 
     def check(self, completion, messages, max_tokens, **options):

@@ -18,6 +18,7 @@ MODELS = {
     "gpt2": {"n_inner": 90},
     "phi3": {"head_dim": 18},
     "mixtral": {**EXPERTS, "num_local_experts": 4},
+    "qwen2_moe": {**EXPERTS, "num_experts": 4, "moe_intermediate_size": 24, "shared_expert_intermediate_size": 24},
     "deepseek_v3": {
         **EXPERTS,
         **{"n_routed_experts": 4, "n_group": 1, "topk_group": 1, "first_k_dense_replace": 1},

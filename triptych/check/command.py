@@ -42,7 +42,7 @@ def check(
 
     try:
         settings = NodeSettings.model_construct(model=model, revision=revision, trust_remote_code=trust_remote_code)
-        checkpoint = fetch_checkpoint(settings, weights=True)
+        checkpoint = fetch_checkpoint(settings, weights=True, merges=False)
         if checkpoint.transcribes:
             fail(f"{model} only transcribes, which this command does not check")
         reference = Reference(checkpoint, dtype.value, device)

@@ -60,4 +60,5 @@ def _judge(case: Case, answer: list[int], logits: torch.Tensor, margin: float) -
             tokens = f"{answer[index]}, and transformers prefers {int(logits[index].argmax())}"
             return Verdict(case.name, False, f"token {index + 1} is {tokens} by {shortfall:.3g}")
     ties = sum(shortfall > 0 for shortfall in shortfalls)
-    return Verdict(case.name, True, f"{len(answer) - ties} tokens equal" + f", {ties} at a near tie" * bool(ties))
+    others = f", and {ties} up to {max(shortfalls):.2g} below the best" if ties else ""
+    return Verdict(case.name, True, f"{len(answer) - ties} tokens equal{others}")

@@ -19,14 +19,22 @@ class Reference:
         self.tokenizer = self._processor.tokenizer if self._processor else checkpoint.load_tokenizer()
         with quietly():
             options = {"config": checkpoint.config, "dtype": dtype, "use_safetensors": True}
-            self._model = model_class(checkpoint).from_pretrained(checkpoint.folder, **options).to(device)
+            folder, adapter = checkpoint.adapted or (checkpoint.folder, None)
+            self._model = model_class(checkpoint).from_pretrained(folder, **options)
+            if adapter:
+                from peft import PeftModel
+
+                self._model = PeftModel.from_pretrained(self._model, adapter).get_base_model()  # with its layers in it
+            self._model.to(device)
 
     def cases(self) -> list[Case]:
         if self._processor is None:
             return cases_for((), 0) if self.tokenizer.chat_template else [COMPLETION]
         family = self._checkpoint.architecture.family
         adapter = None if family == GENERAL else family_of(self._checkpoint).processor
-        markers = adapter(self._checkpoint).markers if adapter else find_markers(self._processor)
+        markers = (
+            adapter(self._checkpoint).markers if adapter else find_markers(self._processor, self._checkpoint.config)
+        )
         return cases_for(markers, getattr(audio_processor_of(self._processor), "sampling_rate", 0))
 
     def inputs(self, case: Case) -> dict[str, Any]:
@@ -43,26 +51,26 @@ class Reference:
         return {name: value for name, value in out.items() if name != "video_metadata"}
 
     def logits(self, inputs: dict[str, Any], answer: list[int]) -> torch.Tensor:
-        """Before each token of this answer, whatever the model would have chosen itself."""
-        prompt_tokens = inputs["input_ids"].shape[1]
+        """Before each token of this answer, whatever the model would choose. Its generation config applies."""
+        prompt_tokens, seen = inputs["input_ids"].shape[1], []
 
         def follow(tokens: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+            seen.append(scores.cpu())
             chosen = torch.full_like(scores, -torch.inf)
             chosen[0, answer[tokens.shape[1] - prompt_tokens]] = 0
             return chosen
 
         with quietly():
-            out = self._model.generate(
+            self._model.generate(
                 **{name: self._placed(value) for name, value in inputs.items()},
                 max_new_tokens=len(answer),
                 do_sample=False,
                 num_beams=1,
                 use_cache=True,
                 logits_processor=[follow],
-                output_logits=True,
-                return_dict_in_generate=True,
+                repetition_penalty=1.0,
             )
-        return torch.cat(out.logits).cpu()
+        return torch.cat(seen)
 
     def _placed(self, value: Any) -> Any:
         if not isinstance(value, torch.Tensor):

@@ -158,8 +158,9 @@ def _attention(
     return out, None
 
 
-def _mask(*, mask_function: MaskFunction, local_size: int | None = None, **_: Any) -> torch.Tensor:
-    return _current.get().mask(mask_function, local_size)
+def _mask(*, mask_function: MaskFunction, local_size: int | None = None, **_: Any) -> torch.Tensor | None:
+    """A model whose window is switched off may still ask for its mask."""
+    return None if local_size == 0 else _current.get().mask(mask_function, local_size)
 
 
 AttentionInterface.register(PAGED, _attention)

@@ -143,9 +143,7 @@ class ModuleModel:
     def _can_batch(self) -> bool:
         try:
             self._survey([Span([0] * 4, start, start + 1, [], None) for start in (2, 3)])
-        except TypeError as error:
-            if "_Ragged" not in str(error) and "differ in length" not in str(error):
-                raise
+        except TypeError:  # it computes with the length of the cache
             self._compute.fall_back("one pass for each stream: the model's code takes no batch of unequal lengths")
             return False
         return True

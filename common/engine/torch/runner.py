@@ -16,7 +16,7 @@ from common.engine.grammar import Grammars
 from common.engine.sampler import LogprobReader, Sampler, score
 from common.engine.torch.dense_model import DenseModel
 from common.engine.torch.graphs import DecodeGraphs
-from common.engine.torch.kv_pool import BlockLayout, KvPool, KvShape, tile_layout
+from common.engine.torch.kv_pool import BlockLayout, KvPool, KvShape
 from common.engine.torch.module_model import ModuleModel, ModuleShape
 from common.engine.torch.shape import TransformerShape
 from common.engine.torch.span import Span
@@ -57,7 +57,8 @@ class ModelRunner:
         self.kv_format: str | None = None
         if isinstance(shape, ModuleShape):
             self._layout = shape.layout
-            self.kv_format = f"module {tile_layout(self._kv_compute)}" if shape.layout.state_bytes else "module"
+            kernels = " and native kernels" if self._kv_compute.kernels and shape.layout.state_bytes else ""
+            self.kv_format = f"with the model's own module{kernels}"  # no node converts the blocks of a state
         else:
             self._layout = BlockLayout([KvShape(shape.layers, shape.kv_heads, shape.head_dim)])
         self.state_blocks = self._layout.state_blocks(compute.dtype)

@@ -30,7 +30,7 @@ from common.models.family import (
     Processor,
 )
 from common.models.features import check_aspect_ratio
-from common.models.frames import EvenFrames, FrameSampler
+from common.models.frames import FrameSampler
 from common.models.general_processor import limited_size
 from common.models.vllm.chat import find_chat, find_marker
 from common.models.vllm.inputs import pack
@@ -67,7 +67,7 @@ class VllmProcessor(Processor):
         markers = {modality: find_marker(self.reference, modality, candidates[modality]) for modality in known}
         self.markers = {modality: marker for modality, marker in markers.items() if marker}
         self.placeholders, self.lacking = [], {}
-        self._frames = FrameSampler(EvenFrames())
+        self._frames = FrameSampler()
         self._image_rows = lru_cache(_PLANS_KEPT)(self._count_image_rows)
         if Modality.AUDIO in self.markers:
             self.sample_rate = int(info.data_parser.audio_resampler.target_sr)
