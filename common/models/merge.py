@@ -26,10 +26,10 @@ def merge(base: str, adapter: str, target: str, dtype: str, trusts_code: bool) -
         sys.exit(f"{len(unfit)} of its weights do not fit the base, such as {unfit[0]}")
     model = adapted.merge_and_unload(safe_merge=True)
     head, embeddings = model.get_output_embeddings(), model.get_input_embeddings()
-    if is_tied and torch.equal(head.weight, embeddings.weight):
-        head.weight = embeddings.weight
-    elif is_tied:
-        model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = False
+    if is_tied:
+        is_tied = torch.equal(head.weight, embeddings.weight)
+        head.weight = embeddings.weight if is_tied else head.weight
+        model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = is_tied
     model.save_pretrained(target)
 
 

@@ -91,11 +91,12 @@ def test_an_adapter_is_merged_into_its_base(adapted, reference, tmp_path):
 
 
 @pytest.mark.slow
-def test_an_adapter_on_the_tied_head_of_a_bfloat16_base(tiny_vlm, tmp_path):
+@pytest.mark.parametrize("target", ["lm_head", "v_proj"])
+def test_an_adapter_on_a_bfloat16_base_with_a_tied_head(tiny_vlm, tmp_path, target):
     torch.manual_seed(0)
     base = save_chat_model(tmp_path / "base", tiny_vlm, tie_word_embeddings=True)
     (model := AutoModelForCausalLM.from_pretrained(base, dtype="bfloat16")).save_pretrained(base)
-    config = LoraConfig(r=4, lora_alpha=64, target_modules=["q_proj", "lm_head"], init_lora_weights=False)
+    config = LoraConfig(r=4, lora_alpha=64, target_modules=["q_proj", target], init_lora_weights=False)
     get_peft_model(model, config).save_pretrained(tmp_path / "adapter")
     with Cluster(tmp_path / "adapter") as cluster:
         cluster.up(*FLAGS, forked=True)

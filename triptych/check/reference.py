@@ -55,13 +55,13 @@ class Reference:
         prompt_tokens, seen = inputs["input_ids"].shape[1], []
 
         def follow(tokens: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
-            seen.append(scores.cpu())
+            seen.append(scores)
             chosen = torch.full_like(scores, -torch.inf)
             chosen[0, answer[tokens.shape[1] - prompt_tokens]] = 0
             return chosen
 
         with quietly():
-            self._model.generate(
+            out = self._model.generate(
                 **{name: self._placed(value) for name, value in inputs.items()},
                 max_new_tokens=len(answer),
                 do_sample=False,
@@ -69,8 +69,10 @@ class Reference:
                 use_cache=True,
                 logits_processor=[follow],
                 repetition_penalty=1.0,
+                output_logits=True,
+                return_dict_in_generate=True,
             )
-        return torch.cat(seen)
+        return torch.cat(seen or out.logits).cpu()  # Janus's `generate` calls no processor
 
     def _placed(self, value: Any) -> Any:
         if not isinstance(value, torch.Tensor):
