@@ -50,7 +50,7 @@ def cases_for(modalities: Container[Modality], sample_rate: int) -> list[Case]:
     if Modality.VIDEO in modalities:
         frames = np.array([_picture(10 + index, (128, 96)) for index in range(_FRAMES)])
         metadata = VideoMetadata(_FRAMES, _FPS, duration=_FRAMES / _FPS, frames_indices=list(range(_FRAMES)))
-        arguments = {"videos": [[frames]], "video_metadata": [metadata], "do_sample_frames": False}
+        arguments = {"videos": [[frames]], "video_metadata": [metadata], "do_sample_frames": False, "fps": _FPS}
         cases.append(Case("video", "What changes?", "video", [_movie(frames)], arguments))
     if Modality.AUDIO in modalities:
         time_s = np.arange(_SOUND_S * sample_rate) / sample_rate
