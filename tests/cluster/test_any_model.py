@@ -106,6 +106,7 @@ class TestQwen35(Model):
         wrong.model.register_forward_hook(forget)
         assert self.differs(cluster, wrong)
 
+    @pytest.mark.slow
     def test_on_a_worker_that_must_preempt(self, cluster, reference):
         chats = IMAGES[:2] * 3
         with cluster.with_worker("--chunk-tokens", 50, "--kv-cache-size", "1MiB") as worker:

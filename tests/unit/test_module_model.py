@@ -8,8 +8,12 @@ from support import tiny
 from support.engines import load
 from support.text_models import MAMBA, MODELS, logits_beside_a_stream, reference_logits
 
+QUICK = "gemma2", "deepseek_v3", "lfm2"
 
-@pytest.mark.parametrize("model_type", MODELS)
+
+@pytest.mark.parametrize(
+    "model_type", [pytest.param(name, marks=() if name in QUICK else pytest.mark.slow) for name in MODELS]
+)
 def test_logits_equal_the_reference(tmp_path, model_type):
     folder = tiny.save_text_model(tmp_path, model_type, **MODELS[model_type])
     expected = reference_logits(folder)
