@@ -84,12 +84,20 @@ class ServingSettings(Settings):
         600, gt=0, description="Time that a request may go without a token, or a client without reading."
     )
     load_timeout_s: float = Field(3600, gt=0, description="Time that loading a model may take, with its download.")
-    lora_modules: Listing = Field(
-        "", pattern=r"^([^=@, ]+=[^, ]+[, ]*)*$", description="LoRA adapters of the model, each as NAME=SOURCE."
+    lora_modules: Annotated[list[str], NoDecode] = Field(
+        [], description="A LoRA adapter of the model, as NAME=SOURCE. Repeat it for each."
     )
     otlp_endpoint: str | None = Field(
         None, pattern=r"^https?://\S+$", description="URL of an OpenTelemetry collector's HTTP port, for traces."
     )
+
+    @field_validator("lora_modules", mode="before")
+    @classmethod
+    def _split_adapters(cls, value: object) -> list[str]:
+        adapters = [each for text in (value if isinstance(value, list) else [value]) for each in listed(str(text))]
+        if wrong := [each for each in adapters if not re.fullmatch(r"[^=@]+=.+", each)]:
+            raise ValueError(f"{wrong[0]!r} is not NAME=SOURCE")
+        return adapters
 
     @field_validator("media_hosts")
     @classmethod

@@ -1,6 +1,6 @@
 """`POST /v1/load_lora_adapter` and `/v1/unload_lora_adapter`, as vLLM has them."""
 
-from typing import Annotated, ClassVar
+from typing import Annotated, ClassVar, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 from starlette.requests import Request
@@ -16,6 +16,8 @@ class UnloadAdapterBody(BaseModel):
     model_config = ConfigDict(extra="forbid", use_attribute_docstrings=True)
 
     lora_name: Annotated[str, Field(min_length=1, max_length=200, pattern=r"^[^@\x00-\x1f]+$")]
+    lora_int_id: int | None = None
+    """vLLM takes it and ignores it."""
 
 
 class LoadAdapterBody(UnloadAdapterBody):
@@ -23,6 +25,7 @@ class LoadAdapterBody(UnloadAdapterBody):
     """A hub id, or a folder with the same path on every host."""
     load_inplace: bool = False
     """Replace the adapter of that name."""
+    is_3d_lora_weight: Literal[False] = False
     model: str | None = None
     """Its base, if several models are served."""
 

@@ -6,7 +6,6 @@ import secrets
 from contextlib import suppress
 
 from common.config.lora import describe_adapter
-from common.config.settings import listed
 from common.errors import StartupError
 from common.identity import Adapter, ModelId
 from common.rpc import protocol
@@ -33,25 +32,36 @@ class AdapterLoader:
         self._fleet = fleet
         self._settings = settings
         self._lock = asyncio.Lock()
+        self._preloaded: dict[str, ModelEntry] = {}
 
     def start(self) -> None:
         """Enter `--lora-modules`, for the router's first model."""
         base = next(iter(self._catalog.desired.entries.values()), None)
-        for name, _, source in (each.partition("=") for each in listed(self._settings.lora_modules)):
+        for name, _, source in (each.partition("=") for each in self._settings.lora_modules):
             if base is None or name == base.model.name:
                 raise StartupError("--lora-modules needs a --model, and names that are not the model's")
-            self._catalog.record(_entry(name, describe_adapter(source), base.model))
+            self._preloaded[name] = _entry(name, describe_adapter(source), base.model)
+            self._catalog.record(self._preloaded[name])
 
     async def try_preloaded(self) -> None:
-        """Once their base has nodes, say which of `--lora-modules` these cannot serve."""
-        for name, entry in self._catalog.adapters().items():
+        """Once their base has nodes, these take the place of what the fleet has under their names, if they load."""
+        for name, entry in self._preloaded.items():
             assert entry.base
             while not self._has_nodes(entry.base):
                 await self._fleet.changed.wait()
             try:
-                await _try_on(self._language_nodes(entry.base), entry.base, entry.adapter)
+                nodes = self._language_nodes(entry.base)
             except RequestError as error:
                 log.error("requests for the adapter %s will fail: %s", name, error)
+                continue
+            try:
+                await _try_on(nodes, entry.base, entry.adapter)
+            except RequestError as error:
+                log.error("could not load the adapter %s: %s", name, error)
+                if error.status == 400 and self._catalog.adapters().get(name) == entry:  # and no node was lost
+                    self._catalog.record_now(entry, ModelState.GONE)
+            else:
+                self._serve(entry)
 
     async def load(self, name: str, source: str, base_name: str | None, replaces: bool) -> None:
         """It is served only once every language node of its base has taken it."""
@@ -68,13 +78,20 @@ class AdapterLoader:
                 raise RequestError("it took longer than the router's --load-timeout-s", status=504) from None
             except (StartupError, OSError) as error:
                 raise refusal("lora_path", str(error)) from error
-            self._catalog.record_now(_entry(name, adapter, base), ModelState.SERVING)
+            self._serve(_entry(name, adapter, base))
 
     def unload(self, name: str) -> None:
         """Requests that have begun go on with it."""
         if (entry := self._catalog.adapters().get(name)) is None:
             raise RequestError(f"no adapter {name!r} is loaded", status=404, code="model_not_found", param="lora_name")
         self._catalog.record_now(entry, ModelState.GONE)
+        log.info("unloaded the adapter %r", name)
+
+    def _serve(self, entry: ModelEntry) -> None:
+        self._catalog.record_now(entry, ModelState.SERVING)
+        log.info(
+            "serving the adapter %r from %r, with the digest %s", entry.model.name, entry.source, entry.adapter.digest
+        )
 
     def _has_nodes(self, base: ModelId) -> bool:
         with suppress(RequestError):

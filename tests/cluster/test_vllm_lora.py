@@ -118,22 +118,29 @@ def test_a_name_is_loaded_replaced_and_unloaded_with_no_new_process(fleet, coloc
 
 
 def test_what_cannot_be_served_is_refused_and_harms_nothing(fleet, colocated, folders, tiny_vlm, tmp_path):
-    def altered(name, change):
-        folder = shutil.copytree(folders["a"], tmp_path / name)
+    def altered(name, change, source=folders["a"]):
+        folder = shutil.copytree(source, tmp_path / name)
         path = folder / "adapter_model.safetensors"
         save_file({key: change(key, value).contiguous() for key, value in load_file(path).items()}, path)
         return folder
 
     (shutil.copytree(folders["a"], tmp_path / "torn") / "adapter_model.safetensors").write_bytes(b"torn")
+    head = save_adapter(tiny_vlm, tmp_path / "head", layers=["lm_head"])
     causes = [
         (tmp_path / "missing", "is not a folder"),
         (tiny_vlm, "has no adapter_config.json"),
         (tmp_path / "torn", "vLLM cannot load it"),
-        (save_adapter(tiny_vlm, tmp_path / "rank", rank=32), "max_lora_rank"),
+        (save_adapter(tiny_vlm, tmp_path / "rank", rank=32), "--max-lora-rank"),
         (save_adapter(tiny_vlm, tmp_path / "dora", use_dora=True), "DoRA"),
-        (save_adapter(tiny_vlm, tmp_path / "tower", layers=["q_proj"]), "only layers of the language model"),
+        (save_adapter(tiny_vlm, tmp_path / "tower", layers=["q_proj"]), "no layer of the language model"),
         (altered("inputs", lambda key, value: value[:, :16] if "lora_A" in key else value), "for another model"),
         (altered("outputs", lambda key, value: value[:16] if "lora_B" in key else value), "for another model"),
+        (altered("nan", lambda key, value: value / 0 if "lora_B" in key else value), "is not finite"),
+        (head, "vLLM cannot load it"),  # on this family, and not because of the table that PEFT saves with it
+        (
+            altered("tuned", lambda key, value: value / 2 if "base_layer" in key else value, head),
+            "not that of the base",
+        ),
     ]
     for folder, cause in causes:
         response = load(fleet, "bad", folder)
@@ -161,6 +168,19 @@ def test_another_router_learns_the_adapters_from_the_nodes(fleet, colocated):
         other.start_router([node["address"] for node in fleet.nodes()])
         assert parents(other) == parents(fleet)
         colocated.check(2, complete(other, PROMPTS[0], TOKENS, model="b")[0])
+
+
+def test_a_routers_flags_replace_what_the_fleet_has_under_their_names(fleet, colocated, folders, tiny_vlm, tmp_path):
+    assert load(fleet, "flagged", folders["a"]).status_code == 200
+    dora = save_adapter(tiny_vlm, tmp_path, use_dora=True)
+    with Cluster(fleet.model) as other:
+        flags = f"--lora-modules=dora={dora}", f"--lora-modules=flagged={folders['b']}"
+        other.start_router([node["address"] for node in fleet.nodes()], *flags)
+        eventually(lambda: "serving the adapter 'flagged'" in other.log())
+        colocated.check(2, complete(other, PROMPTS[0], TOKENS, model="flagged")[0])
+        assert "could not load the adapter dora" in other.log() and "dora" not in parents(other)
+        assert unload(other, "flagged").status_code == 200
+        eventually(lambda: set(parents(fleet)) == {fleet.model, *NAMES})
 
 
 def test_nodes_that_take_no_adapter_are_named(tiny_vlm, folders):

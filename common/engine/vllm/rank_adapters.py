@@ -1,27 +1,30 @@
 """Loads a LoRA adapter in one of vLLM's ranks."""
 
+from pathlib import Path
 from typing import Any
 
 import torch
 from vllm.lora.request import LoRARequest
 from vllm.model_executor.layers.linear import LinearBase
 
+from common.engine.vllm.adapter_files import MERGE_ADVICE, fault_of
 from common.errors import summary
-
-_ADVICE = "As a model's source, it would be merged into its base, which works for every layer"
 
 
 def add_adapter(runner: Any, id_: int, folder: str) -> str | None:
     """Why it cannot be served. vLLM itself would pass over weights for which it has no place, and pad small ones."""
     manager = runner.lora_manager._adapter_manager
     try:
+        if fault := fault_of(Path(folder), Path(runner.model_config.model), runner.model_config.get_vocab_size()):
+            return fault
         runner.add_lora(LoRARequest(str(id_), id_, folder))
     except Exception as error:  # whatever the files make its readers raise
-        return f"vLLM cannot load it: {summary(error).replace(folder, 'the adapter')}"
+        cause = summary(error).replace(folder, "the adapter").replace("max_lora_rank", "--max-lora-rank").rstrip(".")
+        return f"vLLM cannot load it: {cause}. {MERGE_ADVICE}"
     for name, weights in manager.get_adapter(id_).loras.items():
         layer = manager.modules.get(name) or manager.modules.get(name.removesuffix(".base_layer"))
         if layer is None and any(matrix.any() for matrix in _parts(weights.lora_b) if matrix is not None):
-            return f"it changes {name}, and vLLM adapts only layers of the language model. {_ADVICE}"
+            return f"it is for another model, or its {name} is no layer of the language model. {MERGE_ADVICE}"
         base = getattr(layer, "base_layer", None)
         if isinstance(base, LinearBase) and not _fits(base, weights):
             return f"it is for another model: its {name} has another shape"
