@@ -94,7 +94,8 @@ class ServingSettings(Settings):
     @field_validator("lora_modules", mode="before")
     @classmethod
     def _split_adapters(cls, value: object) -> list[str]:
-        adapters = [each for text in (value if isinstance(value, list) else [value]) for each in listed(str(text))]
+        texts = value if isinstance(value, list | tuple) else [value]
+        adapters = [each for text in texts for each in listed(str(text))]
         if wrong := [each for each in adapters if not re.fullmatch(r"[^=@]+=.+", each)]:
             raise ValueError(f"{wrong[0]!r} is not NAME=SOURCE")
         return adapters
