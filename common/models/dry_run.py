@@ -23,12 +23,14 @@ from common.models.family import Clip, ProcessedItem, ProcessingSpec
 from common.models.general_processor import GeneralProcessor, video_arguments
 from common.models.general_tower import GeneralTower, language_inputs
 from common.models.hollow import hollow_model
-from common.models.markers import sample_chat
+from common.models.markers import begins_with_bos, sample_chat
 from common.models.placement import mrope_positions, place_pieces
 from common.models.pretrained import Half, keep_half, model_class, quietly
 from common.models.verdicts import Faults, remembered
 from common.wire import Modality
 
+MEDIA = "media"
+"""The subject under which this dry run is remembered."""
 PLAIN_CPU = Compute(torch.device("cpu"), torch.float32, None, [])
 _TOLERANCE = 1e-2  # of the largest value. Rounding stays far below it, and a missed trait far above.
 _SAMPLE_SIZES = (96, 128), (112, 80)
@@ -84,7 +86,7 @@ class DryRun:
     def _sample(self, processor: GeneralProcessor, tower: GeneralTower, modality: Modality, count: int = 2) -> Sample:
         items, arguments = _sample_items(processor, modality, count)
         chat, tokenizer = sample_chat(processor.reference, modality, count), processor.reference.tokenizer
-        adds_tokens = not (tokenizer.bos_token and chat.startswith(tokenizer.bos_token))
+        adds_tokens = not begins_with_bos(tokenizer, chat)
         try:
             inputs = processor.call(chat, add_special_tokens=adds_tokens, **arguments)[1]
         except ValueError:
@@ -125,7 +127,7 @@ class DryRun:
 
 def media_faults(checkpoint: Checkpoint, processor_class: type[GeneralProcessor]) -> dict[Modality, str]:
     """Why each modality that the model has cannot be served. Raises StartupError if none can."""
-    faults = remembered("media", checkpoint, lambda: DryRun(checkpoint, processor_class).samples()[1])
+    faults = remembered(MEDIA, checkpoint, lambda: DryRun(checkpoint, processor_class).samples()[1])
     return {Modality[name]: reason for name, reason in faults.items()}
 
 

@@ -4,52 +4,33 @@ import copy
 import inspect
 import re
 import threading
-from collections.abc import Iterator
-from functools import lru_cache
 from typing import Annotated, Any, Literal
 
 import msgspec
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from PIL import Image
 
 from common.config.checkpoint import Checkpoint
 from common.errors import UnsupportedModelError
-from common.models.family import (
-    Clip,
-    FrameCount,
-    FrameRate,
-    ImagePlan,
-    Interleaving,
-    Options,
-    ProcessedItem,
-    ProcessedPiece,
-    ProcessingSpec,
-    Processor,
-)
-from common.models.features import check_aspect_ratio, named_features
+from common.models.family import Clip, Interleaving, ProcessedItem, ProcessedPiece, ProcessingSpec
+from common.models.features import named_features
 from common.models.frames import FrameSampler
 from common.models.general_tower import placeholder_types
 from common.models.markers import audio_processor_of, find_markers
 from common.models.pretrained import rope_index_of, without_weights
+from common.models.whole_items import DEFAULT_WINDOW_S, VideoOptions, WholeItemProcessor, framed, unframed
 from common.wire import Modality
 
-_BEFORE, _AFTER = "Before:", ":after"  # what the processor adds outside these belongs to the prompt, not the item
-_LOW_DETAIL_EDGE = 448
-_WINDOW_S = 30
-_PLANS_KEPT = 256
 _ROUNDING = 0.01  # of positions in float32
 
 _Pixels = Annotated[int, msgspec.Meta(ge=1, le=2**24)]
 _Tiles = Annotated[int, msgspec.Meta(ge=1, le=64)]
 
 
-class _Options(Options):
+class _Options(VideoOptions):
     """Those that bound a processor's work. It must know the ones that are set."""
 
-    fps: FrameRate | None = None
-    num_frames: FrameCount | None = None
     min_pixels: _Pixels | None = None
     max_pixels: _Pixels | None = None
     size: dict[Literal["shortest_edge", "longest_edge"], _Pixels] | None = None
@@ -76,7 +57,7 @@ class _RecordingTokenizer:
             return self._tokenizer(text, **options)
 
 
-class GeneralProcessor(Processor):
+class GeneralProcessor(WholeItemProcessor):
     options = _Options
 
     def __init__(self, checkpoint: Checkpoint) -> None:
@@ -87,53 +68,31 @@ class GeneralProcessor(Processor):
         self.placeholders = [added[token].content for token in self._placeholder_ids]
         self.markers = find_markers(self.reference, checkpoint.config)
         self._rope_index = rope_index_of(without_weights(checkpoint))
-        self._image_rows = lru_cache(_PLANS_KEPT)(self._count_image_rows)
         if Modality.VIDEO in self.markers:
             self.frames = FrameSampler(self.reference.video_processor)
         if Modality.AUDIO in self.markers:
             sounds = audio_processor_of(self.reference)
             longest_s = getattr(self.reference, "max_audio_len", None) or getattr(sounds, "chunk_length", None)
             self.sample_rate = sounds.sampling_rate
-            self.window_samples = int((longest_s or _WINDOW_S) * self.sample_rate)
-
-    def plan_image(self, height: int, width: int, spec: ProcessingSpec) -> ImagePlan:
-        """A processor does not tell its size, so a page is rendered at its own."""
-        height, width = limited_size(height, width, spec)
-        return ImagePlan(height, width, self._image_rows(height, width, msgspec.json.encode(spec.options)))
+            self.window_samples = int((longest_s or DEFAULT_WINDOW_S) * self.sample_rate)
 
     def process_image(self, picture: torch.Tensor, spec: ProcessingSpec) -> ProcessedItem:
         image = self.as_image(picture, spec)
         return self.item(Modality.IMAGE, spec, images=[[image]], **self._settings("image_processor", spec.options))
 
-    def process_video(self, clip: Clip, spec: ProcessingSpec) -> ProcessedItem:
+    def process_frames(
+        self, clip: Clip, frames: list[torch.Tensor], indices: list[int], spec: ProcessingSpec
+    ) -> ProcessedItem:
         settings = self._settings("video_processor", spec.options) if Modality.IMAGE not in self.markers else {}
+        arguments = video_arguments(clip, frames, indices) | self.rate_arguments(clip, len(indices), spec)
+        return self.item(Modality.VIDEO, spec, **arguments, **settings)
 
-        def process(frames: list[torch.Tensor], indices: list[int]) -> ProcessedItem:
-            arguments = video_arguments(clip, frames, indices) | self.rate_arguments(clip, len(indices), spec)
-            return self.item(Modality.VIDEO, spec, **arguments, **settings)
-
-        def count_rows(frames: list[torch.Tensor], indices: list[int]) -> int:
-            return process(frames, indices).pieces[0].rows
-
-        check_aspect_ratio(clip.height, clip.width)
-        return process(*self.frames.sample(clip, spec, count_rows))
-
-    def process_audio(self, windows: Iterator[torch.Tensor], spec: ProcessingSpec) -> ProcessedItem:
-        """Each window is an item to the processor, which might cut off a longer sound."""
-        text, pieces = "", list[ProcessedPiece]()
-        for window in windows:
-            item = self.item(Modality.AUDIO, spec, audio=[window.numpy()], sampling_rate=self.sample_rate)
-            text, pieces = text + item.text, pieces + item.pieces
-            spec.require(sum(piece.rows for piece in pieces))
-        return ProcessedItem(text, pieces)
+    def process_window(self, window: torch.Tensor, spec: ProcessingSpec) -> ProcessedItem:
+        return self.item(Modality.AUDIO, spec, audio=[window.numpy()], sampling_rate=self.sample_rate)
 
     def rate_arguments(self, clip: Clip, frames: int, spec: ProcessingSpec) -> dict[str, Any]:
         """For a processor that does not read from a video's metadata how it was sampled."""
         return {}
-
-    def as_image(self, picture: torch.Tensor, spec: ProcessingSpec) -> Image.Image:
-        height, width = limited_size(picture.shape[1], picture.shape[2], spec)
-        return Image.fromarray(picture.permute(1, 2, 0).numpy()).resize((width, height))
 
     def call(self, text: str, **media: Any) -> tuple[str, dict[str, torch.Tensor]]:
         """What the model's processor makes of this text, and all its tensors."""
@@ -144,8 +103,8 @@ class GeneralProcessor(Processor):
         return "".join(recorder.texts), tensors
 
     def item(self, modality: Modality, spec: ProcessingSpec, **media: Any) -> ProcessedItem:
-        text, tensors = self.call(_BEFORE + self.markers[modality] + _AFTER, **media)
-        return self.item_of(text.partition(_BEFORE)[2].rpartition(_AFTER)[0], tensors, spec)
+        text, tensors = self.call(framed(self.markers[modality]), **media)
+        return self.item_of(unframed(text), tensors, spec)
 
     def item_of(self, text: str, tensors: dict[str, torch.Tensor], spec: ProcessingSpec) -> ProcessedItem:
         token_ids = tensors["input_ids"][0].numpy()
@@ -182,10 +141,6 @@ class GeneralProcessor(Processor):
             settings["size"] = usual | options.size
         return settings
 
-    def _count_image_rows(self, height: int, width: int, options: bytes) -> int:
-        spec = ProcessingSpec(msgspec.json.decode(options, type=_Options), False, 2**31, 0)
-        return self.process_image(torch.zeros(3, height, width, dtype=torch.uint8), spec).pieces[0].rows
-
 
 def video_arguments(clip: Clip, frames: list[torch.Tensor], indices: list[int]) -> dict[str, Any]:
     """For a processor."""
@@ -203,9 +158,3 @@ def _rope_arguments(rope_index: Any, tensors: dict[str, torch.Tensor]) -> dict[s
     if "feature_attention_mask" in tensors:
         named["audio_seqlens"] = tensors["feature_attention_mask"].sum(-1)
     return {name: named[name] for name in inspect.signature(rope_index).parameters if name in named}
-
-
-def limited_size(height: int, width: int, spec: ProcessingSpec) -> tuple[int, int]:
-    check_aspect_ratio(height, width)
-    scale = min(1, _LOW_DETAIL_EDGE / max(height, width)) if spec.low_detail else 1
-    return round(height * scale), round(width * scale)

@@ -55,3 +55,8 @@ def _marker(processor: Any, modality: Modality) -> str | None:
     opening = next((each for each in controls if before.endswith(each) and between.endswith(each)), "")
     closing = next((each for each in controls if after.startswith(each) and between.startswith(each)), "")
     return opening + token + closing if opening.strip() and closing.strip() and opening != closing else token
+
+
+def begins_with_bos(tokenizer: Any, chat: str) -> bool:
+    """A processor lets the tokenizer add its BOS token, unless the template has written one."""
+    return bool(tokenizer.bos_token and chat.startswith(tokenizer.bos_token))

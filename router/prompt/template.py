@@ -16,6 +16,7 @@ from jinja2.defaults import DEFAULT_NAMESPACE
 from transformers.utils.chat_template_utils import render_jinja_template
 
 from common.models.family import Processor
+from common.models.markers import begins_with_bos
 from common.wire import Modality
 from router.errors import RequestError, refusal
 from router.media.preprocessor import Item
@@ -97,8 +98,7 @@ class ChatTemplate:
         items = self._in_order(items, self._marker.findall(text))
         item_texts = self._numbered(items)
         text = self._marker.sub(lambda _: next(item_texts), text)
-        # A processor lets the tokenizer add its BOS token, unless the template has written one.
-        has_bos = self._renderer.bos_token and text.startswith(self._renderer.bos_token)
+        has_bos = begins_with_bos(self._renderer, text)
         adds_tokens = bool(rendering.add_special_tokens or (self._adds_special_tokens and not has_bos))
         return RenderedChat(self.tokenizer.encode(text, adds_tokens, max_tokens), items)
 

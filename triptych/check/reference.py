@@ -7,7 +7,7 @@ import torch
 from common.config.architecture import GENERAL
 from common.config.checkpoint import Checkpoint
 from common.models.family import family_of
-from common.models.markers import audio_processor_of, find_markers
+from common.models.markers import audio_processor_of, begins_with_bos, find_markers
 from common.models.pretrained import model_class, quietly
 from triptych.check.cases import COMPLETION, Case, cases_for
 
@@ -45,7 +45,7 @@ class Reference:
             return dict(self.tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt"))
         content = [*({"type": case.kind, case.kind: ""} for _ in case.urls), {"type": "text", "text": case.text}]
         text = self._processor.apply_chat_template([{"role": "user", "content": content}], add_generation_prompt=True)
-        has_bos = self.tokenizer.bos_token and text.startswith(self.tokenizer.bos_token)
+        has_bos = begins_with_bos(self.tokenizer, text)
         with quietly():
             out = self._processor(text=[text], return_tensors="pt", add_special_tokens=not has_bos, **case.arguments)
         return {name: value for name, value in out.items() if name != "video_metadata"}

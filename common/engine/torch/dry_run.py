@@ -15,7 +15,7 @@ from common.engine.torch.kv_pool import KvPool
 from common.engine.torch.module_model import ModuleModel
 from common.engine.torch.span import Span
 from common.errors import UnsupportedModelError
-from common.models.dry_run import PLAIN_CPU, DryRun, Sample, are_close, refusing
+from common.models.dry_run import MEDIA, PLAIN_CPU, DryRun, Sample, are_close, refusing
 from common.models.general_processor import GeneralProcessor
 from common.models.pretrained import Half
 from common.models.verdicts import Faults, remembered
@@ -32,7 +32,10 @@ def check_language_model(checkpoint: Checkpoint, processor_class: type[GeneralPr
 
     def run() -> Faults:
         dry_run = DryRun(checkpoint, processor_class)
-        samples = dry_run.samples()[0] if checkpoint.has_tower else []
+        samples: list[Sample] = []
+        if checkpoint.has_tower:
+            samples, faults = dry_run.samples()
+            remembered(MEDIA, checkpoint, lambda: faults)  # or the router and each encoder would try them again
         samples.append(Sample({"input_ids": torch.tensor([_TEXT])}, _TEXT, [], None))
         with refusing(checkpoint, "the torch engine", "--engine vllm may run it"):
             model = ModuleModel(

@@ -2,14 +2,11 @@
 
 import copy
 import threading
-from collections.abc import Iterator
-from functools import lru_cache
 from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from PIL import Image
 from vllm.config import ModelConfig
 from vllm.model_executor.model_loader.utils import get_model_cls
 from vllm.multimodal import MULTIMODAL_REGISTRY
@@ -17,37 +14,16 @@ from vllm.multimodal.inputs import MultiModalFeatureSpec
 
 from common.config.checkpoint import Checkpoint
 from common.errors import UnsupportedModelError
-from common.models.family import (
-    Clip,
-    FrameCount,
-    FrameRate,
-    ImagePlan,
-    Interleaving,
-    Options,
-    ProcessedItem,
-    ProcessedPiece,
-    ProcessingSpec,
-    Processor,
-)
-from common.models.features import check_aspect_ratio
+from common.models.family import Clip, Interleaving, ProcessedItem, ProcessedPiece, ProcessingSpec
 from common.models.frames import FrameSampler
-from common.models.general_processor import limited_size
 from common.models.vllm.chat import find_chat, find_marker
 from common.models.vllm.inputs import pack
+from common.models.whole_items import DEFAULT_WINDOW_S, VideoOptions, WholeItemProcessor, framed, unframed
 from common.wire import Modality
 
-_BEFORE, _AFTER = "Before:", ":after"  # what the processor adds outside these belongs to the prompt, not the item
-_WINDOW_S = 30
-_PLANS_KEPT = 256
 
-
-class _Options(Options):
-    fps: FrameRate | None = None
-    num_frames: FrameCount | None = None
-
-
-class VllmProcessor(Processor):
-    options = _Options
+class VllmProcessor(WholeItemProcessor):
+    options = VideoOptions
     adds_special_tokens = False
 
     def __init__(self, checkpoint: Checkpoint) -> None:
@@ -67,35 +43,21 @@ class VllmProcessor(Processor):
         markers = {modality: find_marker(self.reference, modality, candidates[modality]) for modality in known}
         self.markers = {modality: marker for modality, marker in markers.items() if marker}
         self.placeholders, self.lacking = [], {}
-        self._frames = FrameSampler()
-        self._image_rows = lru_cache(_PLANS_KEPT)(self._count_image_rows)
+        self.frames = FrameSampler()
         if Modality.AUDIO in self.markers:
             self.sample_rate = int(info.data_parser.audio_resampler.target_sr)
-            self.window_samples = _WINDOW_S * self.sample_rate
-
-    def plan_image(self, height: int, width: int, spec: ProcessingSpec) -> ImagePlan:
-        height, width = limited_size(height, width, spec)
-        return ImagePlan(height, width, self._image_rows(height, width))
+            self.window_samples = DEFAULT_WINDOW_S * self.sample_rate
 
     def process_image(self, picture: torch.Tensor, spec: ProcessingSpec) -> ProcessedItem:
-        height, width = limited_size(picture.shape[1], picture.shape[2], spec)
-        image = Image.fromarray(picture.permute(1, 2, 0).numpy()).resize((width, height))
-        return _within(spec, self.item(Modality.IMAGE, image))
+        return _within(spec, self.item(Modality.IMAGE, self.as_image(picture, spec)))
 
-    def process_video(self, clip: Clip, spec: ProcessingSpec) -> ProcessedItem:
-        def process(frames: list[torch.Tensor], indices: list[int]) -> ProcessedItem:
-            return self.item(Modality.VIDEO, as_video(clip, frames, indices))
+    def process_frames(
+        self, clip: Clip, frames: list[torch.Tensor], indices: list[int], spec: ProcessingSpec
+    ) -> ProcessedItem:
+        return _within(spec, self.item(Modality.VIDEO, as_video(clip, frames, indices)))
 
-        check_aspect_ratio(clip.height, clip.width)
-        frames, indices = self._frames.sample(clip, spec, lambda *trial: process(*trial).pieces[0].rows)
-        return _within(spec, process(frames, indices))
-
-    def process_audio(self, windows: Iterator[torch.Tensor], spec: ProcessingSpec) -> ProcessedItem:
-        whole = ProcessedItem("", [])
-        for window in windows:
-            item = self.item(Modality.AUDIO, window.numpy())
-            whole = _within(spec, ProcessedItem(whole.text + item.text, whole.pieces + item.pieces))
-        return whole
+    def process_window(self, window: torch.Tensor, spec: ProcessingSpec) -> ProcessedItem:
+        return self.item(Modality.AUDIO, window.numpy())
 
     def call(self, token_ids: list[int], modality: Modality, media: list[Any]) -> tuple[list[int], list[Any]]:
         """The prompt that vLLM makes of these tokens, and its items as a vLLM model gets them."""
@@ -106,7 +68,7 @@ class VllmProcessor(Processor):
 
     def item(self, modality: Modality, media: Any) -> ProcessedItem:
         tokenizer = self._processor.info.get_tokenizer()
-        prompt = tokenizer.encode(_BEFORE + self.markers[modality] + _AFTER, add_special_tokens=False)
+        prompt = tokenizer.encode(framed(self.markers[modality]), add_special_tokens=False)
         token_ids, (feature,) = self.call(prompt, modality, [media])
         if not (runs := row_runs(feature)):
             raise ValueError("the model's processor makes no rows of it")
@@ -119,7 +81,7 @@ class VllmProcessor(Processor):
             Interleaving(token_ids[first:stop], [range(run.start - first, run.stop - first) for run in runs]),
         )
         text = tokenizer.decode(token_ids[: first + 1] + token_ids[stop:], clean_up_tokenization_spaces=False)
-        return ProcessedItem(text.partition(_BEFORE)[2].rpartition(_AFTER)[0], [piece])
+        return ProcessedItem(unframed(text), [piece])
 
     def positions(self, token_ids: list[int], features: list[Any]) -> NDArray[np.int64] | None:
         """For M-RoPE. vLLM computes them in a method of the model, from its config alone."""
@@ -148,9 +110,6 @@ class VllmProcessor(Processor):
         own = self._model_class.get_placeholder_str(kind, 1)
         token = self._tokenizer.added_tokens_decoder.get(getattr(self._hf_config, f"{kind}_token_id", None))
         return [str(each) for each in (own, token) if each]
-
-    def _count_image_rows(self, height: int, width: int) -> int:
-        return self.item(Modality.IMAGE, Image.new("RGB", (width, height))).pieces[0].rows
 
 
 def row_runs(feature: Any) -> list[range]:
