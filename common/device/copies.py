@@ -59,7 +59,7 @@ def host_buffer(shape: tuple[int, ...], device: torch.device) -> torch.Tensor:
 
 
 def upload(values: torch.Tensor, device: torch.device) -> torch.Tensor:
-    return values.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else values
+    return values.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else values.to(device)
 
 
 def finish_work(device: torch.device) -> None:

@@ -10,7 +10,7 @@ import msgspec
 
 from common.identity import Adapter, ModelId
 from common.rpc.desired_models import ModelEntry
-from common.rpc.rooms import Ack, Ask, Confirm, Fail, Part, Ticket, Transport
+from common.rpc.rooms import Ack, Ask, Confirm, Fail, Part, Ticket, Transport, Unreadable
 from common.scheduling.cores import Demand
 from common.scheduling.duty import Duty
 from common.scheduling.prefix import MediaSpan, check_layout
@@ -377,7 +377,7 @@ Message = (
     (Hello | Subscribe | Ping | Reset | Status | Models | Neighbours | Busy | Inspect | Inspection | Timed)
     | (Prefill | Need | Admitted | Offer | Miss | Features | Decode | Start | Tokens | Preempted | Failed | Cancel)
     | (Handoff | LocalPrefill | Declined | LoadAdapter | AdapterLoaded)
-    | (Ask | Part | Ack | Confirm | Fail)
+    | (Ask | Part | Unreadable | Ack | Confirm | Fail)
 )
 
 _decoder: msgspec.msgpack.Decoder[Message] = msgspec.msgpack.Decoder(Message)

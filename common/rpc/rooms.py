@@ -72,6 +72,8 @@ class PoolDescriptor(msgspec.Struct, frozen=True, array_like=True):
     page_bytes: int
     layout: str
     handle: ArenaHandle | CudaHandle | NixlHandle | None
+    has_fallback: bool = False
+    """Whether a consumer that cannot open the handle may say `Unreadable`. Not if a peer named the transport."""
 
 
 class Capabilities(msgspec.Struct, frozen=True, array_like=True):
@@ -101,6 +103,10 @@ class Part(RoomMessage):
     pages: list[int]
     last: bool
     descriptor: PoolDescriptor | None = None
+
+
+class Unreadable(RoomMessage):
+    """Consumer: I cannot open your pool, and drop every part that names it. Send those of all my rooms another way."""
 
 
 class Ack(RoomMessage):

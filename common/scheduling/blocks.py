@@ -61,8 +61,8 @@ class BlockPool:
             return None
         for block in blocks:
             self._cached.pop(block, None)
-        while len(blocks) < count:
-            blocks.append(self._free.pop() if self._free else self._evict())
+        new = [self._free.pop() if self._free else self._evict() for _ in range(count - len(blocks))]
+        blocks += sorted(new)  # neighbours in rising order are handed over in one copy
         for block in blocks:
             self._users[block] = self._users.get(block, 0) + 1
         return blocks

@@ -1,9 +1,11 @@
 """A node's consumers, one for each producer that it pulls from, and the copies that they have running."""
 
 import asyncio
+import logging
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, field
 from functools import partial
 
 from zmq import ZMQError
@@ -13,11 +15,13 @@ from common.rpc.address import Address
 from common.rpc.link import Link
 from common.rpc.peer_policy import DEFAULT_POLICY, PeerPolicy
 from common.rpc.protocol import Message
-from common.rpc.rooms import Ask, Part, RoomMessage, Ticket
+from common.rpc.rooms import Ask, Part, RoomMessage, Ticket, Unreadable
 from common.transfer.consumer import Consumer
 from common.transfer.pages import Pages
 from common.transfer.reader import Reader
 from common.transfer.transports import Transports
+
+log = logging.getLogger(__name__)
 
 _SPIN_S = 0.05  # after that, a copy is waiting for a slow or frozen peer
 _POLL_S = 0.001
@@ -46,6 +50,8 @@ class _Source:
     link: Link | None
     pulls: int = 0
     used_s: float = 0
+    unreadable: set[type] = field(default_factory=set)
+    """The kinds of handle that could not be opened."""
 
 
 @dataclass(eq=False)
@@ -116,8 +122,25 @@ class Inbox:
                 self._lose(address, "was idle")
 
     def _receive(self, address: Address, message: Message, frames: list[memoryview]) -> None:
+        if isinstance(message, Part) and self._will_be_resent(address, message):
+            return
         if isinstance(message, RoomMessage):
             self._sources[address].consumer.receive(message, partial(self._copy, frames))
+
+    def _will_be_resent(self, address: Address, part: Part) -> bool:
+        """Tells the producer, once, if its pool cannot be opened. It then starts all our rooms again."""
+        source, pull, descriptor = self._sources[address], self._pulls.get(part.room), part.descriptor
+        if not (pull and pull.destination.pool and source.link and descriptor and descriptor.has_fallback):
+            return False
+        if (kind := type(descriptor.handle)) not in source.unreadable:
+            try:
+                with suppress(ValueError):  # the copy raises it again, and fails the room
+                    source.reader.open(descriptor, pull.destination.pool)
+            except OSError as error:
+                log.warning("cannot open the pool of %s, and asking for another transport: %s", address, error)
+                source.unreadable.add(kind)
+                source.link.send(Unreadable(part.room))
+        return kind in source.unreadable
 
     def _copy(self, frames: list[memoryview], part: Part, first: int) -> bool:
         pull = self._pulls[part.room]

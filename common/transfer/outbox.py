@@ -16,6 +16,7 @@ from common.rpc.rooms import (
     PoolDescriptor,
     RoomMessage,
     Transport,
+    Unreadable,
 )
 from common.transfer.arena import memory_domain
 from common.transfer.cuda_ipc import export_pool, visible_gpus
@@ -54,6 +55,7 @@ class Outbox:
         self._send = send
         self.nixl_handle = transports.register(pool) if pool else None
         self._chosen: dict[bytes, Transport] = {}
+        self._capabilities: dict[bytes, Capabilities] = {}
         self._on_delivered = on_delivered
         self._deliveries: dict[int, dict[bytes, Delivery]] = {}
 
@@ -64,9 +66,13 @@ class Outbox:
         self.rooms = Producer(self._deliver, report_later)
 
     def receive(self, peer: bytes, message: RoomMessage) -> None:
+        if isinstance(message, Unreadable):
+            self._fall_back(peer)
+            return
         if isinstance(message, Ask) and self._pool and peer not in self._chosen:
             try:
                 self._chosen[peer] = self._choose(self._pool, message.capabilities)
+                self._capabilities[peer] = message.capabilities
             except ValueError as error:
                 self.rooms.abort(message.room, str(error))
         self.rooms.receive(peer, message)
@@ -74,6 +80,25 @@ class Outbox:
     def peer_lost(self, peer: bytes) -> None:
         self.rooms.peer_lost(peer)
         self._chosen.pop(peer, None)
+        self._capabilities.pop(peer, None)
+
+    def _has_fallback(self, peer: bytes) -> bool:
+        is_auto = self._transports.setting is self._capabilities[peer].transport is Transport.AUTO
+        return is_auto and self._chosen[peer] is not Transport.TCP
+
+    def _fall_back(self, peer: bytes) -> None:
+        """To the next transport, for as long as this peer stays connected."""
+        if peer not in self._chosen or not self._has_fallback(peer):
+            return
+        failed = self._chosen[peer]
+        has_nixl = failed is Transport.SHM and self._capabilities[peer].has_nixl and self.nixl_handle is not None
+        self._chosen[peer] = chosen = choose_transport(Transport.AUTO, Transport.AUTO, False, has_nixl)
+        self._transports.note_fallback(
+            f"{chosen} instead of {failed}: a peer cannot open this node's pool, and logs why"
+        )
+        for deliveries in self._deliveries.values():
+            deliveries.pop(peer, None)
+        self.rooms.resend(peer)
 
     def _choose(self, pool: Pages, capabilities: Capabilities) -> Transport:
         settings = self._transports.setting, capabilities.transport
@@ -113,11 +138,9 @@ class Outbox:
             self._send(peer, message, ())
             return
         transport = self._chosen[peer]
-        self._transports.note_used(transport)
-        handle = self._shared_handle if transport is Transport.SHM else None
-        descriptor = PoolDescriptor(
-            pool.count, pool.page_bytes, pool.layout, self.nixl_handle if transport is Transport.NIXL else handle
-        )
+        shared = self._shared_handle if transport is Transport.SHM else None
+        handle = self.nixl_handle if transport is Transport.NIXL else shared
+        descriptor = PoolDescriptor(pool.count, pool.page_bytes, pool.layout, handle, self._has_fallback(peer))
         is_copied_by_host = descriptor.handle is None or isinstance(descriptor.handle, ArenaHandle)
         step = max(1, _PART_BYTES[transport] // pool.page_bytes if is_copied_by_host else len(message.pages))
         for start in range(0, max(len(message.pages), 1), step):

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from common.device.copies import SideCopy, host_buffer
+from common.device.copies import SideCopy, host_buffer, upload
 from common.kernels.copy import host_copier
 from common.rpc.rooms import ArenaHandle
 from common.transfer.arena import create_arena, memory_domain
@@ -16,12 +16,49 @@ from common.transfer.arena import create_arena, memory_domain
 Bytes = NDArray[np.uint8] | torch.Tensor
 """[pages, page_bytes]. Host memory is numpy here: this runs on the event loop, where torch would start threads."""
 
+_STAGING_BYTES = 64 << 20
+_CALLS_TO_GATHER = 3  # a gather, a copy between devices and a scatter
+
 
 def runs(*sides: Sequence[int]) -> Iterator[tuple[int, int]]:
     """The first index and the length of each stretch in which every one of these page lists counts up by one."""
     count = len(sides[0])
     breaks = {i for side in sides for i, (a, b) in enumerate(pairwise(side), start=1) if b != a + 1}
     return ((start, end - start) for start, end in pairwise(sorted({0, *breaks, count})))
+
+
+def copy_pages(source: torch.Tensor, pages: Sequence[int], target: torch.Tensor, targets: Sequence[int]) -> None:
+    """Between pools of which one is on a device, where every call costs the host time.
+
+    A cache that has been full for long has few neighbours left, so short runs go together through a staging buffer.
+    """
+    step = max(1, _STAGING_BYTES // source.shape[1])
+    stretches = list(runs(pages, targets))
+    # A host's buffer is never split: indexing it would run on the host, and not wait for the device.
+    is_between_devices = source.is_cpu == target.is_cpu
+    scattered: list[int] = []
+    for index, count in stretches:
+        if len(stretches) <= _CALLS_TO_GATHER or (is_between_devices and count * _CALLS_TO_GATHER >= step):
+            target[targets[index] :][:count].copy_(source[pages[index] :][:count], non_blocking=True)
+        else:
+            scattered += range(index, index + count)
+    source, target = source.view(torch.int64), target.view(torch.int64)  # these kernels move one element in a thread
+    for first in range(0, len(scattered), step):
+        batch = scattered[first : first + step]
+        _scatter(_gather(source, [pages[index] for index in batch]), target, [targets[index] for index in batch])
+
+
+def _gather(pool: torch.Tensor, pages: list[int]) -> torch.Tensor:
+    if len(list(runs(pages))) == 1:
+        return pool[pages[0] :][: len(pages)]
+    return pool.index_select(0, upload(torch.tensor(pages), pool.device))
+
+
+def _scatter(rows: torch.Tensor, pool: torch.Tensor, pages: list[int]) -> None:
+    if len(list(runs(pages))) == 1:
+        pool[pages[0] :][: len(pages)].copy_(rows, non_blocking=True)
+    else:
+        pool.index_copy_(0, upload(torch.tensor(pages), pool.device), rows.to(pool.device, non_blocking=True))
 
 
 class Pages:
@@ -51,31 +88,36 @@ class Pages:
             return [self._host[page].data for page in pages]
         buffer, copy = host_buffer((len(pages), self.page_bytes), self.device), SideCopy(self.device)
         with copy.issuing():
-            for index, count in runs(pages):
-                buffer[index : index + count].copy_(self.data[pages[index] : pages[index] + count], non_blocking=True)
+            copy_pages(self.data, pages, buffer, range(len(pages)))
         copy.wait()
         return [row.data for row in buffer.numpy()]
 
-    def write(self, targets: list[int], sources: Sequence[Bytes]) -> SideCopy:
-        """Store `sources`, one after another. Each goes to consecutive pages."""
-        copy, index = SideCopy(self.device), 0
+    def write(self, targets: list[int], source: Bytes, pages: list[int]) -> SideCopy:
+        """Copy these pages of a peer's pool."""
+        if isinstance(source, np.ndarray) and self._host is None:
+            return self.write_each(targets, [source[page] for page in pages])
+        copy = SideCopy(self.device)
+        if self._host is None:
+            with copy.issuing():
+                copy_pages(torch.as_tensor(source), pages, self.data, targets)
+            return copy
+        for index, count in runs(pages, targets):
+            self._copy(self._host[targets[index] :][:count], np.asarray(source[pages[index] :][:count]))
+        return copy
+
+    def write_each(self, targets: list[int], sources: Sequence[NDArray[np.uint8]]) -> SideCopy:
+        """Store pages that lie apart in host memory."""
+        copy = SideCopy(self.device)
+        if self._host is not None:
+            for target, source in zip(targets, sources, strict=True):
+                self._copy(self._host[target], source)
+            return copy
+        buffer = host_buffer((len(sources), self.page_bytes), self.device)
+        np.stack(sources, out=buffer.numpy())
         with copy.issuing():
-            for source in sources:
-                pages = slice(targets[index], targets[index] + len(source))
-                index += len(source)
-                if self._host is not None:
-                    self._copy(self._host[pages], np.asarray(source))
-                else:
-                    self.data[pages].copy_(self._staged(source), non_blocking=True)
+            copy_pages(buffer, range(len(sources)), self.data, targets)
         return copy
 
     def convert_layout(self, pages: list[int], layout: str) -> SideCopy:
         """Rearrange pages that were written in another layout. Raises ValueError if that is not possible."""
         raise ValueError(f"cannot read pages in the layout {layout[:20]!r}")
-
-    def _staged(self, source: Bytes) -> torch.Tensor:
-        if isinstance(source, torch.Tensor):
-            return source
-        buffer = host_buffer(source.shape, self.device)
-        buffer.numpy()[:] = source
-        return buffer

@@ -14,6 +14,7 @@ class _Room:
     """How many consumers must confirm. None while they have come before the producer."""
     consumers: dict[bytes, RoomState] = field(default_factory=dict)
     parts: list[Part] = field(default_factory=list)
+    asks: dict[bytes, Ask] = field(default_factory=dict)
     to_skip: dict[bytes, int] = field(default_factory=dict)
 
 
@@ -73,6 +74,13 @@ class Producer:
             except OutOfTurnError as error:
                 self.abort(number, str(error))
 
+    def resend(self, peer: bytes) -> None:
+        """Start again with every room of which this consumer has not acknowledged the parts."""
+        for room in self._rooms.values():
+            if room.consumers.get(peer) in (RoomState.ASKED, RoomState.OFFERED):
+                room.consumers[peer] = RoomState.IDLE
+                self._advance(room, peer, room.asks[peer])
+
     def peer_lost(self, peer: bytes) -> None:
         for number, room in list(self._rooms.items()):
             if room.consumers.get(peer, RoomState.DONE) is not RoomState.DONE:
@@ -97,7 +105,7 @@ class Producer:
             raise OutOfTurnError(f"a consumer sent {type(message).__name__}")
         room.consumers[peer] = advance(room.consumers.get(peer, RoomState.IDLE), message)
         if isinstance(message, Ask):
-            room.to_skip[peer] = message.skipped
+            room.asks[peer], room.to_skip[peer] = message, message.skipped
             for part in room.parts:
                 self._send_part(room, peer, part)
             return

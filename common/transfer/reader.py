@@ -6,8 +6,10 @@ from common.device.copies import Copy
 from common.rpc.rooms import ArenaHandle, CudaHandle, NixlHandle, Part, PoolDescriptor, Transport
 from common.transfer.arena import map_arena
 from common.transfer.cuda_ipc import map_pool
-from common.transfer.pages import Bytes, Pages, runs
+from common.transfer.pages import Bytes, Pages
 from common.transfer.transports import Transports
+
+_ADVICE = "With --transport auto on both nodes, they would take another transport"
 
 
 class Reader:
@@ -23,15 +25,16 @@ class Reader:
             raise ValueError(f"the producer's pages do not have {pool.page_bytes} bytes each")
         if min(pages) < 0 or max(pages) >= descriptor.pages:
             raise ValueError("the producer named a page outside its pool")
-        if descriptor != self._descriptor:
-            self._open(descriptor, pool)
+        try:
+            self.open(descriptor, pool)
+        except OSError as error:
+            raise OSError(f"cannot open the producer's pool: {error}. {_ADVICE}") from error
         if isinstance(descriptor.handle, NixlHandle) and self._transports.nixl:
             copy: Copy = self._transports.nixl.read(descriptor.handle, pages, pool, targets)
         elif self._mapped is not None:
-            stretches = [self._mapped[pages[index] : pages[index] + count] for index, count in runs(pages, targets)]
-            copy = _Holding(pool.write(targets, stretches), self._mapped)
+            copy = _Holding(pool.write(targets, self._mapped, pages), self._mapped)
         elif len(frames) == len(pages) and all(frame.nbytes == pool.page_bytes for frame in frames):
-            copy = pool.write(targets, [np.frombuffer(frame, np.uint8)[None] for frame in frames])
+            copy = pool.write_each(targets, [np.frombuffer(frame, np.uint8) for frame in frames])
         else:
             raise ValueError("the producer's frames do not match its pages")
         return copy if descriptor.layout == pool.layout else _Converting(copy, pool, targets, descriptor.layout)
@@ -42,7 +45,10 @@ class Reader:
             self._transports.nixl.disconnect(self._descriptor.handle)
         self._descriptor = self._mapped = None
 
-    def _open(self, descriptor: PoolDescriptor, pool: Pages) -> None:
+    def open(self, descriptor: PoolDescriptor, pool: Pages) -> None:
+        """Raises OSError if the producer's pool cannot be reached that way, and ValueError if it makes no sense."""
+        if descriptor == self._descriptor:
+            return
         self.close()
         shape, transport = (descriptor.pages, descriptor.page_bytes), Transport.SHM
         match descriptor.handle:

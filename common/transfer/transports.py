@@ -23,7 +23,7 @@ def choose_transport(ours: Transport, theirs: Transport, can_share: bool, have_n
     if len(named) > 1:
         raise ValueError(f"one peer has --transport {ours} and the other {theirs}")
     if Transport.SHM in named and not can_share:
-        raise ValueError("--transport shm is set, but the peers do not share memory")
+        raise ValueError("--transport shm is set, but the peers do not share memory. Use --transport auto")
     if Transport.NIXL in named and not have_nixl:
         raise ValueError("--transport nixl is set, but one peer has not started NIXL")
     return named.pop() if named else Transport.SHM if can_share else Transport.NIXL if have_nixl else Transport.TCP

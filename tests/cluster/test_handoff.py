@@ -4,6 +4,7 @@ import os
 from concurrent.futures import ThreadPoolExecutor
 
 import msgspec
+import psutil
 import pytest
 
 from common import wire
@@ -102,3 +103,18 @@ def test_a_retry_avoids_the_node_whose_transfer_failed(tiny_vlm, reference):
         for messages, completion in zip(batch, cluster.chat_at_once(batch, 40), strict=True):
             reference.check(completion, messages, 40)
         assert 0 < cluster.log().count("resuming a request") <= len(batch)
+
+
+def test_a_node_that_cannot_map_its_peers_pool_gets_the_kv_over_tcp(tiny_vlm, reference):
+    common = ["--dtype", "float32", "--device", "cpu", "--threads", 1]
+    nodes = [("prefill", *common, "--kv-cache-size", "8GiB"), ("decode", *common, "--kv-cache-size", "4MiB")]
+    with Cluster(tiny_vlm) as cluster:
+        cluster.start_roles(nodes, *ALWAYS_HAND_OFF)
+        decode = psutil.Process(cluster.node("decode")["pid"])
+        decode.rlimit(psutil.RLIMIT_AS, (decode.memory_info().vms + (2 << 30),) * 2)
+        for messages in (user("Too large to map. " * 20), user("And again. " * 20)):
+            reference.check(cluster.chat(messages), messages, 16)
+        cluster.settle()
+        assert [node["transports"] for node in cluster.nodes()] == [["tcp"]] * 2
+        assert any(each.startswith("tcp instead of shm") for each in cluster.node("prefill")["fallbacks"])
+        assert cluster.log().count("cannot open the pool") == 1
