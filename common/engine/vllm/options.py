@@ -15,6 +15,7 @@ from common.config.vllm import require_vllm
 from common.device.compute import Compute
 from common.device.memory import host_pool_bytes
 from common.engine.interface import EngineConfig
+from common.engine.vllm.nvcc import avoid_missing_nvcc
 from common.errors import StartupError
 from common.rpc.address import is_loopback
 from common.transfer.nixl_agent import prepare_ucx
@@ -104,7 +105,6 @@ def engine_config(node: EngineConfig, checkpoint: Checkpoint, compute: Compute) 
     defaults: dict[str, Any] = {
         "max_num_seqs": node.max_batch or None,
         "max_num_batched_tokens": node.chunk_tokens_on(compute) + node.max_batch if duty.prefills else None,
-        "additional_config": {"triptych_duty": duty.value},  # part of the key of vLLM's cache of compiled graphs
         "load_format": "dummy" if settings.load_format is LoadFormat.DUMMY else None,
         "kv_cache_memory_bytes": settings.kv_cache_size
         or (host_pool_bytes() if compute.device.type == "cpu" else None),
@@ -118,12 +118,24 @@ def engine_config(node: EngineConfig, checkpoint: Checkpoint, compute: Compute) 
     if arguments.speculative_config or arguments.spec_method or arguments.spec_model:
         _prepare_speculation(arguments, defaults["max_num_batched_tokens"])
     arguments.max_cpu_loras = arguments.max_cpu_loras or max(_ADAPTERS_KEPT, arguments.max_loras)
+    arguments.additional_config = {**arguments.additional_config, "triptych": _graph_key(node, checkpoint)}
+    if compute.device.type == "cuda":
+        avoid_missing_nvcc(arguments, compute)
     config = arguments.create_engine_config()
     if arguments.async_scheduling:  # decode's default on a GPU. On a CPU, vLLM would ignore the flag.
         config.scheduler_config.async_scheduling = True
     kind = "AsyncHandoffScheduler" if config.scheduler_config.async_scheduling else "HandoffScheduler"
     config.scheduler_config.scheduler_cls = f"{_PACKAGE}.scheduler.{kind}"
     return config
+
+
+def _graph_key(node: EngineConfig, checkpoint: Checkpoint) -> dict[str, Any]:
+    """What shapes a compiled graph, but is not otherwise in the key of vLLM's cache, whose graphs load unchecked.
+
+    A model with towers is called with embeddings and not with tokens. A rank that prefills turns on deepstack, with
+    as many levels as the rows are wide.
+    """
+    return {"duty": node.duty.value, "has_tower": checkpoint.has_tower, "row_width": checkpoint.embedding_width}
 
 
 def _prepare_speculation(arguments: Any, default_step_tokens: int | None) -> None:

@@ -21,6 +21,7 @@ def check_classes() -> None:
     """What can be checked before the weights are loaded."""
     _require(envs, "VLLM_ENABLE_V1_MULTIPROCESSING VLLM_USE_V2_MODEL_RUNNER VLLM_NIXL_SIDE_CHANNEL_HOST")
     _require(envs, "VLLM_SSM_CONV_STATE_LAYOUT")
+    _require(envs, "VLLM_USE_FLASHINFER_SAMPLER VLLM_ALLREDUCE_USE_FLASHINFER VLLM_USE_DEEP_GEMM")
     _require(Scheduler, "schedule _ec_transfer_pending _try_schedule_encoder_inputs _preempt_request")
     _require(Scheduler, "_handle_blocked_waiting_request _update_from_kv_xfer_finished _get_local_prefix_cache_hit")
     _require(SchedulerOutput, "ec_connector_metadata")
