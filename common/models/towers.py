@@ -1,5 +1,6 @@
 """Loads parts of a `transformers` model, so that an encode node never holds the language model."""
 
+import copy
 from typing import Any
 
 import torch
@@ -8,6 +9,7 @@ from transformers import AutoModel
 from common.config.checkpoint import Checkpoint
 from common.device.compute import Compute
 from common.kernels.modules import accelerate
+from common.kernels.packed_attention import pack_attention
 from common.models.weights import Weights
 from common.private_names import require_names
 
@@ -15,7 +17,7 @@ from common.private_names import require_names
 def load_parts(checkpoint: Checkpoint, weights: Weights, compute: Compute, *parts: str) -> Any:
     """The base model, of which only the submodules with these names have weights and can run."""
     with torch.device("meta"):
-        model = AutoModel.from_config(checkpoint.config)
+        model = AutoModel.from_config(copy.deepcopy(checkpoint.config))
     for part in parts:
         module = getattr(model, part)
         _compute_buffers(module)
@@ -27,6 +29,7 @@ def load_parts(checkpoint: Checkpoint, weights: Weights, compute: Compute, *part
         module.to(compute.device).requires_grad_(False).eval()
         if compute.kernels:
             accelerate(module, compute.kernels)
+        pack_attention(module, compute.device, compute.dtype)
     return model
 
 
