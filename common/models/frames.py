@@ -1,4 +1,4 @@
-"""Chooses and reads the frames of a video for a model with no adapter."""
+"""Chooses and reads the frames of a video for a model with no adapter, and limits their size."""
 
 import copy
 import math
@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 from torchvision.transforms.v2.functional import resize
+from transformers import Qwen2VLVideoProcessor, Qwen3VLVideoProcessor
 
 from common.models.family import Clip, ProcessingSpec
 
@@ -15,6 +16,7 @@ _DEFAULT_FPS, _DEFAULT_MOST_FRAMES = 2, 32
 _MOST_PIXELS = 1 << 27  # of all frames together, which the processor takes at once and turns into floats
 _LOW_DETAIL_PIXELS = 256 * 256
 _TRIAL_FRAMES = 2
+_QWEN_FRAME_ROWS = 768
 
 RowCounter = Callable[[list[torch.Tensor], list[int]], int]
 
@@ -54,6 +56,17 @@ class FrameSampler:
         if len(own) >= _TRIAL_FRAMES:
             return own
         return _spread(clip.frame_count, max(_TRIAL_FRAMES, min(wanted, clip.frame_count)))
+
+
+def makers_pixel_cap(videos: Any, frames: int) -> int | None:
+    """Qwen's makers limit each frame in their own preprocessing, which the published processor's config does not say.
+
+    The cap is in the unit of this processor's `size`: Qwen3-VL's counts the pixels of all frames together.
+    """
+    if not isinstance(videos, Qwen2VLVideoProcessor | Qwen3VLVideoProcessor):
+        return None
+    frame_pixels: int = _QWEN_FRAME_ROWS * (videos.patch_size * videos.merge_size) ** 2
+    return frame_pixels * frames if isinstance(videos, Qwen3VLVideoProcessor) else frame_pixels
 
 
 def _own_choice(videos: Any, clip: Clip, count: int | None, fps: float | None) -> list[int]:

@@ -15,7 +15,7 @@ from common.config.checkpoint import Checkpoint
 from common.errors import UnsupportedModelError
 from common.models.family import Clip, Interleaving, ProcessedItem, ProcessedPiece, ProcessingSpec
 from common.models.features import named_features
-from common.models.frames import FrameSampler
+from common.models.frames import FrameSampler, makers_pixel_cap
 from common.models.general_tower import placeholder_types
 from common.models.markers import audio_processor_of, find_markers
 from common.models.pretrained import rope_index_of, without_weights
@@ -85,7 +85,7 @@ class GeneralProcessor(WholeItemProcessor):
     ) -> ProcessedItem:
         settings = self._settings("video_processor", spec.options) if Modality.IMAGE not in self.markers else {}
         arguments = video_arguments(clip, frames, indices) | self.rate_arguments(clip, len(indices), spec)
-        return self.item(Modality.VIDEO, spec, **arguments, **settings)
+        return self.item(Modality.VIDEO, spec, **arguments, **(settings or self._capped(len(frames), spec.options)))
 
     def process_window(self, window: torch.Tensor, spec: ProcessingSpec) -> ProcessedItem:
         return self.item(Modality.AUDIO, spec, audio=[window.numpy()], sampling_rate=self.sample_rate)
@@ -128,6 +128,15 @@ class GeneralProcessor(WholeItemProcessor):
         if (abs(positions - positions.round()) > _ROUNDING).any():
             raise ValueError("the model gives it fractional positions, which no engine takes. Try another fps")
         return np.asarray(positions.round(), np.int64)
+
+    def _capped(self, frames: int, options: _Options) -> dict[str, Any]:
+        """The client's `max_pixels` lifts the cap, as far as the processor's own size."""
+        videos = self.reference.video_processor
+        if cap := makers_pixel_cap(videos, frames):
+            most = max(cap, options.max_pixels or 0, (options.size or {}).get("longest_edge", 0))
+            if most < videos.size["longest_edge"]:
+                return {"size": {"shortest_edge": min(most, videos.size["shortest_edge"]), "longest_edge": most}}
+        return {}
 
     def _settings(self, part: str, options: _Options) -> dict[str, Any]:
         given = {name: value for name, value in msgspec.structs.asdict(options).items() if value is not None}

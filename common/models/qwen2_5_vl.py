@@ -9,7 +9,7 @@ from common.models.qwen_vision import QwenProcessor, QwenTower
 
 class Qwen25VlProcessor(QwenProcessor):
     def frame_size(self, clip: Clip, frames: int, spec: ProcessingSpec, most_pixels: int) -> tuple[int, int]:
-        pixels = self.pixel_range(self.reference.video_processor, spec, most_pixels)
+        pixels = self.video_pixel_range(frames, spec, most_pixels)
         height, width = smart_resize(clip.height, clip.width, self.cell, *pixels)
         return height, width
 

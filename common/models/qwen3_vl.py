@@ -18,7 +18,7 @@ class Qwen3VlProcessor(QwenProcessor):
     def frame_size(self, clip: Clip, frames: int, spec: ProcessingSpec, most_pixels: int) -> tuple[int, int]:
         group = self.vision.temporal_patch_size
         # This processor's range counts the pixels of all frames together.
-        pixels = self.pixel_range(self.reference.video_processor, spec, most_pixels * (frames + -frames % group))
+        pixels = self.video_pixel_range(frames, spec, most_pixels * (frames + -frames % group))
         height, width = smart_resize(frames, clip.height, clip.width, group, self.cell, *pixels)
         return height, width
 

@@ -28,6 +28,7 @@ from common.models.family import (
     Processor,
 )
 from common.models.features import as_features, normalized
+from common.models.frames import makers_pixel_cap
 from common.models.towers import load_parts
 from common.models.weights import Weights
 from common.wire import Modality, Tensor
@@ -80,6 +81,12 @@ class QwenProcessor(Processor, ABC):
         high = options.max_pixels or options.size.longest_edge or processor.size["longest_edge"]
         high = min(high, most or high)
         return min(low, high), high
+
+    def video_pixel_range(self, frames: int, spec: ProcessingSpec, most: int) -> tuple[int, int]:
+        videos, options = self.reference.video_processor, spec.options
+        if not (options.max_pixels or options.size.longest_edge):
+            most = min(most, max(makers_pixel_cap(videos, frames) or most, options.min_pixels or 0))
+        return self.pixel_range(videos, spec, most)
 
     def plan_image(self, height: int, width: int, spec: ProcessingSpec) -> ImagePlan:
         images = self.reference.image_processor
