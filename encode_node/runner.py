@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from common.config.checkpoint import Checkpoint
 from common.device.compute import Compute
 from common.device.copies import exit_if_faulted, finish_work
+from common.device.memory import gpu_bytes, is_out_of_memory
+from common.device.sizing import encoder_pool_bytes
 from common.errors import StartupError
 from common.identity import Features
 from common.models.family import family_of
@@ -23,11 +25,12 @@ class EncodeJob:
 
 
 class EncodeRunner:
-    def __init__(self, checkpoint: Checkpoint, weights: Weights, compute: Compute, pool_bytes: int) -> None:
+    def __init__(self, checkpoint: Checkpoint, weights: Weights, compute: Compute, pool_bytes: int | None) -> None:
         if not checkpoint.has_tower:
             raise StartupError(f"{checkpoint.id.name} is text-only, so it needs no encode node")
         self._tower = family_of(checkpoint).tower(checkpoint, weights, compute)
         width, dtype = checkpoint.embedding_width, compute.dtype
+        pool_bytes = pool_bytes or encoder_pool_bytes(width * dtype.itemsize, gpu_bytes(compute.device))
         self.pool = EmbeddingPool(pool_pages(pool_bytes, width, dtype), width, dtype, compute.device, shared=True)
 
     def run(self, jobs: list[EncodeJob]) -> list[Exception | None]:
@@ -46,6 +49,12 @@ class EncodeRunner:
         except ValueError as error:
             return ValueError(str(error))
         except Exception as error:
+            if is_out_of_memory(error):
+                rows = sum(job.rows for job in jobs)
+                log.warning(
+                    "no memory for %d rows: lower --encode-batch-rows, or a neighbour's --gpu-memory-share", rows
+                )
+                return RuntimeError(f"the encoder's GPU has no room for {rows} rows; send a smaller picture")
             log.exception("the tower failed")
             exit_if_faulted(self.pool.device)
             return RuntimeError(str(error))

@@ -7,6 +7,7 @@ as keys and not here as pixels.
 from collections import OrderedDict
 from dataclasses import dataclass, field
 from itertools import accumulate
+from math import inf
 from typing import Generic, TypeVar
 
 from common.errors import TooLargeError
@@ -16,8 +17,6 @@ from common.scheduling.tenant import DEFAULT_TENANT, Priority, Tenant, by_priori
 
 F = TypeVar("F")
 
-BATCH_ROWS = 16_384
-"""Bounds a batch's activations where a piece is a whole image. A larger piece runs alone."""
 _RUN_ROWS = 2048  # of one request stay together. Two photos that took turns would both be late.
 
 
@@ -37,9 +36,10 @@ class Piece(Generic[F]):
 
 
 class EncodeScheduler(Generic[F]):
-    def __init__(self, pages: int, batch: int) -> None:
+    def __init__(self, pages: int, batch: int, batch_rows: float = inf) -> None:
+        """`batch_rows` bounds a batch's activations where a piece is a whole image. A larger piece runs alone."""
         self._total_pages = pages
-        self._batch = batch
+        self._batch, self._batch_rows = batch, batch_rows
         self._window = 2 * batch + 1  # the next batch arrives while this one runs
         self._free = list(reversed(range(pages)))
         self._pieces: dict[tuple[bytes, int], Piece[F]] = {}
@@ -135,7 +135,8 @@ class EncodeScheduler(Generic[F]):
         priority = self._aging.choose({priority_of(piece) for piece in ready})
         self._aging.note(priority, {priority_of(piece) for piece in self._active})
         ready = sorted((piece for piece in ready if priority_of(piece) is priority), key=self.queue.rank)[: self._batch]
-        batch = ready[: max(1, sum(rows <= BATCH_ROWS for rows in accumulate(piece.rows for piece in ready)))]
+        totals = accumulate(piece.rows for piece in ready)
+        batch = ready[: max(1, sum(rows <= self._batch_rows for rows in totals))]
         for piece in batch:
             piece.running = True
         return batch

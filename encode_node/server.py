@@ -31,9 +31,8 @@ from common.transfer import segments
 from common.transfer.outbox import Delivery
 from encode_node.runner import EncodeJob, EncodeRunner
 from encode_node.scheduler import EncodeScheduler, Piece
-from encode_node.settings import EncodeSettings
+from encode_node.settings import GPU_BATCH, EncodeSettings
 
-_GPU_BATCH = 16
 _THREADS_PER_PIECE = 4  # fewer are kept busy by one piece, and small steps let prefill and cancels in sooner
 
 
@@ -57,9 +56,9 @@ class EncodeServer(NodeServer):
         self._model_id, self.sharing_kernels = checkpoint.id, compute.kernels
         self._runner = await self.on_compute_thread(lambda: EncodeRunner(checkpoint, weights, compute, pool_bytes))
         threads = await self.on_compute_thread(torch.get_num_threads)
-        batch = max(1, threads // _THREADS_PER_PIECE) if compute.device.type == "cpu" else _GPU_BATCH
-        pages = self._runner.pool.count
-        self._scheduler = EncodeScheduler[identity.Features](pages, self.settings.encode_batch or batch)
+        batch = max(1, threads // _THREADS_PER_PIECE) if compute.device.type == "cpu" else GPU_BATCH
+        pages, rows = self._runner.pool.count, self.settings.encode_batch_rows
+        self._scheduler = EncodeScheduler[identity.Features](pages, self.settings.encode_batch or batch, rows)
         self._rooms = self.open_outbox(self._runner.pool, self._room_closed, self._delivered).rooms
         segments.keep_sweeping()
 

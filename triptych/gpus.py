@@ -1,59 +1,43 @@
-"""Which GPU each node of a local cluster gets, and how much of its memory."""
+"""The GPUs that `triptych up` may use. Their memory is read in a process that ends, as it takes a CUDA context."""
 
-import shutil
-from collections import Counter
-from dataclasses import dataclass
-from itertools import cycle, islice
+import subprocess
+import sys
+from contextlib import suppress
 
+import msgspec
+
+from common.device.driver import find_driver
 from common.errors import StartupError
-from common.rpc.protocol import Role
-
-_ENCODER_SHARE, _MAX_ENCODERS_SHARE = 0.15, 0.45
+from triptych.memory_plan import Gpu
 
 
-@dataclass(frozen=True)
-class GpuShare:
-    gpu: int
-    """The first, for a node with several ranks."""
-    share: float
+def find_gpus(device: str, ranks: int) -> list[Gpu]:
+    """Empty if the nodes are to run on the CPU. If that is a fallback, they report it themselves."""
+    if device == "cpu" or (device == "auto" and find_driver() is None):  # torch takes seconds to load
+        return []
+    command = [sys.executable, "-P", "-m", __name__, device, str(ranks)]
+    probe = subprocess.run(command, capture_output=True, text=True, stdin=subprocess.DEVNULL)
+    if probe.returncode:
+        raise StartupError(probe.stderr.strip().rpartition("\n")[2] or "torch crashed when it looked for GPUs")
+    return msgspec.json.decode(probe.stdout.splitlines()[-1], type=list[Gpu])
 
 
-def usable_gpus(device: str, ranks: int) -> range:
-    if first := device.partition(":")[2]:
-        return range(int(first), int(first) + ranks)
-    if device == "cpu" or (device == "auto" and not shutil.which("nvidia-smi")):  # torch takes seconds to load
-        return range(0)
+def _probe(device: str, ranks: int) -> list[Gpu]:
     import torch
 
-    return range(torch.cuda.device_count())
+    from common.device.cuda import has_bfloat16, usable_gpus
+
+    first, gpus = device.partition(":")[2], []
+    for index in usable_gpus(device, range(int(first), int(first) + ranks) if first else None)[0]:
+        properties, free_bytes = torch.cuda.get_device_properties(index), 0
+        with suppress(RuntimeError):  # it is full, or another process has it to itself
+            free_bytes = torch.cuda.mem_get_info(index)[0]
+        gpus.append(Gpu(index, properties.name, properties.total_memory, free_bytes, has_bfloat16(index)))
+    return gpus
 
 
-def assign_gpus(gpus: range, counts: dict[Role, int], ranks: int, share: float) -> dict[Role, list[GpuShare]]:
-    """Language models take GPUs in turn. Encoders get those that are left, or else join prefill or the workers.
-
-    An encoder on a GPU of its own would mostly idle, and one beside decode would make tokens wait.
-    """
-    groups = [gpus[first : first + ranks] for first in range(0, len(gpus) - ranks + 1, ranks)]
-    if not groups:
-        raise StartupError(f"--tensor-parallel-size {ranks} needs that many GPUs, but there are {len(gpus)}")
-    in_turn = cycle(groups)
-    prefill, workers, decode = (
-        list(islice(in_turn, counts.get(role, 0))) for role in (Role.PREFILL, Role.WORKER, Role.DECODE)
-    )
-    models = prefill + workers + decode
-    sharers = Counter(gpu for group in models for gpu in group)
-    homes = [gpu for gpu in gpus if gpu not in sharers] or sorted(
-        {gpu for group in prefill or workers for gpu in group}
-    )
-    encoders = [homes[index % len(homes)] for index in range(counts[Role.ENCODE])]
-
-    def gpu_share(group: range) -> GpuShare:
-        taken = max(min(_MAX_ENCODERS_SHARE, _ENCODER_SHARE * encoders.count(gpu)) for gpu in group)
-        return GpuShare(group[0], round(share * (1 - taken) / sharers[group[0]], 3))
-
-    return {
-        Role.ENCODE: [GpuShare(gpu, _ENCODER_SHARE) for gpu in encoders],
-        Role.PREFILL: list(map(gpu_share, prefill)),
-        Role.DECODE: list(map(gpu_share, decode)),
-        Role.WORKER: list(map(gpu_share, workers)),
-    }
+if __name__ == "__main__":
+    try:
+        print(msgspec.json.encode(_probe(sys.argv[1], int(sys.argv[2]))).decode())
+    except StartupError as error:
+        sys.exit(str(error))

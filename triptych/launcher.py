@@ -4,14 +4,13 @@ import os
 import signal
 import time
 from contextlib import suppress
-from functools import partial
 
 import httpx
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 
 from common.api.fleet import FleetDescription
-from common.config.checkpoint import fetch_checkpoint
+from common.config.checkpoint import Checkpoint, fetch_checkpoint
 from common.config.registry import serves_own_model
 from common.errors import StartupError
 from common.node.servable import check_servable
@@ -19,7 +18,8 @@ from common.rpc.address import Address, own_host
 from common.supervisor.child import ChildProcess
 from common.supervisor.lifecycle import LAUNCHER_VARIABLE, triptych_command, with_settings
 from router.auth.keys import read_keys
-from triptych.plan import Child, plan_cluster
+from triptych.memory_plan import MemoryPlan
+from triptych.plan import Child, plan_cluster, plan_gpus
 from triptych.settings import UpSettings
 
 _POLL_S = 0.2
@@ -62,12 +62,9 @@ def launch(settings: UpSettings) -> None:
     try:
         # Before the download, and so that another server's /ready is not taken for ours.
         Address(settings.host, settings.port).listen().close()
-        checkpoint = None
-        if serves_own_model(settings):
-            console.print(f"Fetching {settings.model}")
-            checkpoint = fetch_checkpoint(settings, weights=True, check=partial(check_servable, settings))
+        children = _prepare(settings)
         key = next((key.key for key in read_keys(settings).values()), None)
-        for child in plan_cluster(settings, checkpoint):
+        for child in children:
             members.append(_Member(child, settings))
             members[-1].start()
         url, models = _wait_until_ready(settings, key, members)
@@ -83,6 +80,26 @@ def launch(settings: UpSettings) -> None:
                 _drain(members, settings.drain_timeout_s + _STOP_GRACE_S)
     finally:
         _stop(members)
+
+
+def _prepare(settings: UpSettings) -> list[Child]:
+    """The weights are fetched last, once it is known that the model can be served and fits."""
+    memory: MemoryPlan | None = None
+
+    def plan(checkpoint: Checkpoint | None) -> None:
+        nonlocal memory
+        if checkpoint:
+            check_servable(settings, checkpoint)
+        if planned := plan_gpus(settings, checkpoint):
+            memory, description = planned
+            console.print(description)
+
+    if not serves_own_model(settings):
+        plan(None)
+        return plan_cluster(settings, None, memory)
+    console.print(f"Fetching {settings.model}")
+    checkpoint = fetch_checkpoint(settings, weights=True, check=plan)
+    return plan_cluster(settings, checkpoint, memory)
 
 
 def _drain(members: list[_Member], timeout_s: float) -> None:

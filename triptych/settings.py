@@ -36,7 +36,16 @@ class UpSettings(ServingSettings, WorkerSettings, EncodeSettings):
     )
     prefill: int = Field(1, ge=0, le=64, description="Prefill nodes. With --workers, the default is 0.")
     decode: int = Field(1, ge=0, le=64, description="Decode nodes. With --workers, the default is 0.")
-    workers: int = Field(0, ge=0, le=64, description="Nodes that both prefill and decode, in place of those two.")
+    workers: int = Field(
+        0,
+        ge=0,
+        le=64,
+        description="Nodes that both prefill and decode, in place of those two. On one GPU, 1 unless those are set.",
+    )
+
+    @property
+    def names_layout(self) -> bool:
+        return bool(self.model_fields_set & {"prefill", "decode", "workers"})
 
     @property
     def language_nodes(self) -> dict[Role, int]:

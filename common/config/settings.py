@@ -20,6 +20,10 @@ from common.rpc.peer_policy import DEFAULT_SILENCE_LIMIT_S, PeerPolicy
 from common.rpc.rooms import Transport
 from common.telemetry.logs import LogFormat, LogLevel
 
+USUAL_EMBEDDING_BYTES = 1 << 30
+GPU_CHUNK_TOKENS = 8192
+ENCODE_BATCH_ROWS = 16_384  # the largest picture that Qwen's processors make by default
+
 Port = Annotated[int, Field(ge=1, le=65_535, description="Port to listen on.")]
 
 
@@ -107,7 +111,10 @@ class Settings(BaseSettings):
 
 
 class NodeSettings(Settings):
-    dtype: Dtype = Field(Dtype.AUTO, description="Type of the weights and KV. auto: bfloat16 where it is fast.")
+    dtype: Dtype = Field(
+        Dtype.AUTO,
+        description="Type of the weights and KV. auto: a checkpoint's float16 on a GPU, else bfloat16 if fast.",
+    )
     device: str = Field("auto", pattern=r"^(auto|cpu|cuda(:\d+)?)$", description="auto, cpu, cuda or cuda:N.")
     engine: EngineName = Field(EngineName.TORCH, description="Engine of prefill nodes, decode nodes and workers.")
     kernels: KernelChoice = Field(KernelChoice.AUTO, description="auto: native on a CPU, triton on a GPU.")
@@ -128,10 +135,11 @@ class NodeSettings(Settings):
 
 
 class EmbeddingSettings(NodeSettings):
-    embedding_cache_size: ByteSize = Field(
-        ByteSize(1 << 30),
+    embedding_cache_size: ByteSize | None = Field(
+        None,
         gt=0,
-        description="Size of the embedding pool of an encode node, prefill node or worker. Default: 1GiB.",
+        description="Size of the embedding pool of an encode node, prefill node or worker. "
+        "Default: 1GiB, more if the context needs it, and less on a small GPU.",
     )
 
 

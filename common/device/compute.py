@@ -18,6 +18,7 @@ import torch
 from common.config.checkpoint import Checkpoint
 from common.config.resources import usable_cores
 from common.config.settings import Dtype, EngineName, KernelChoice, NodeSettings
+from common.device.cuda import has_bfloat16, usable_gpus
 from common.errors import StartupError
 from common.kernels.build import KernelsUnavailableError
 from common.kernels.native import MAX_HEAD_DIM, MAX_WIDE_HEAD_DIM, PANEL, Kernels
@@ -25,6 +26,7 @@ from common.kernels.native import MAX_HEAD_DIM, MAX_WIDE_HEAD_DIM, PANEL, Kernel
 log = logging.getLogger(__name__)
 
 _M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_THRESHOLD = -1, -2, -3
+_OVERFLOW_FLOAT16 = "gemma2", "gemma3", "gemma3_text", "glm4"  # vLLM refuses it for these
 _set_num_threads = torch.set_num_threads  # which vLLM later disables
 
 
@@ -40,30 +42,27 @@ class Compute:
 
     @classmethod
     def choose(cls, settings: NodeSettings, checkpoint: Checkpoint) -> Self:
-        device = _device(settings.device)
-        dtype = _preferred_dtype(settings.dtype)
-        kernels, fallbacks = None, []
-        if settings.kernels is KernelChoice.NATIVE or (settings.kernels is KernelChoice.AUTO and device.type == "cpu"):
-            try:
-                kernels = _native_kernels(device, dtype, checkpoint)
-            except KernelsUnavailableError as error:
-                if settings.kernels is KernelChoice.NATIVE:
-                    raise StartupError(f"--kernels native is set, but {error}") from error
-                fallbacks.append(f"torch kernels instead of native ones: {error}")
+        fallbacks: list[str] = []
+        index = settings.device.partition(":")[2]
+        device = _device(settings.device, range(int(index), int(index) + 1) if index else None, fallbacks)
+        if device.type == "cuda":
+            _prepare_gpu(device)
+        kernels = _kernels(settings, device, checkpoint, fallbacks)
         uses_triton = _uses_triton(settings.kernels, device, fallbacks)
-        if settings.dtype is Dtype.AUTO and kernels is None and not _has_fast_bfloat16(device):
-            dtype = torch.float32 if device.type == "cpu" else torch.float16
-            fallbacks.append(f"{dtype} instead of bfloat16, which torch is slow at on this device")
-        for fallback in fallbacks:
-            log.warning("using %s", fallback)
+        dtype = _dtype(settings.dtype, checkpoint, device, kernels is not None, fallbacks)
         return cls(device, dtype, kernels, fallbacks, uses_triton)
 
     @classmethod
-    def for_vllm(cls, settings: NodeSettings) -> Self:
-        """The dtype is the one that an encoder on such a device takes. This leaves CUDA to vLLM's ranks."""
-        is_cuda = settings.device != "cpu" and (settings.device != "auto" or torch.cuda.device_count() > 0)
-        name = settings.device if ":" in settings.device else "cuda:0" if is_cuda else "cpu"
-        return cls(torch.device(name), _preferred_dtype(settings.dtype), None, [], uses_vllm=True)
+    def for_vllm(cls, settings: NodeSettings, checkpoint: Checkpoint) -> Self:
+        """The dtype is the one that an encoder on such a device takes. The CUDA contexts are left to vLLM's ranks."""
+        fallbacks: list[str] = []
+        device = _device(settings.device, range(1), fallbacks)  # the ranks' GPUs have been made the first ones
+        minds_kernels = settings.dtype is Dtype.AUTO and device.type == "cpu" and not _has_fast_bfloat16()
+        has_kernels = minds_kernels and _kernels(settings, device, checkpoint, []) is not None
+        dtype = _dtype(settings.dtype, checkpoint, device, has_kernels, fallbacks)
+        return cls(
+            torch.device(settings.device) if ":" in settings.device else device, dtype, None, fallbacks, uses_vllm=True
+        )
 
     def fall_back(self, fallback: str) -> None:
         log.warning("using %s", fallback)
@@ -108,20 +107,70 @@ def use_threads(threads: int) -> None:
         _set_num_threads(threads)
 
 
-def _preferred_dtype(setting: Dtype) -> torch.dtype:
+def gpu_dtype(setting: Dtype, checkpoint: Checkpoint, has_bfloat16: bool) -> torch.dtype:
+    """`auto` chooses as vLLM does."""
+    if setting is not Dtype.AUTO:
+        return _named_dtype(setting)
+    overflows = checkpoint.architecture.model_type in _OVERFLOW_FLOAT16
+    if not overflows and (_is_float16(checkpoint) or not has_bfloat16):
+        return torch.float16
+    return torch.bfloat16 if has_bfloat16 else torch.float32
+
+
+def _dtype(
+    setting: Dtype, checkpoint: Checkpoint, device: torch.device, has_kernels: bool, fallbacks: list[str]
+) -> torch.dtype:
+    if setting is not Dtype.AUTO:
+        return _named_dtype(setting)
+    if device.type == "cuda":
+        dtype = gpu_dtype(setting, checkpoint, is_fast := has_bfloat16(device.index))
+        if not is_fast and not _is_float16(checkpoint):
+            fallbacks.append(f"{dtype} instead of bfloat16, which this GPU lacks")
+        return dtype
+    if not has_kernels and not _has_fast_bfloat16():
+        fallbacks.append(f"{torch.float32} instead of bfloat16, which torch is slow at on this device")
+        return torch.float32
+    if _is_float16(checkpoint):
+        fallbacks.append(
+            "bfloat16 instead of the checkpoint's float16, which is slow on a CPU: "
+            "--dtype float32 keeps every bit, in twice the memory"
+        )
+    return torch.bfloat16
+
+
+def _named_dtype(setting: Dtype) -> torch.dtype:
     return torch.bfloat16 if setting is Dtype.AUTO else getattr(torch, setting)
 
 
-def _device(name: str) -> torch.device:
-    if name == "auto":
-        name = "cuda" if torch.cuda.is_available() else "cpu"
-    device = torch.device("cuda:0" if name == "cuda" else name)
-    if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
-        raise StartupError(f"--device {name} is set, but torch sees {torch.cuda.device_count()} CUDA devices")
-    if device.type == "cuda":
-        torch.cuda.set_device(device)  # Triton launches on the thread's current device
-        torch.backends.cudnn.allow_tf32 = False  # or float32 towers would part from the reference
-    return device
+def _is_float16(checkpoint: Checkpoint) -> bool:
+    config = checkpoint.config
+    return (config.dtype or config.get_text_config().dtype) in (torch.float16, "float16")
+
+
+def _device(name: str, indexes: range | None, fallbacks: list[str]) -> torch.device:
+    gpus, problem = usable_gpus(name, indexes)
+    if problem:
+        fallbacks.append(f"the CPU instead of the GPU: {problem}")
+    return torch.device("cuda", gpus[0]) if gpus else torch.device("cpu")
+
+
+def _prepare_gpu(device: torch.device) -> None:
+    torch.cuda.set_device(device)  # Triton launches on the thread's current device
+    torch.backends.cudnn.allow_tf32 = False  # or float32 towers would part from the reference
+    torch.backends.cuda.enable_cudnn_sdp(False)  # it builds a plan for each new length, and so for most pictures
+
+
+def _kernels(
+    settings: NodeSettings, device: torch.device, checkpoint: Checkpoint, fallbacks: list[str]
+) -> Kernels | None:
+    if settings.kernels is KernelChoice.NATIVE or (settings.kernels is KernelChoice.AUTO and device.type == "cpu"):
+        try:
+            return _native_kernels(device, _named_dtype(settings.dtype), checkpoint)
+        except KernelsUnavailableError as error:
+            if settings.kernels is KernelChoice.NATIVE:
+                raise StartupError(f"--kernels native is set, but {error}") from error
+            fallbacks.append(f"torch kernels instead of native ones: {error}")
+    return None
 
 
 def _uses_triton(choice: KernelChoice, device: torch.device, fallbacks: list[str]) -> bool:
@@ -154,7 +203,5 @@ def _native_kernels(device: torch.device, dtype: torch.dtype, checkpoint: Checkp
     return Kernels(dtype)
 
 
-def _has_fast_bfloat16(device: torch.device) -> bool:
-    if device.type == "cuda":
-        return torch.cuda.get_device_capability(device)[0] >= 8
+def _has_fast_bfloat16() -> bool:
     return bool(torch.cpu.get_capabilities().get("avx512_bf16"))

@@ -15,8 +15,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from common.config.checkpoint import Checkpoint
-from common.config.settings import KvSettings
+from common.config.settings import GPU_CHUNK_TOKENS, KvSettings
 from common.device.compute import Compute
+from common.device.sizing import Pools
 from common.identity import Adapter
 from common.models.weights import Weights
 from common.rpc.protocol import FailureKind, Generation, Load
@@ -39,11 +40,15 @@ class EngineConfig:
     duty: Duty
     """What the engine must be able to do. One that only decodes still computes short text."""
     chunk_tokens: int | None = None
-    embedding_cache_size: int = 0
+    embedding_cache_size: int | None = None
     max_batch: int = 0
 
     def chunk_tokens_on(self, compute: Compute) -> int:
-        return self.chunk_tokens or (256 if compute.device.type == "cpu" else 8192)
+        return self.chunk_tokens or (256 if compute.device.type == "cpu" else GPU_CHUNK_TOKENS)
+
+    def pools(self, checkpoint: Checkpoint, compute: Compute) -> Pools:
+        width = checkpoint.embedding_width if checkpoint.has_tower and self.duty.prefills else 0
+        return Pools(width * compute.dtype.itemsize, self.embedding_cache_size, compute.device.type == "cuda")
 
 
 @dataclass(eq=False)

@@ -24,6 +24,7 @@ from common.config.checkpoint import Checkpoint, fetch_as, fetch_checkpoint
 from common.config.resources import affinity, usable_cores
 from common.config.settings import NodeSettings
 from common.device.compute import Compute, prepare_compute_thread
+from common.device.memory import explaining_out_of_memory
 from common.errors import TooLargeError, without_values
 from common.identity import ModelId
 from common.kernels.native import Kernels
@@ -121,7 +122,8 @@ class NodeServer(BaseNode, ABC):
     async def serve(self) -> None:
         child = msgspec.json.decode(os.environ.get(CHILD_MODEL_VARIABLE, "null"), type=ModelId | None)
         async with aborting_on_low_memory() if child else nullcontext():
-            await self._load(child)
+            with explaining_out_of_memory():
+                await self._load(child)
         gc.freeze()  # or a full collection walks all of torch and transformers between two tokens
         log.info("ready on %s: %s", Address(self._settings.host, self._settings.port), self._compute)
         loop = asyncio.get_running_loop()
@@ -176,6 +178,8 @@ class NodeServer(BaseNode, ABC):
             self._supervisor.begin(checkpoint.id)
         weights = await self.on_compute_thread(lambda: Weights(checkpoint, settings.load_format))
         self._compute = compute = await self.on_compute_thread(lambda: self.choose_compute(checkpoint))
+        for fallback in compute.fallbacks:
+            log.warning("using %s", fallback)
         if compute.device.type == "cpu":
             self.share.cores, self._affinity = usable_cores(), affinity()
             self.share.most_threads = settings.threads or self.share.cores

@@ -1,6 +1,7 @@
 """The whole cluster on the GPU path, with random weights and no network."""
 
 import os
+from pathlib import Path
 
 import pytest
 
@@ -25,7 +26,7 @@ def test_answers_equal_the_reference(tmp_path, device, transport):
     max_tokens = 3 if is_interpreted else 40
     with Cluster(tmp_path) as cluster:
         environment = os.environ | (INTERPRET if is_interpreted else {})
-        cluster.up(*flags, "--kv-cache-size", "16MiB", "--chunk-tokens", 50, env=environment)
+        cluster.up(*flags, "--prefill", 1, "--kv-cache-size", "16MiB", "--chunk-tokens", 50, env=environment)
         for messages in batch:
             reference.check(cluster.chat(messages, max_tokens), messages, max_tokens)
         for messages, completion in zip(batch, cluster.chat_at_once(batch, max_tokens), strict=True):
@@ -44,8 +45,21 @@ def test_vllm_with_its_own_defaults_equals_the_reference(tmp_path):
     families.save_qwen3_vl(tmp_path)
     reference, batch = Reference(tmp_path), [user(picture(1, (130, 70)), "What?"), user("Text.")]
     with Cluster(tmp_path) as cluster:
-        cluster.up("--engine", "vllm", "--device", "cuda", "--dtype", "float32")
+        cluster.up("--engine", "vllm", "--prefill", 1, "--device", "cuda", "--dtype", "float32")
         for messages, completion in zip(batch, cluster.chat_at_once(batch, 40), strict=True):
             reference.check(completion, messages, 40)
         cluster.settle()
         assert cluster.node("encode")["transports"] == ["shm"]
+
+
+@pytest.mark.gpu
+@needs_gpu
+def test_one_gpu_gets_an_encoder_and_a_worker_and_the_launcher_holds_none_of_it(tmp_path):
+    families.save_qwen3_vl(tmp_path)
+    messages = user(picture(1, (130, 70)), "What?")
+    with Cluster(tmp_path) as cluster:
+        cluster.up("--device", "cuda:0", "--dtype", "float32")
+        assert sorted(node["role"] for node in cluster.nodes()) == ["encode", "worker"]
+        Reference(tmp_path).check(cluster.chat(messages, 8), messages, 8)
+        assert "Context: about" in cluster.log()
+        assert "/dev/nvidia-uvm" not in Path(f"/proc/{cluster.launcher['pid']}/maps").read_text()

@@ -24,7 +24,7 @@ def graph_keys(folder):
     def key(duty, flags="", model=checkpoint):
         flags = f"""--max-num-seqs 8 --max-num-batched-tokens 512 --additional-config '{{"own": 1}}' {flags}"""
         node = EngineConfig(settings.model_copy(update={"engine_args": flags}), duty)
-        config = engine_config(node, model, Compute.for_vllm(settings))
+        config = engine_config(node, model, Compute.for_vllm(settings, model))
         assert config.additional_config["own"] == 1
         return config.compute_hash()
 

@@ -9,7 +9,6 @@ from torch.nn.functional import scaled_dot_product_attention
 from transformers import AutoModelForCausalLM
 
 from common.device.compute import Compute
-from common.device.memory import gpu_pool_bytes
 from common.engine.sampler import Sampler
 from common.engine.torch.attention import attention_for
 from common.engine.torch.kv_pool import BlockLayout, KvPool, KvShape
@@ -21,8 +20,6 @@ from support import tiny
 from support.devices import INTERPRET, ON_GPU, interprets, needs_gpu
 from support.engines import BLOCKS, GREEDY, TOKENS, load, logits_at
 from support.text_models import MODELS, logits_beside_a_stream, reference_logits
-
-GIB = 1 << 30
 
 
 @pytest.fixture(params=[pytest.param("cpu", marks=interprets), pytest.param("cuda", marks=ON_GPU)])
@@ -147,13 +144,6 @@ exit_if_faulted(device)
 def test_a_faulted_context_ends_its_process():
     result = subprocess.run([sys.executable, "-c", _FAULT], capture_output=True, text=True)
     assert (result.returncode, result.stdout[:7]) == (1, "healthy") and "cuda:0 has faulted" in result.stderr
-
-
-def test_the_pool_is_bounded_by_the_share_and_by_what_is_free(llama, monkeypatch):
-    sizes = {"total": 80 * GIB, "share": 0.5, "held": 16 * GIB, "step": 2 * GIB}
-    assert [gpu_pool_bytes(free=free * GIB, **sizes) // GIB for free in (60, 10, 3)] == [19, 5, 0]
-    monkeypatch.setattr("common.engine.torch.runner.default_pool_bytes", lambda device, share, step: step() or 1 << 20)
-    assert load(llama, kernels="torch", max_batch=4, kv_cache_size=None).blocks == (1 << 20) // tiny.KV_BLOCK_BYTES
 
 
 _COMPILE = """

@@ -10,7 +10,7 @@ from common.scheduling.blocks import BLOCK_TOKENS, BlockPool
 from common.scheduling.duty import Duty
 from common.scheduling.prefix import BlockKeys, check_layout, media_span
 from common.scheduling.sequence import Piece, Sequence
-from encode_node.scheduler import BATCH_ROWS, EncodeScheduler
+from encode_node.scheduler import EncodeScheduler
 
 IMAGE = range(20, 37)
 
@@ -266,8 +266,8 @@ def test_encode_gives_every_room_its_own_embedding(seed):
 
 
 def test_an_encode_batch_is_bounded_by_its_rows():
-    scheduler, batches = EncodeScheduler(pages=8, batch=8), []
-    for room, rows in enumerate([BATCH_ROWS + 1, BATCH_ROWS - 1, 1, 1]):
+    scheduler, batches = EncodeScheduler(pages=8, batch=8, batch_rows=100), []
+    for room, rows in enumerate([101, 99, 1, 1]):
         scheduler.want(room, bytes([room]), rows, 1).features = "pixels"
     scheduler.requests()
     while batch := scheduler.plan():

@@ -74,12 +74,17 @@ class TorchEngine(Engine):
     async def start(self, checkpoint: Checkpoint, weights: Weights, compute: Compute) -> None:
         config, width, on_compute_thread = self.config, checkpoint.embedding_width, self.host.on_compute_thread
         self._chunk_tokens = config.chunk_tokens_on(compute)
-        pages = pool_pages(config.embedding_cache_size if checkpoint.has_tower else 0, width, compute.dtype)
-        self._embeddings = await on_compute_thread(partial(EmbeddingPool, pages, width, compute.dtype, compute.device))
+        sizing = config.pools(checkpoint, compute)
         sizes = {"chunk_tokens": self._chunk_tokens, "max_batch": config.max_batch}
         self._runner = runner = await on_compute_thread(
-            lambda: ModelRunner(checkpoint, weights, compute, config.settings, shares_kv=config.duty.prefills, **sizes)
+            lambda: ModelRunner(
+                checkpoint, weights, compute, config.settings, shares_kv=config.duty.prefills, pools=sizing, **sizes
+            )
         )
+        pages = pool_pages(
+            sizing.embedding_bytes(runner.max_tokens, runner.blocks * BLOCK_TOKENS), width, compute.dtype
+        )
+        self._embeddings = await on_compute_thread(partial(EmbeddingPool, pages, width, compute.dtype, compute.device))
         pools, doubling_tokens = (BlockPool(runner.blocks), BlockPool(pages)), _DOUBLING_WIDTHS * runner.shape.hidden
         self._scheduler = Scheduler(*pools, self._chunk_tokens, config.max_batch, doubling_tokens, runner.state_blocks)
         self.vocabulary, self.max_tokens, self.kv_format = runner.shape.vocabulary, runner.max_tokens, runner.kv_format

@@ -11,7 +11,8 @@ from common.config.checkpoint import Checkpoint
 from common.config.settings import KvSettings
 from common.device.compute import Compute
 from common.device.copies import finish_work
-from common.device.memory import default_pool_bytes
+from common.device.memory import ADVICE, host_pool_bytes, measure_room_bytes
+from common.device.sizing import NO_EMBEDDINGS, Pools
 from common.engine.grammar import Grammars
 from common.engine.sampler import LogprobReader, Sampler, score
 from common.engine.torch.dense_model import DenseModel
@@ -45,6 +46,7 @@ class ModelRunner:
         chunk_tokens: int = 0,
         max_batch: int = 0,
         shares_kv: bool = False,
+        pools: Pools = NO_EMBEDDINGS,
     ) -> None:
         self._model, self.shape = model, shape = _load(checkpoint, weights, compute)
         self.compute = compute
@@ -63,13 +65,18 @@ class ModelRunner:
             self._layout = BlockLayout([KvShape(shape.layers, shape.kv_heads, shape.head_dim)])
         self.state_blocks = self._layout.state_blocks(compute.dtype)
         self._graphs: DecodeGraphs | None = None
-        profile_run = partial(self._profile_run, chunk_tokens, max_batch)
-        kv_bytes = settings.kv_cache_size or default_pool_bytes(compute.device, settings.gpu_memory_share, profile_run)
         block_bytes, for_states = self._layout.block_bytes(compute.dtype), 2 * self.state_blocks  # one is a snapshot
-        self.blocks = kv_bytes // block_bytes
+        if settings.kv_cache_size or compute.device.type == "cpu":
+            self.blocks = (settings.kv_cache_size or host_pool_bytes()) // block_bytes
+        else:
+            profile_run = partial(self._profile_run, chunk_tokens, max_batch)
+            room_bytes = measure_room_bytes(compute.device, settings.gpu_memory_share, profile_run)
+            self.blocks = pools.kv_tokens(room_bytes, block_bytes // BLOCK_TOKENS, shape.context) // BLOCK_TOKENS
         if self.blocks < 2 + for_states:
-            flag = "--kv-cache-size" if settings.kv_cache_size else "--gpu-memory-share"
-            raise StartupError(f"{flag} leaves less than the {(2 + for_states) * block_bytes} bytes that KV needs")
+            lack = f"leaves less than the {(2 + for_states) * block_bytes} bytes that KV needs"
+            raise StartupError(
+                f"--kv-cache-size {lack}" if settings.kv_cache_size else f"--gpu-memory-share {lack}. {ADVICE}"
+            )
         self.max_tokens = min(shape.context, (self.blocks - for_states) * BLOCK_TOKENS)
         try:
             self.kv = KvPool(self.blocks + 1, self._layout, self._kv_compute, shared=shares_kv)  # and one for padding

@@ -22,6 +22,7 @@ from vllm.v1.engine import EngineCoreRequest, FinishReason
 from vllm.v1.engine.core import EngineCore
 from vllm.v1.executor import Executor
 
+from common.device.sizing import Pools
 from common.engine.grammar import GrammarKey
 from common.engine.interface import StepLimits
 from common.engine.vllm.job import CoreReport, Job, Remote, Rows
@@ -49,7 +50,7 @@ class VllmCore:
         config: Any,
         duty: Duty,
         chunk_tokens: int,
-        ranks: RankSetup | None,
+        pools: Pools,
         side_channel: socket,
         on_death: Callable[[], None],
     ) -> None:
@@ -58,8 +59,7 @@ class VllmCore:
             if adapter_slots:
                 workers.collective_rpc("triptych_limit_adapters", args=(adapter_slots,))
                 config.lora_config.max_loras = adapter_slots
-            setup = ranks and msgspec.msgpack.encode(ranks)
-            self.ucx_patches: list[UcxPatch] = workers.collective_rpc("triptych_prepare", args=(setup,))
+            self.ucx_patches: list[UcxPatch] = workers.collective_rpc("triptych_prepare", args=(pools,))
             self.hands_over_kv: bool = all(workers.collective_rpc("triptych_settle_handoff"))
             if not self.hands_over_kv:
                 if duty is not Duty.BOTH:
@@ -117,6 +117,9 @@ class VllmCore:
                         step.tokens, time.monotonic() - step.started_s
                     )
             self.remove(attempt)
+
+    def open_inboxes(self, setup: RankSetup) -> None:
+        self._core.model_executor.collective_rpc("triptych_open_inbox", args=(msgspec.msgpack.encode(setup),))
 
     def index_vocabulary(self, stop_tokens: frozenset[int]) -> None:
         self._core.model_executor.collective_rpc("triptych_index_vocabulary", args=(stop_tokens,))

@@ -13,6 +13,9 @@ import torch
 
 from common.config.checkpoint import Checkpoint
 from common.device.compute import Compute
+from common.device.cuda import usable_gpus
+from common.device.memory import is_out_of_memory
+from common.device.sizing import Pools
 from common.engine.interface import Engine, EngineConfig, EngineHost, KvOffer, Report, Request, StepLimits
 from common.engine.vllm.adapters import AdapterCache
 from common.engine.vllm.job import CoreReport, Job, Remote
@@ -75,8 +78,13 @@ class VllmEngine(Engine):
         self._parked: set[int] = set()
 
     def check(self, checkpoint: Checkpoint) -> None:
+        compute = self.choose_compute(checkpoint)
+        from vllm.platforms import current_platform
+
+        if current_platform.device_type != "cpu" and (problem := usable_gpus(self.config.settings.device, range(1))[1]):
+            raise StartupError(f"this vLLM runs only on a GPU, but {problem}. --engine torch can use the CPU")
         try:
-            model = engine_config(self.config, checkpoint, self.choose_compute(checkpoint)).model_config
+            model = engine_config(self.config, checkpoint, compute).model_config
         except (ValueError, RuntimeError) as error:
             raise StartupError(f"vLLM cannot start: {summary(error)}") from error
         name = checkpoint.architecture.name
@@ -86,25 +94,24 @@ class VllmEngine(Engine):
             raise StartupError(f"vLLM gives {name} no media. --engine torch may run it")
 
     def choose_compute(self, checkpoint: Checkpoint) -> Compute:
-        return Compute.for_vllm(self.config.settings)
+        return Compute.for_vllm(self.config.settings, checkpoint)
 
     def open_transports(self, compute: Compute) -> Transports:
         """The data goes to the ranks. This process only talks."""
         return Transports(Transport.TCP, self.config.settings.host, torch.device("cpu"))
 
     async def start(self, checkpoint: Checkpoint, weights: Weights, compute: Compute) -> None:
-        settings, width, setup = self.config.settings, checkpoint.embedding_width, None
-        self.embedding_pages = pages = pool_pages(self.config.embedding_cache_size, width, compute.dtype)
-        self._pages = PageQueue(BlockPool(pages))
+        settings, width, pools = (
+            self.config.settings,
+            checkpoint.embedding_width,
+            self.config.pools(checkpoint, compute),
+        )
         self.ranks = settings.tensor_parallel_size
-        if checkpoint.has_tower and self.config.duty.prefills:
-            self._ranks = Ranks(self.ranks, self.host.transports)
-            setup = RankSetup(
-                self._ranks.endpoint, pages, width, settings.transport, settings.host, settings.peer_policy
-            )
         try:
-            self._core = core = await self.host.on_compute_thread(partial(self._load, checkpoint, compute, setup))
-        except (ValueError, RuntimeError) as error:  # as vLLM refuses a configuration, or lacks a kernel or memory
+            self._core = core = await self.host.on_compute_thread(partial(self._load, checkpoint, compute, pools))
+        except (ValueError, RuntimeError) as error:  # as vLLM refuses a configuration, or lacks a kernel
+            if is_out_of_memory(error):
+                raise
             raise StartupError(f"vLLM cannot start: {error}") from error
         except Exception as error:
             if type(error) is Exception:  # as it reports a rank, which has logged its own cause
@@ -115,12 +122,19 @@ class VllmEngine(Engine):
             self.host.transports.note_ucx_patch(patch)
         if shortfall := rdma_shortfall():
             self.host.transports.note_fallback(shortfall)
-        if core.ignores_two_way_attention and setup:
+        if core.ignores_two_way_attention and pools.row_bytes:
             self.host.transports.note_fallback(_ONE_WAY_ATTENTION)
         self.vocabulary, self.max_tokens = core.vocabulary, core.layout.max_tokens
         self.kv_format, self.kv_tokens, self.hands_over_kv = core.kv_format, core.layout.kv_tokens, core.hands_over_kv
         self.takes_adapters, self._adapters = bool(core.kept_adapters), AdapterCache(core, self.host, self._command)
-        if setup:
+        pages = pool_pages(pools.embedding_bytes(self.max_tokens, self.kv_tokens), width, compute.dtype)
+        self.embedding_pages, self._pages = pages, PageQueue(BlockPool(pages))
+        if pools.row_bytes:
+            self._ranks = Ranks(self.ranks, self.host.transports)
+            setup = RankSetup(
+                self._ranks.endpoint, pages, width, settings.transport, settings.host, settings.peer_policy
+            )
+            await self.host.on_compute_thread(partial(core.open_inboxes, setup))
             await self._ranks.have_joined.wait()
 
     def calibrate(self, profiler: StepProfiler, prompt_profiler: StepProfiler) -> None:
@@ -211,13 +225,13 @@ class VllmEngine(Engine):
             embedding_pages_used=self._pages.pool.used,
         )
 
-    def _load(self, checkpoint: Checkpoint, compute: Compute, setup: RankSetup | None) -> "VllmCore":
+    def _load(self, checkpoint: Checkpoint, compute: Compute, pools: Pools) -> "VllmCore":
         from common.engine.vllm.core import VllmCore
 
         config, chunk_tokens = engine_config(self.config, checkpoint, compute), self.config.chunk_tokens_on(compute)
         with TemporaryDirectory(prefix="triptych-") as sockets:  # the ranks need the names only to connect
             os.environ["VLLM_RPC_BASE_PATH"] = sockets
-            core = VllmCore(config, self.config.duty, chunk_tokens, setup, self._side_channel, exit_with_rank)
+            core = VllmCore(config, self.config.duty, chunk_tokens, pools, self._side_channel, exit_with_rank)
             core.index_vocabulary(checkpoint.eos_token_ids)
             core.calibrate(StepProfiler(), StepProfiler())  # it compiles meanwhile
         return core

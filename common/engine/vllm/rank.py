@@ -2,7 +2,7 @@
 
 import os
 import signal
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from copy import copy
 from dataclasses import dataclass, field
 from functools import partial
@@ -16,11 +16,12 @@ from vllm.config import set_current_vllm_config
 from vllm.distributed.ec_transfer.ec_connector.base import ECConnectorBase, ECConnectorMetadata
 from vllm.distributed.kv_transfer.kv_connector.v1.nixl import base_worker, metadata
 from vllm.distributed.kv_transfer.kv_connector.v1.ssm_conv_transfer_utils import derive_mamba_conv_split
-from vllm.v1.kv_cache_interface import MambaSpec
+from vllm.v1.kv_cache_interface import FullAttentionSpec, MambaSpec
 from vllm.v1.sample import sampler
 
 from common.device.compute import use_threads
-from common.device.memory import default_pool_bytes
+from common.device.memory import ADVICE, measure_room_bytes
+from common.device.sizing import VLLM_BYTES, Pools
 from common.engine.grammar import GrammarKey, Grammars
 from common.engine.vllm.compiler import BackgroundCompiler
 from common.engine.vllm.job import Rows
@@ -69,7 +70,7 @@ class EmbeddingConnector(ECConnectorBase):
 class RankExtension:
     """vLLM mixes this into its worker class."""
 
-    def triptych_prepare(self: Any, setup: bytes | None) -> UcxPatch:
+    def triptych_prepare(self: Any, pools: Pools) -> UcxPatch:
         """Runs after the weights are loaded, and before anything is compiled or the KV pool is sized."""
         check_worker(self)
         # It ranks the chosen token, which we do not report, and compiling it at first use stalls every stream.
@@ -79,7 +80,7 @@ class RankExtension:
         if self.parallel_config.world_size > 1:
             _make_killable()
         base_worker.compute_nixl_compatibility_hash = _hash_without_path
-        self.determine_available_memory = partial(_size_pool, self, self.determine_available_memory)
+        self.determine_available_memory = partial(_size_pool, self, pools, self.determine_available_memory)
         if self.device.type == "cpu":
             _custom_ops.rotary_embedding = partial(_rotate_flat, _custom_ops.rotary_embedding)
         if self.speculative_config:
@@ -87,11 +88,14 @@ class RankExtension:
         model = self.get_model()
         if hasattr(model, "get_mrope_input_positions"):
             model.get_mrope_input_positions = _given_positions
-        if setup:
-            rank = msgspec.msgpack.decode(setup, type=RankSetup)
-            EmbeddingConnector.inbox = RankInbox(rank, self.model_config.dtype, self.device)
-            _restore_deepstack(model, rank.width, self.vllm_config, self.device)
+        if width := pools.row_bytes // self.model_config.dtype.itemsize:
+            _restore_deepstack(model, width, self.vllm_config, self.device)
         return ucx_patch
+
+    def triptych_open_inbox(self: Any, setup: bytes) -> None:
+        """Runs last, because the embedding pool follows the context that the KV pool has come to hold."""
+        rank = msgspec.msgpack.decode(setup, type=RankSetup)
+        EmbeddingConnector.inbox = RankInbox(rank, self.model_config.dtype, self.device)
 
     def triptych_settle_handoff(self: Any) -> bool:
         """Whether NixlConnector can move all that the layers keep. If not, it would fail the start, and is left out."""
@@ -139,15 +143,22 @@ def _hash_without_path(config: Any, *arguments: Any, **options: Any) -> Any:
     return metadata.compute_nixl_compatibility_hash(config, *arguments, **options)
 
 
-def _size_pool(worker: Any, vllm_size: Callable[[], int]) -> int:
+def _size_pool(worker: Any, pools: Pools, vllm_size: Callable[[], int]) -> int:
     """vLLM measures the whole GPU, and would take what a neighbour loads meanwhile for its own use."""
     if (cache := worker.cache_config).kv_cache_memory_bytes is None:
         with set_current_vllm_config(worker.vllm_config):
-            size = default_pool_bytes(worker.device, cache.gpu_memory_utilization, worker.model_runner.profile_run)
-        if not size:
-            raise ValueError("--gpu-memory-share leaves no room for KV beside the weights")
-        cache.kv_cache_memory_bytes = size
+            room = measure_room_bytes(worker.device, cache.gpu_memory_utilization, worker.model_runner.profile_run)
+            token_bytes = least_token_bytes(worker.get_kv_cache_spec().values())
+        tokens = pools.kv_tokens(room - VLLM_BYTES, token_bytes, worker.model_config.max_model_len)
+        if not tokens:
+            raise ValueError(f"--gpu-memory-share leaves no room for KV beside the weights. {ADVICE}")
+        cache.kv_cache_memory_bytes = tokens * token_bytes
     return vllm_size()
+
+
+def least_token_bytes(specs: Iterable[Any]) -> int:
+    """What each further token of a long sequence takes. Windows and recurrent states do not grow with it."""
+    return sum(spec.page_size_bytes // spec.block_size for spec in specs if isinstance(spec, FullAttentionSpec)) or 1
 
 
 def _rotate_flat(

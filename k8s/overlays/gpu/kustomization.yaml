@@ -13,5 +13,7 @@ configMapGenerator:
       - TRIPTYCH_ENGINE=vllm
       - TRIPTYCH_TRANSPORT=tcp # of embeddings. vLLM moves KV with NIXL, which uses TCP here.
 patches:
+  - path: language-node.yaml
+    target: {kind: Deployment, labelSelector: "app.kubernetes.io/component in (prefill,decode)"}
   - path: every-node.yaml
     target: {kind: Deployment, labelSelector: "app.kubernetes.io/component in (encode,prefill,decode)"}
