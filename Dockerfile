@@ -26,6 +26,8 @@ COPY . /src
 RUN uv pip install --no-deps /src
 # Some clusters, such as GKE's, mount the driver under /usr/local/nvidia instead.
 ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility LD_LIBRARY_PATH=/usr/local/nvidia/lib64
+# Triton does not read XDG_CACHE_HOME.
+ENV TRITON_HOME=/cache
 USER 10001
 
 FROM base AS cpu
