@@ -8,8 +8,8 @@ TEMPLATES := trl==1.20.0
 # The installs compile nothing, so Python must be allowed to cache the few modules that it imports.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run test test-slow test-vllm test-gpu test-k8s test-frameworks simulate chaos lint simulate-scale
-.PHONY: bench-vllm bench-compute bench-agreement bench-router bench-intake bench-bystanders bench-handoff bench-gpu
+.PHONY: run test test-slow test-vllm test-gpu check-gpu check-image test-k8s test-frameworks simulate chaos lint simulate-scale
+.PHONY: bench-vllm bench-compute bench-agreement bench-router bench-intake bench-bystanders bench-handoff
 .PHONY: bench-general bench-subtitles sweep-models
 
 run: .venv/.installed-bench
@@ -26,6 +26,12 @@ test-vllm: .venv/.installed-dev .venv-vllm/.installed
 
 test-gpu: .venv/.installed-dev
 	$(BIN)/pytest -m gpu $(ARGS)
+
+check-gpu: .venv/.installed-dev
+	$(BIN)/python benchmarks/check_gpu.py $(ARGS)
+
+check-image: .venv/.installed-dev
+	PYTHONPATH=tests $(BIN)/python -m image $(ARGS)
 
 test-k8s: .venv/.installed-dev .tools/.installed
 	$(BIN)/pytest -m k8s tests/k8s $(ARGS)
@@ -77,9 +83,6 @@ bench-subtitles: .venv/.installed-dev
 
 bench-handoff: .venv/.installed-dev
 	$(BIN)/python benchmarks/handoff.py $(ARGS)
-
-bench-gpu: .venv/.installed-dev
-	PYTHONPATH=tests $(BIN)/python benchmarks/gpu.py $(ARGS)
 
 .venv/.installed-%: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --no-compile --editable '.[$*]'

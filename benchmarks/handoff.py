@@ -10,11 +10,13 @@ import itertools
 import multiprocessing
 import statistics
 import time
+from importlib.util import find_spec
 
 import numpy as np
 import torch
 import uvloop
 
+from common.device.copies import finish_work
 from common.rpc.address import Address
 from common.rpc.listener import Listener
 from common.rpc.rooms import Ask, RoomMessage, Ticket, Transport
@@ -26,8 +28,8 @@ from common.transfer.transports import Transports
 HOST = "127.0.0.1"
 MIB = 1 << 20
 PAGE_BYTES, POOL_PAGES = MIB // 4, 2048
-ROUND_BYTES, ROUNDS = 1024 * MIB, 7
-TRANSPORTS = [Transport.SHM, Transport.NIXL, Transport.TCP]
+ROUND_BYTES = 1024 * MIB
+TRANSPORTS = [Transport.SHM, *([Transport.NIXL] if find_spec("nixl") else []), Transport.TCP]
 CASES = [(1 * MIB, 1), (1 * MIB, 16), (64 * MIB, 1)]  # size, and how many are in flight
 
 
@@ -49,6 +51,7 @@ def produce(transport, device, pipe):
 
         pool, transports = Pages(POOL_PAGES, PAGE_BYTES, device, shared=True), Transports(transport, HOST, device)
         pool.data[:] = (torch.arange(POOL_PAGES, device=device) % 251 + 1)[:, None]
+        finish_work(device)
         with Address(HOST, 0).listen() as probe:
             address = Address(HOST, probe.getsockname()[1])
         listener = Listener(address, receive, lambda peer: outbox.peer_lost(peer))
@@ -124,17 +127,18 @@ async def gib_per_s(work):
     return ROUND_BYTES / (time.perf_counter() - start_s) / 2**30
 
 
-async def consume(transport, device, address, handle):
+async def consume(transport, device, round_count, address, handle):
     pool, transports = Pages(POOL_PAGES, PAGE_BYTES, device), Transports(transport, HOST, device)
     transports.register(pool)
     inbox, serials = Inbox(transports), itertools.count()
     name, baseline = ("bare NIXL", bare_nixl(pool, handle)) if handle else ("memcpy", memcpy(pool))
     for size, in_flight in CASES:
         rounds = []
-        for _ in range(ROUNDS + 1):
+        for _ in range(round_count + 1):
             rooms = [next(serials) * POOL_PAGES + size // PAGE_BYTES for _ in range(ROUND_BYTES // size)]
             bare = await gib_per_s(baseline([pages_of(room) for room in rooms], in_flight))
             pool.data[:, -1] = 0
+            finish_work(device)
             rounds.append((await gib_per_s(hand_over(inbox, pool, address, rooms, in_flight)), bare))
             assert pool.data[:, -1].tolist() == [page % 251 + 1 for page in range(POOL_PAGES)]
         ours, bare = map(statistics.median, zip(*rounds[1:], strict=True))
@@ -143,7 +147,7 @@ async def consume(transport, device, address, handle):
         )
 
 
-def measure(device, transports):
+def measure(device, transports, round_count):
     print("| Transport | Size | In flight | GiB/s | Baseline | Share |\n|---|---|---|---|---|---|")
     context = multiprocessing.get_context("spawn")
     for transport in transports:
@@ -151,7 +155,7 @@ def measure(device, transports):
         producer = context.Process(target=produce, args=(transport, device, theirs), daemon=True)
         producer.start()
         theirs.close()
-        uvloop.run(consume(transport, device, *pipe.recv()))
+        uvloop.run(consume(transport, device, round_count, *pipe.recv()))
         pipe.send(None)
         producer.join()
 
@@ -159,6 +163,9 @@ def measure(device, transports):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", type=torch.device, default="cpu", help="cpu or cuda:N")
-    parser.add_argument("--transport", type=Transport, action="append", help="repeatable; default: all")
+    parser.add_argument(
+        "--transport", type=Transport, action="append", help="repeatable; default: all that are installed"
+    )
+    parser.add_argument("--rounds", type=int, default=7, help="after one that warms up")
     options = parser.parse_args()
-    measure(options.device, options.transport or TRANSPORTS)
+    measure(options.device, options.transport or TRANSPORTS, options.rounds)

@@ -15,7 +15,6 @@ from pathlib import Path
 
 import httpx
 import msgspec
-import openai
 import psutil
 import zmq
 
@@ -109,6 +108,8 @@ class Cluster:
 
     @cached_property
     def openai(self):
+        import openai  # late, so that the GPU's tests run without it
+
         return openai.OpenAI(base_url=f"{self.url}/v1", api_key=self._api_key or "none", max_retries=0)
 
     def __enter__(self):
