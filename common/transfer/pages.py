@@ -42,23 +42,29 @@ def copy_pages(source: torch.Tensor, pages: Sequence[int], target: torch.Tensor,
             target[targets[index] :][:count].copy_(source[pages[index] :][:count], non_blocking=True)
         else:
             scattered += range(index, index + count)
+    if not scattered:
+        return
     source, target = source.view(torch.int64), target.view(torch.int64)  # these kernels move one element in a thread
+    from_index = _as_index([pages[index] for index in scattered], source.device)
+    to_index = _as_index([targets[index] for index in scattered], target.device)
     for first in range(0, len(scattered), step):
-        batch = scattered[first : first + step]
-        _scatter(_gather(source, [pages[index] for index in batch]), target, [targets[index] for index in batch])
+        _scatter(_gather(source, from_index[first : first + step]), target, to_index[first : first + step])
 
 
-def _gather(pool: torch.Tensor, pages: list[int]) -> torch.Tensor:
-    if len(list(runs(pages))) == 1:
-        return pool[pages[0] :][: len(pages)]
-    return pool.index_select(0, upload(torch.tensor(pages), pool.device))
+def _as_index(pages: list[int], device: torch.device) -> range | torch.Tensor:
+    run = range(pages[0], pages[0] + len(pages))
+    return run if pages == list(run) else upload(torch.tensor(pages), device)
 
 
-def _scatter(rows: torch.Tensor, pool: torch.Tensor, pages: list[int]) -> None:
-    if len(list(runs(pages))) == 1:
-        pool[pages[0] :][: len(pages)].copy_(rows, non_blocking=True)
+def _gather(pool: torch.Tensor, index: range | torch.Tensor) -> torch.Tensor:
+    return pool[index.start : index.stop] if isinstance(index, range) else pool.index_select(0, index)
+
+
+def _scatter(rows: torch.Tensor, pool: torch.Tensor, index: range | torch.Tensor) -> None:
+    if isinstance(index, range):
+        pool[index.start : index.stop].copy_(rows, non_blocking=True)
     else:
-        pool.index_copy_(0, upload(torch.tensor(pages), pool.device), rows.to(pool.device, non_blocking=True))
+        pool.index_copy_(0, index, rows.to(pool.device, non_blocking=True))
 
 
 class Pages:
