@@ -3,9 +3,9 @@
 import os
 from functools import partial
 from importlib.util import find_spec
+from pathlib import Path
 
 import pytest
-import torch
 
 from support import families
 from support.clips import moving, video, video_part
@@ -48,7 +48,6 @@ def check_nearly_best(reference, completion, messages, max_tokens):
         pytest.param("cpu", "split", "float32", "shm", marks=[interprets, pytest.mark.slow]),
         pytest.param("cuda", "worker", "bfloat16", "auto", marks=ON_GPU),
         pytest.param("cuda", "split", "float32", "auto", marks=ON_GPU),
-        pytest.param("cuda", "worker", "float32", "tcp", marks=ON_GPU),
         pytest.param("cuda", "split", "bfloat16", "tcp", marks=ON_GPU),
         pytest.param("cuda", "split", "float32", "nixl", marks=[*ON_GPU, needs_nixl]),
     ],
@@ -73,15 +72,25 @@ def test_answers_equal_the_reference(model, device, layout, dtype, transport):
 
 @pytest.mark.gpu
 @needs_gpu
-def test_up_serves_with_its_own_plan_and_an_allocator_whose_memory_peers_may_not_open(model):
+def test_one_gpu_gets_an_encoder_and_a_worker_and_the_launcher_holds_none_of_it(model):
+    (folder, reference), messages = model, user(picture(1, (130, 70)), "What?")
+    with Cluster(folder) as cluster:
+        cluster.up("--device", "cuda:0", "--dtype", "float32")
+        assert sorted(node["role"] for node in cluster.nodes()) == ["encode", "worker"]
+        reference.check(cluster.chat(messages, 8), messages, 8)
+        assert "Context: about" in cluster.log()
+        assert "/dev/nvidia-uvm" not in Path(f"/proc/{cluster.launcher['pid']}/maps").read_text()
+
+
+@pytest.mark.gpu
+@needs_gpu
+def test_the_defaults_serve_with_an_allocator_whose_memory_peers_may_not_open(model):
     """Where CUDA IPC cannot import expandable segments, as in most containers, the nodes fall back to tcp."""
     (folder, reference), messages = model, user(picture(1, (130, 70)), "What?")
     with Cluster(folder) as cluster:
         cluster.up(env=os.environ | {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"})
         check_nearly_best(reference, cluster.chat(messages, 40), messages, 40)
         cluster.settle()
-        if torch.cuda.device_count() == 1:
-            assert sorted(node["role"] for node in cluster.nodes()) == ["encode", "worker"]
 
 
 @pytest.mark.gpu
