@@ -6,9 +6,12 @@ from contextlib import suppress
 
 import msgspec
 
+from common.config.resources import free_memory_bytes
 from common.device.driver import find_driver
 from common.errors import StartupError
 from triptych.memory_plan import Gpu
+
+_INTEGRATED_SHARE = 0.75
 
 
 def find_gpus(device: str, ranks: int) -> list[Gpu]:
@@ -32,6 +35,8 @@ def _probe(device: str, ranks: int) -> list[Gpu]:
         properties, free_bytes = torch.cuda.get_device_properties(index), 0
         with suppress(RuntimeError):  # it is full, or another process has it to itself
             free_bytes = torch.cuda.mem_get_info(index)[0]
+        if properties.is_integrated:  # its memory is the host's, where the router and the system need some too
+            free_bytes = int(_INTEGRATED_SHARE * min(properties.total_memory, free_memory_bytes()))
         gpus.append(Gpu(index, properties.name, properties.total_memory, free_bytes, has_bfloat16(index)))
     return gpus
 

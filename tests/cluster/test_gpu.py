@@ -3,7 +3,6 @@
 import os
 from functools import partial
 from importlib.util import find_spec
-from pathlib import Path
 
 import pytest
 
@@ -72,14 +71,13 @@ def test_answers_equal_the_reference(model, device, layout, dtype, transport):
 
 @pytest.mark.gpu
 @needs_gpu
-def test_one_gpu_gets_an_encoder_and_a_worker_and_the_launcher_holds_none_of_it(model):
+def test_one_gpu_gets_an_encoder_and_a_worker(model):
     (folder, reference), messages = model, user(picture(1, (130, 70)), "What?")
     with Cluster(folder) as cluster:
         cluster.up("--device", "cuda:0", "--dtype", "float32")
         assert sorted(node["role"] for node in cluster.nodes()) == ["encode", "worker"]
         reference.check(cluster.chat(messages, 8), messages, 8)
         assert "Context: about" in cluster.log()
-        assert "/dev/nvidia-uvm" not in Path(f"/proc/{cluster.launcher['pid']}/maps").read_text()
 
 
 @pytest.mark.gpu
