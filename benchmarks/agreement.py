@@ -12,7 +12,7 @@ from compute import load
 from PIL import Image
 from transformers import AutoModelForImageTextToText
 
-from common.engine.sampler import Sampler
+from common.engine.sampling.sampler import Sampler
 from common.engine.torch.span import Span
 from common.models.features import as_features
 from common.scheduling.blocks import blocks_for

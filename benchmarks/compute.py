@@ -14,7 +14,7 @@ from torch.nn import functional as F
 from common.config.checkpoint import fetch_checkpoint
 from common.config.settings import KvSettings
 from common.device.compute import Compute, prepare_compute_thread
-from common.engine.sampler import Sampler
+from common.engine.sampling.sampler import Sampler
 from common.engine.torch.runner import ModelRunner
 from common.engine.torch.span import Span
 from common.models.family import family_of

@@ -2,11 +2,13 @@
 
 import logging
 import os
+from array import array
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
 from typing import Protocol
 
+import numpy as np
 import torch
 
 log = logging.getLogger(__name__)
@@ -59,7 +61,12 @@ def host_buffer(shape: tuple[int, ...], device: torch.device) -> torch.Tensor:
 
 
 def upload(values: torch.Tensor, device: torch.device) -> torch.Tensor:
-    return values.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else values.to(device)
+    return (values.pin_memory() if device.type == "cuda" else values).to(device, non_blocking=True)
+
+
+def upload_integers(values: list[int], device: torch.device) -> torch.Tensor:
+    """Several times quicker than `torch.tensor`."""
+    return upload(torch.from_numpy(np.frombuffer(array("q", values), np.int64)), device)
 
 
 def finish_work(device: torch.device) -> None:

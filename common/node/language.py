@@ -216,8 +216,7 @@ class LanguageServer(NodeServer):
         self.note_step(profiler, step.tokens, step.started_s)
         for attempt, tokens in step.prompts.items():
             self.timer.step(attempt, step.started_s, Stage.PREFILL, tokens=tokens)
-        for attempt in step.streams:
-            self.timer.step(attempt, step.started_s, Stage.DECODE)
+        self.timer.decode_step(step.streams, step.started_s)
 
     def _emit(self, tokens: list[tuple[int, int, Logprobs | None]]) -> None:
         emitted: list[Emitted] = []

@@ -11,7 +11,7 @@ import os
 import secrets
 import time
 from abc import ABC, abstractmethod
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
@@ -266,10 +266,10 @@ class NodeServer(BaseNode, ABC):
 
     def emit(self, tokens: list[Emitted]) -> None:
         """Send a step's tokens, in one message for each router."""
-        by_owner: dict[bytes, list[Emitted]] = {}
+        by_owner: dict[bytes, list[Emitted]] = defaultdict(list)
         for token in tokens:
             if owner := self._owners.get(token[0]):
-                by_owner.setdefault(owner, []).append(token)
+                by_owner[owner].append(token)
         for owner, owned in by_owner.items():
             self._listener.send(owner, protocol.Tokens(owned))
 

@@ -41,7 +41,6 @@ class RequestTimer:
             timing.queued_s = time.monotonic()
 
     def step(self, attempt: int, started_s: float, stage: Stage, /, **facts: int) -> None:
-        """Of decoding steps only the first is told."""
         timing = self._timings.get(attempt)
         if timing is None:
             return
@@ -51,11 +50,22 @@ class RequestTimer:
             self._metrics.queue.observe(started_s - timing.queued_s)
             if timing.is_traced:
                 self._tell(Timed(attempt, "queue", timing.queued_s, started_s, now_s, {}))
-        if timing.is_traced and not timing.is_decoding:
+        if timing.is_traced:
             self._tell(Timed(attempt, stage, started_s, now_s, now_s, {**facts}))
         timing.is_decoding = stage is Stage.DECODE
         timing.steps += 1
         timing.work_s += now_s - started_s
+
+    def decode_step(self, attempts: list[int], started_s: float) -> None:
+        """A trace is told only of the first."""
+        took_s = time.monotonic() - started_s
+        for attempt in attempts:
+            timing = self._timings.get(attempt)
+            if timing and timing.is_decoding:
+                timing.steps += 1
+                timing.work_s += took_s
+            else:
+                self.step(attempt, started_s, Stage.DECODE)
 
     def found_cached(self, attempt: int, **facts: int) -> None:
         if (timing := self._timings.get(attempt)) and timing.is_traced:

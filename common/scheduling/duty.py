@@ -10,10 +10,6 @@ class Duty(StrEnum):
     BOTH = "both"
     DECODE = "decode"
 
-    @property
-    def prefills(self) -> bool:
-        return self is not Duty.DECODE
-
-    @property
-    def decodes(self) -> bool:
-        return self is not Duty.PREFILL
+    def __init__(self, value: str) -> None:
+        self.prefills = value != "decode"
+        self.decodes = value != "prefill"

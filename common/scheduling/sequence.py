@@ -1,7 +1,9 @@
 """One attempt's tokens on a language node, and how far the node has come with them."""
 
+from array import array
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import partial
 
 from common.scheduling.blocks import BLOCK_TOKENS, blocks_for, embedding_pages
 from common.scheduling.duty import Duty
@@ -52,7 +54,7 @@ class RecurrentState:
         return [*self.blocks, *self.restored, *self.saved]
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Sequence:
     attempt: int
     duty: Duty
@@ -73,7 +75,8 @@ class Sequence:
     """Whether its blocks are for only the beginning of its prompt, and go back once that is computed."""
     initial_length: int = field(init=False)
     """How many tokens it came with."""
-    blocks: list[int] = field(default_factory=list)
+    blocks: "array[int]" = field(default_factory=partial(array, "i"))
+    """An array, because every step copies it."""
     keys: BlockKeys = field(default_factory=BlockKeys)
     state: RecurrentState = field(default_factory=RecurrentState)
     """Like `blocks` and `keys`, for an engine that uses our `BlockPool`."""
@@ -111,7 +114,7 @@ class Sequence:
 
         Before a missing piece it stops with a full block, which the cache can keep while the prompt waits.
         """
-        if not self.duty.prefills or self.computed >= self.initial_length:
+        if self.computed >= self.initial_length or not self.duty.prefills:
             return 0
         piece = next(self.missing(self.computed), None)
         if piece is None:
@@ -132,7 +135,7 @@ class Sequence:
 
     @property
     def needs_block(self) -> bool:
-        return len(self.blocks) < blocks_for(len(self.tokens))
+        return len(self.blocks) * BLOCK_TOKENS < len(self.tokens)
 
     def run_around(self, end: int) -> range:
         """What a chunk that ended here would cut in two. An empty range at `end` if nothing."""

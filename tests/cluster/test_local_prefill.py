@@ -10,6 +10,7 @@ SCHEMA = {"type": "object", "properties": {"a": {"enum": [1, 2]}}, "required": [
 OPTIONS = [
     {"temperature": 0.9, "seed": 5, "top_p": 0.8, "n": 2},
     {"presence_penalty": 1.5, "repetition_penalty": 1.3, "logit_bias": {"70": 3}},
+    {"presence_penalty": -1.5, "frequency_penalty": 0.4, "repetition_penalty": 0.8},
     {
         "temperature": 1,
         "seed": 6,
@@ -34,7 +35,7 @@ def test_every_kind_of_sampling_gives_the_same_choices(cluster, local):
     before = cluster.count("decode", "local_prefills"), cluster.count("prefill", "steps")
     answers = [local.chat(user(f"Local {number}?"), 20, **options) for number, options in enumerate(OPTIONS)]
     cluster.settle()
-    assert (cluster.count("decode", "local_prefills"), cluster.count("prefill", "steps")) == (before[0] + 5, before[1])
+    assert (cluster.count("decode", "local_prefills"), cluster.count("prefill", "steps")) == (before[0] + 6, before[1])
     for number, (options, answer) in enumerate(zip(OPTIONS, answers, strict=True)):
         expected = cluster.chat(user(f"Local {number}?"), 20, **options)
         for ours, theirs in zip(answer["choices"], expected["choices"], strict=True):

@@ -18,4 +18,4 @@ def import_kernel():
     """Triton decides at its first import whether it interprets."""
     if not HAS_GPU and find_spec("triton"):
         with patch.dict(os.environ, INTERPRET):
-            import common.kernels.paged  # noqa: F401
+            from common.kernels.triton import attention, layer, noise  # noqa: F401

@@ -5,7 +5,7 @@ import torch
 from common.config.checkpoint import fetch_checkpoint
 from common.config.settings import KvSettings
 from common.device.compute import Compute
-from common.engine.sampler import Sampler
+from common.engine.sampling.sampler import Sampler
 from common.engine.torch.runner import ModelRunner
 from common.engine.torch.span import Span
 from common.models.weights import Weights

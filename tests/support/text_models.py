@@ -1,8 +1,7 @@
 """Language models that we have no decoder for, each with a trait, and their logits in chunks and batches."""
 
-from dataclasses import replace
-
 import torch
+from msgspec.structs import replace
 from transformers import AutoModelForCausalLM
 
 from common.engine.torch.span import Span

@@ -1,20 +1,30 @@
-"""The Triton kernel, decode graphs and the sizing of the KV pool."""
+"""The Triton kernels, decode graphs and the sizing of the KV pool."""
 
+import json
 import subprocess
 import sys
+from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from safetensors.torch import load_file, save_file
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import AutoModelForCausalLM
 
 from common.device.compute import Compute
-from common.engine.sampler import Sampler
+from common.engine.sampling.sampler import Sampler
+from common.engine.sampling.scorer import Scorer
 from common.engine.torch.attention import attention_for
 from common.engine.torch.kv_pool import BlockLayout, KvPool, KvShape
-from common.engine.torch.runner import choose_tokens
+from common.engine.torch.runner import rows_to_sample
 from common.engine.torch.span import Span
+from common.engine.torch.step_layout import StepLayout, pack_layout
+from common.engine.torch.torch_attention import TorchAttention
 from common.kernels.native import Kernels
+from common.scheduling.blocks import blocks_for
 from common.scheduling.sampling_params import LogitBias, SamplingParams
 from support import tiny
 from support.devices import INTERPRET, ON_GPU, interprets, needs_gpu
@@ -31,10 +41,16 @@ def device(request, monkeypatch):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "config", [{}, {"num_key_value_heads": 4, "head_dim": 8}, {"num_attention_heads": 6, "head_dim": 80}], ids=str
+    ("model_type", "config"),
+    [
+        ("llama", {"attention_bias": True, "mlp_bias": True}),
+        ("llama", {"num_key_value_heads": 4, "head_dim": 8, "tie_word_embeddings": True}),
+        ("qwen3", {"num_attention_heads": 6, "head_dim": 80}),
+    ],
+    ids=str,
 )
-def test_logits_equal_the_reference(tmp_path, device, config):
-    folder = tiny.save_text_model(tmp_path, "llama", **config)
+def test_logits_equal_the_reference(tmp_path, device, model_type, config):
+    folder = tiny.save_text_model(tmp_path, model_type, **config)
     engine = load(folder, kernels="triton", device=device, max_batch=4)
     with torch.no_grad():
         expected = AutoModelForCausalLM.from_pretrained(folder)(torch.tensor([TOKENS])).logits[0]
@@ -94,6 +110,54 @@ def test_attention_keeps_to_its_bounds(device, kernels):
         torch.testing.assert_close(attention.attend(0, q[start:end]), expected[start:end], atol=1e-4, rtol=1e-4)
 
 
+@pytest.mark.parametrize("window", [5000, 100])
+def test_split_histories_give_the_same_attention(device, window, monkeypatch):
+    """A long and a short stream, and a prompt's chunk after a long history."""
+    monkeypatch.setattr("common.engine.torch.triton_attention.work_shares", lambda _: 64)
+    compute, chunks = Compute(torch.device(device), torch.float32, None, [], True), [(4399, 4400), (9, 10), (500, 520)]
+    generator = torch.Generator().manual_seed(0)
+    kv = torch.randn(280, 1, 2, 1, 16, 16, generator=generator).to(device)
+    spans = [Span([], *chunk, torch.randperm(280, generator=generator).tolist(), None) for chunk in chunks]
+    bounds = [(max(0, at - window), at + 1) for chunk in chunks for at in range(*chunk)]
+    bounds, queries = torch.tensor(bounds, dtype=torch.int32), torch.randn(22, 2, 16, generator=generator)
+    ours = attention_for(compute, kv, spans, bounds.to(device)).attend(0, queries.to(device))
+    torch.testing.assert_close(ours.cpu(), TorchAttention(kv.cpu(), spans, bounds).attend(0, queries))
+
+
+@given(st.lists(st.integers(1, 200) | st.integers(1, 260_000), min_size=1, max_size=40), st.integers(1, 528))
+def test_no_history_is_much_of_a_decode_step_and_all_tasks_fit_its_graph(lengths, shares):
+    spans = [Span([], length - 1, length, range(blocks_for(length)), None) for length in lengths]
+    packed, layout = pack_layout(spans, shares, StepLayout.for_graph(len(spans), shares))
+    rows, tasks = packed[: layout.tasks_at].reshape(-1, 4), packed[layout.tasks_at : layout.tables_at].reshape(-1, 6)
+    row, _, position, table, _, splits = tasks[tasks[:, 1] > 0].T
+    assert np.array_equal(np.bincount(row), rows[:, 3]) and rows[-1, 2] + rows[-1, 3] <= layout.partials
+    assert np.array_equal(packed[layout.tables_at + table + position // 16], rows[row, 0])
+    assert ((position + 1) / splits).max() <= max(256, sum(lengths) / shares + 1)
+
+
+def test_the_kernels_noise_follows_the_distribution_and_the_seed_and_step_alone(device):
+    odds, scorer = torch.tensor([0.1, 0.4, 0.05, 0.3, 0.15], device=device), Scorer(uses_triton=True)
+    due = [(Sampler(SamplingParams(1, seed=seed), 1), [0] * length) for seed in (1, -(2**63)) for length in (1, 2)]
+    scores, alone = odds.log().repeat(4, 1000), odds.log().repeat(1, 1000)
+    scorer.score(scores, due)
+    scorer.score(alone, due[3:])
+    shares = scores.view(-1, 5).argmax(1).bincount() / 4000
+    torch.testing.assert_close(shares, odds, atol=0.03, rtol=0)
+    assert torch.equal(scores[3], alone[0]) and len(scores[:, 0].unique()) == 4
+
+
+@pytest.mark.parametrize("is_stored_twice", [False, True])
+def test_a_tied_head_is_held_once(tmp_path, is_stored_twice):
+    folder = tiny.save_text_model(tmp_path, "llama", tie_word_embeddings=True)
+    if is_stored_twice:
+        tensors = load_file(folder / "model.safetensors")
+        save_file(
+            tensors | {"lm_head.weight": tensors["model.embed_tokens.weight"].clone()}, folder / "model.safetensors"
+        )
+    model = load(folder, kernels="torch")._model
+    assert model._transformer._head is model._embedding
+
+
 def test_a_nan_embedding_harms_no_other_request(llama, device):
     engine = load(llama, kernels="triton", device=device)
     good = Span(TOKENS, 0, 9, [1], GREEDY)
@@ -114,7 +178,7 @@ def test_a_step_does_not_wait_for_the_device_before_it_has_chosen(llama):
     expected = engine.step(spans)
     torch.cuda.set_sync_debug_mode("error")
     try:
-        chosen = choose_tokens(engine.logits(spans), spans)
+        chosen = engine.scorer.choose(engine.logits(spans), rows_to_sample(spans))
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert chosen.tolist() == expected
@@ -146,22 +210,22 @@ def test_a_faulted_context_ends_its_process():
     assert (result.returncode, result.stdout[:7]) == (1, "healthy") and "cuda:0 has faulted" in result.stderr
 
 
-_COMPILE = """
-import triton
-from triton.backends.compiler import GPUTarget
-from common.engine.torch.triton_attention import kernel_constants
-from common.kernels.paged import attend_paged
-
-for is_decode in (True, False):
-    constants = kernel_constants(32, 8, 128, 2, is_decode)
-    kinds = ["*bf16", "*bf16", "*fp32" if is_decode else "*bf16", "*fp32", *["*i32"] * 3, *["i32"] * 3, "fp32"]
-    signature = dict(zip(attend_paged.arg_names, kinds + ["constexpr"] * len(constants), strict=True))
-    source = triton.compiler.ASTSource(attend_paged, signature, constants)
-    print(triton.compile(source, GPUTarget("cuda", 90, 32)).metadata.shared)
-"""
-
-
+@pytest.mark.slow
 @interprets
-def test_the_kernel_compiles_for_an_h100_and_fits_the_shared_memory_of_smaller_gpus():
-    decode, prefill = map(int, subprocess.check_output([sys.executable, "-c", _COMPILE]).split())
-    assert 0 < decode <= 99 << 10 and 0 < prefill <= 99 << 10
+@pytest.mark.parametrize(
+    ("shape", "capability", "dtype", "shared_kib"),
+    [
+        ("Qwen3-8B", 75, "float16", 64),
+        ("SmolLM2-135M", 80, "float32", 163),
+        ("Qwen2.5-7B", 89, "bfloat16", 99),
+        ("Qwen3-8B", 90, "bfloat16", 227),
+    ],
+)
+def test_steps_compile_once_for_a_gpu_and_take_few_launches_and_no_wait(shape, capability, dtype, shared_kib):
+    command = [sys.executable, "-m", "support.launches", shape, str(capability), dtype]
+    found = json.loads(subprocess.check_output(command, cwd=Path(__file__).parents[1]))
+    decode, *with_prompts = steps = found["steps"]
+    assert 0 < max(found["shared_bytes"].values()) <= shared_kib << 10
+    assert all(9 * found["layers"] < step["model"] <= 10 * found["layers"] + 20 for step in steps)
+    assert all(step["sampling"] == decode["sampling"] < 60 for step in steps)  # from 1 row to 257
+    assert {step["kernels"] for step in with_prompts} == {decode["kernels"] + 1}

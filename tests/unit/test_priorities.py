@@ -259,7 +259,7 @@ def test_every_priority_finishes_and_an_interactive_stream_is_never_preempted(se
             evicted.append(victim)
         chunks = scheduler.plan()
         held = Counter(block for sequence in scheduler.running for block in sequence.blocks)
-        assert all(not sequence.needs_block and held[sequence.blocks[-1]] == 1 for sequence, _, _ in chunks)
+        assert all(not each.sequence.needs_block and held[each.sequence.blocks[-1]] == 1 for each in chunks)
         for sequence in [chunk.sequence for chunk in scheduler.apply() if chunk.samples]:
             sequence.tokens.append(0)
             if len(sequence.tokens) == sequence.final_length:

@@ -1,7 +1,11 @@
+import random
+
 import pytest
 import torch
+from transformers import RepetitionPenaltyLogitsProcessor
 
-from common.engine.sampler import Sampler, score
+from common.engine.sampling.sampler import Sampler
+from common.engine.sampling.scorer import Scorer
 from common.scheduling.sampling_params import LogitBias, SamplingParams
 
 PROBABILITIES = torch.tensor([0.1, 0.4, 0.05, 0.3, 0.15])
@@ -13,13 +17,14 @@ MIXED = [
     {"top_p": 0.2, "logit_bias": LogitBias.of({9: 3})},
     {"top_p": 0.95, "repetition_penalty": 1.5},
     {"min_p": 0.1, "bad_words": ((6, 6, 9),), "min_tokens": 3, "banned_early_tokens": (1,)},
+    {"top_k": 10**12, "presence_penalty": 1},
     {"temperature": 0, "frequency_penalty": 1, "allowed_tokens": (6, 7)},
 ]
 
 
 def scores(logits, tokens=(0,), **params):
     row = logits.clone()
-    score(row[None], [(Sampler(SamplingParams(1, **params), 1), list(tokens))])
+    Scorer().score(row[None], [(Sampler(SamplingParams(1, **params), 1), list(tokens))])
     return row
 
 
@@ -39,7 +44,7 @@ def scores(logits, tokens=(0,), **params):
 )
 def test_draws_follow_the_distribution(params, weights):
     rows = PROBABILITIES.log().repeat(3000, 1)
-    score(rows, [(Sampler(SamplingParams(1, seed=seed, **params), 1), [0]) for seed in range(len(rows))])
+    Scorer().score(rows, [(Sampler(SamplingParams(1, seed=seed, **params), 1), [0]) for seed in range(len(rows))])
     draws = rows.argmax(1)
     shares = draws.bincount(minlength=5) / len(draws)
     torch.testing.assert_close(shares, weights / weights.sum(), atol=0.03, rtol=0)
@@ -55,7 +60,7 @@ def test_a_wide_nucleus_is_exact():
 def test_a_row_scores_the_same_in_any_batch():
     logits = torch.randn(len(MIXED), 3000, generator=torch.Generator().manual_seed(0))
     together = logits.clone()
-    score(together, [(Sampler(SamplingParams(1, **params), 1), [5, 6, 6]) for params in MIXED])
+    Scorer().score(together, [(Sampler(SamplingParams(1, **params), 1), [5, 6, 6]) for params in MIXED])
     assert torch.equal(
         together, torch.stack([scores(row, [5, 6, 6], **p) for row, p in zip(logits, MIXED, strict=True)])
     )
@@ -75,6 +80,36 @@ def test_penalties_count_the_output_and_repetition_also_the_prompt():
     )
     assert additive.tolist() == [2, -4.5, 0.5, 6]
     assert scores(logits, tokens, temperature=0, repetition_penalty=2).tolist() == [1, -4, 1, 2]
+
+
+def test_penalties_that_are_kept_between_steps_equal_those_counted_afresh():
+    """Sequences join, sit steps out, lose their slots, and have drafts that are taken back."""
+    numbers, scorer, vocabulary = random.Random(0), Scorer(), 50
+
+    def tokens(most):
+        return numbers.choices(range(vocabulary), k=numbers.randint(0, most))
+
+    def sequence():
+        prompt = [0, *tokens(30)]
+        penalties = {"repetition_penalty": numbers.choice([1, 0.7, 1.3]), "presence_penalty": numbers.choice([0, 1.5])}
+        params = SamplingParams(1, temperature=0, frequency_penalty=numbers.choice([0, -0.25]), **penalties)
+        return Sampler(params, len(prompt)), prompt + tokens(5)
+
+    sequences = [sequence() for _ in range(60)]
+    for step in range(100):
+        batch = numbers.choices(sequences, k=numbers.randint(1, 5 + step // 2))
+        drafts = [tokens(2 * (step % 2)) for _ in batch]
+        due = [(sampler, own + draft) for (sampler, own), draft in zip(batch, drafts, strict=True)]
+        logits = torch.randn(len(due), vocabulary)
+        expected = logits.clone()
+        for row, (sampler, own) in zip(expected, due, strict=True):
+            params, counts = sampler.params, torch.tensor(own[sampler.prompt_tokens :]).long().bincount(None, 50)
+            row[:] = RepetitionPenaltyLogitsProcessor(float(params.repetition_penalty))(torch.tensor([own]), row[None])
+            row -= params.presence_penalty * (counts > 0) + params.frequency_penalty * counts
+        scorer.score(logits, due, list(map(len, drafts)) if step % 2 else ())
+        torch.testing.assert_close(logits, expected)
+        for _, own in batch:
+            own += tokens(2)
 
 
 def banned(tokens, **params):

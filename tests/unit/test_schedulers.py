@@ -4,8 +4,9 @@ import random
 from itertools import chain
 
 import pytest
+from msgspec.structs import astuple
 
-from common.engine.torch.scheduler import Scheduler
+from common.engine.torch.scheduler import Chunk, Scheduler
 from common.scheduling.blocks import BLOCK_TOKENS, BlockPool
 from common.scheduling.duty import Duty
 from common.scheduling.prefix import BlockKeys, check_layout, media_span
@@ -123,7 +124,7 @@ class Traffic:
         if chunks and rng.random() < 0.01:  # a cancel, and whatever it admits, in the middle of the step
             self.end(rng.choice(chunks).sequence)
             self.transfer()
-        for sequence, start, end in chunks:
+        for sequence, start, end in map(astuple, chunks):
             assert all(piece.arrived and piece.pages for piece in sequence.pieces if list(piece.within(start, end)))
             self.compute(sequence, start, end)
         for chunk in scheduler.apply():
@@ -218,7 +219,7 @@ def test_beside_a_stream_a_prompt_gets_fewer_tokens_the_longer_its_context():
         scheduler.apply()
     assert sizes == [100, 50, 40, 35, 31, 29, 26]
     scheduler.release(stream)
-    assert scheduler.plan(prefill_budget=100) == [(prompt, 311, 400)]
+    assert scheduler.plan(prefill_budget=100) == [Chunk(prompt, 311, 400)]
 
 
 @seeds

@@ -5,7 +5,7 @@ from itertools import accumulate
 import torch
 
 from common.device.compute import Compute
-from common.device.copies import upload
+from common.device.copies import upload, upload_integers
 from common.engine.torch.attention import Attention, attention_for
 from common.engine.torch.native_transformer import NativeTransformer
 from common.engine.torch.rotary import Rotary, span_positions
@@ -23,12 +23,12 @@ class DenseModel:
         self._transformer = (
             NativeTransformer(shape, weights, compute.kernels)
             if compute.kernels
-            else TorchTransformer(shape, weights, compute)
+            else TorchTransformer(shape, weights, compute, self._embedding)
         )
 
     def __call__(self, spans: list[Span], kv: torch.Tensor) -> torch.Tensor:
         ids = [token for span in spans for token in span.tokens[span.start : span.end]]
-        x = self._embedding[upload(torch.tensor(ids), kv.device)].to(self._compute.activation_dtype)
+        x = self._embedding[upload_integers(ids, kv.device)].to(self._compute.activation_dtype)
         levels = self._shape.deepstack_levels if any(span.media for span in spans) else 0
         deepstack = x.new_zeros(levels, *x.shape)
         ends = list(accumulate(span.end - span.start for span in spans))
@@ -41,8 +41,8 @@ class DenseModel:
         if isinstance(self._transformer, NativeTransformer):
             return self._transformer(x, rotations, deepstack, kv, spans)
         picks = [end - 1 for span, end in zip(spans, ends, strict=True) if span.sampler]
-        attention, rows = attention_for(self._compute, kv, spans), torch.tensor(picks, dtype=torch.long)
-        return self._transformer(x, rotations, deepstack, attention, upload(rows, kv.device))
+        attention = attention_for(self._compute, kv, spans)
+        return self._transformer(x, rotations, deepstack, attention, upload_integers(picks, kv.device))
 
     def decode(self, tokens: torch.Tensor, positions: torch.Tensor, attention: Attention) -> torch.Tensor:
         """One token for each sequence. It reads nothing from the host, so it can be captured."""

@@ -4,13 +4,14 @@ A hollow copy answers sample prompts, once under `generate` and once in chunks a
 only if the logits are the same.
 """
 
-from dataclasses import replace
+import dataclasses
 from typing import Any
 
 import torch
+from msgspec.structs import replace
 
 from common.config.checkpoint import Checkpoint
-from common.engine.sampler import Sampler
+from common.engine.sampling.sampler import Sampler
 from common.engine.torch.kv_pool import KvPool
 from common.engine.torch.module_model import ModuleModel
 from common.engine.torch.span import Span
@@ -39,7 +40,7 @@ def check_language_model(checkpoint: Checkpoint, processor_class: type[GeneralPr
         samples.append(Sample({"input_ids": torch.tensor([_TEXT])}, _TEXT, [], None))
         with refusing(checkpoint, "the torch engine", "--engine vllm may run it"):
             model = ModuleModel(
-                dry_run.half(Half.LANGUAGE), checkpoint.embedding_width, replace(PLAIN_CPU, fallbacks=[])
+                dry_run.half(Half.LANGUAGE), checkpoint.embedding_width, dataclasses.replace(PLAIN_CPU, fallbacks=[])
             )
             for sample in samples:
                 tokens, expected = _generate(dry_run.model, sample)

@@ -16,7 +16,7 @@ from common.device.compute import Compute, use_threads
 from common.device.copies import exit_if_faulted
 from common.engine.grammar import Constraint
 from common.engine.interface import Engine, EngineConfig, EngineHost, KvOffer, Report, Request, Step, StepLimits
-from common.engine.sampler import Sampler
+from common.engine.sampling.sampler import Sampler
 from common.engine.torch.runner import ModelRunner
 from common.engine.torch.scheduler import Chunk, Scheduler
 from common.engine.torch.span import Span
@@ -129,7 +129,7 @@ class TorchEngine(Engine):
     def kv_destination(self, request: Request, on_closed: OnClosed) -> Destination:
         sequence = request.sequence
         cached = sequence.computed // BLOCK_TOKENS
-        lacking = sequence.blocks[cached : blocks_for(sequence.initial_length)] + sequence.state.blocks
+        lacking = sequence.blocks[cached : blocks_for(sequence.initial_length)].tolist() + sequence.state.blocks
         return self._destination(self._runner.kv, lacking, self._scheduler.pool, on_closed, cached)
 
     def confirm(self, request: Request) -> None:
@@ -233,8 +233,11 @@ class TorchEngine(Engine):
         return outcome
 
     def _span(self, chunk: Chunk) -> Span:
-        sequence, start, end = chunk
-        entry = self._entries[sequence]
+        sequence, start, end = chunk.sequence, chunk.start, chunk.end
+        entry, tokens = self._entries[sequence], sequence.tokens
+        request, state = entry.request, sequence.state
+        if not chunk.is_prompt and not state.blocks:
+            return Span(tokens, start, end, sequence.blocks, entry.sampler, (), None, request.position_delta)
         media: list[tuple[int, torch.Tensor]] = []
         positions: NDArray[np.int64] | None = None
         if chunk.is_prompt:
@@ -242,12 +245,11 @@ class TorchEngine(Engine):
                 for position, rows in piece.within(start, end):
                     views = self._embeddings.views(piece.pages, rows)
                     media += [(position + row - rows.start, view) for row, view in views]
-            if entry.request.mrope_positions is not None:
-                positions = entry.request.mrope_positions[:, start:end]
+            if request.mrope_positions is not None:
+                positions = request.mrope_positions[:, start:end]
         sampler = entry.sampler if chunk.samples else None
-        state, delta = sequence.state, entry.request.position_delta
         states = state.restored or state.blocks, [blocks for blocks in (state.blocks, state.saved) if blocks]
-        return Span(sequence.tokens, start, end, sequence.blocks, sampler, media, positions, delta, *states)
+        return Span(tokens, start, end, sequence.blocks, sampler, media, positions, request.position_delta, *states)
 
     def _report_admitted(self, sequences: list[Sequence]) -> None:
         """A prompt that overlaps its encoding is admitted several times. The node hears of the first."""
@@ -267,7 +269,7 @@ class TorchEngine(Engine):
             return
         entry, is_last = self._entries[sequence], sequence.computed == sequence.initial_length
         complete = len(sequence.blocks) if is_last else sequence.computed // BLOCK_TOKENS
-        blocks = sequence.blocks[entry.offered_blocks : complete] + (sequence.state.blocks if is_last else [])
+        blocks = sequence.blocks[entry.offered_blocks : complete].tolist() + (sequence.state.blocks if is_last else [])
         report.kv_offers[sequence.attempt] = KvOffer(blocks, is_last)
         entry.offered_blocks = complete
 
@@ -286,8 +288,11 @@ class TorchEngine(Engine):
 
 def _prepare_masks(spans: dict[Sequence, Span]) -> set[Sequence]:
     """The cheapest first. Returns the sequences that sit this step out, so that a slow grammar slows only its own."""
-    samplers = ((sequence, span.sampler) for sequence, span in spans.items() if span.sampler)
-    constrained = [(sequence, each.constraint, each.prompt_tokens) for sequence, each in samplers if each.constraint]
+    constrained = [
+        (sequence, span.sampler.constraint, span.sampler.prompt_tokens)
+        for sequence, span in spans.items()
+        if span.sampler and span.sampler.constraint
+    ]
     deferred, spent_s = set(), 0.0
     for sequence, constraint, prompt_tokens in sorted(constrained, key=lambda each: each[1].cost_s):
         if spent_s < _MASKS_BUDGET_S:

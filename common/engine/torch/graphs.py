@@ -4,13 +4,13 @@ from bisect import bisect_left
 from collections.abc import Callable
 from functools import partial
 
-import numpy as np
 import torch
 
-from common.device.copies import upload
+from common.device.copies import upload, upload_integers
 from common.engine.torch.dense_model import DenseModel
 from common.engine.torch.span import Span
-from common.engine.torch.triton_attention import TritonAttention, layout_capacity, pack_layout
+from common.engine.torch.step_layout import StepLayout, pack_layout
+from common.engine.torch.triton_attention import TritonAttention, work_shares
 
 _Step = Callable[[], None]
 
@@ -24,11 +24,12 @@ class DecodeGraphs:
     """Padding rows write to the pool's last block, which no request may have."""
 
     def __init__(self, model: DenseModel, kv: torch.Tensor, max_batch: int, max_blocks: int, vocabulary: int) -> None:
-        self._model, self._kv = model, kv
+        self._model, self._kv, self._shares = model, kv, work_shares(kv)
         self._filler = Span([0], 0, 1, [len(kv) - 1], None)
         self._sizes = batch_sizes(max_batch)
-        self._layout = kv.new_zeros(layout_capacity(max_batch, max_blocks), dtype=torch.int32)
-        self._tokens = kv.new_zeros(max_batch, 2, dtype=torch.long)  # and their positions
+        self._layouts = {size: StepLayout.for_graph(size, self._shares) for size in self._sizes}
+        self._packed = kv.new_zeros(self._layouts[max_batch].tables_at + max_batch * max_blocks, dtype=torch.int32)
+        self._tokens = kv.new_zeros(2 * max_batch, dtype=torch.long)  # and then their positions
         self._logits = kv.new_empty(max_batch, vocabulary, dtype=torch.float32)
         memory = torch.cuda.graph_pool_handle() if kv.is_cuda else None
         self._steps: dict[int, _Step] = {}
@@ -38,8 +39,8 @@ class DecodeGraphs:
             self._steps[size] = _captured(step, memory) if memory else step
 
     def takes(self, spans: list[Span]) -> bool:
-        is_plain = all(s.sampler and s.end - s.start == 1 and not s.media and s.mrope_positions is None for s in spans)
-        return is_plain and len(spans) <= self._sizes[-1]
+        others = [s for s in spans if not s.sampler or s.end - s.start > 1 or s.media or s.mrope_positions is not None]
+        return not others and len(spans) <= self._sizes[-1]
 
     def __call__(self, spans: list[Span]) -> torch.Tensor:
         """The logits are overwritten by the next call."""
@@ -50,13 +51,14 @@ class DecodeGraphs:
 
     def _fill(self, spans: list[Span], size: int) -> None:
         spans = spans + [self._filler] * (size - len(spans))
-        tokens = np.array([(span.tokens[span.start], span.start + span.position_delta) for span in spans])
-        for buffer, values in ((self._tokens, tokens), (self._layout, pack_layout(spans)[0])):
-            buffer[: len(values)] = upload(torch.from_numpy(values), buffer.device)
+        tokens = [span.tokens[span.start] for span in spans] + [span.start + span.position_delta for span in spans]
+        packed, _ = pack_layout(spans, self._shares, self._layouts[size])
+        self._tokens[: 2 * size] = upload_integers(tokens, self._kv.device)
+        self._packed[: len(packed)] = upload(torch.from_numpy(packed), self._kv.device)
 
     def _forward(self, size: int) -> None:
-        attention = TritonAttention(self._kv, self._layout, size, size)
-        self._logits[:size] = self._model.decode(self._tokens[:size, 0], self._tokens[:size, 1], attention)
+        attention = TritonAttention(self._kv, self._packed, self._layouts[size])
+        self._logits[:size] = self._model.decode(self._tokens[:size], self._tokens[size : 2 * size], attention)
 
 
 def _captured(step: _Step, memory: "torch.cuda._POOL_HANDLE") -> _Step:

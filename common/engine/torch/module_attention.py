@@ -7,10 +7,10 @@ So nothing here depends on how a model numbers its layers, shares KV between the
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
+from msgspec.structs import replace
 from torch.nn.functional import pad
 from transformers import AttentionInterface, AttentionMaskInterface
 

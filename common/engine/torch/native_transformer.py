@@ -44,9 +44,10 @@ class NativeTransformer:
             )
             for layer in shape.read_layers(weights)
         ]
+        head = shape.read_head(weights)
         self._model = _CTransformer(
             (_CLayer * len(layers))(*layers),
-            kernels.pack(shape.read_head(weights), None),
+            kernels.pack(shape.read_embedding(weights) if head is None else head, None),
             norm(shape.read_norm(weights)),
             *(shape.hidden, shape.heads),
         )

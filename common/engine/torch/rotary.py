@@ -33,15 +33,15 @@ class Rotary:
 
 
 def span_positions(spans: list[Span]) -> torch.Tensor:
-    positions = np.empty((sum(span.end - span.start for span in spans), 3), np.float32)
-    row = 0
+    plain: list[int] = []
+    given = {}
     for span in spans:
-        rows = positions[row : row + span.end - span.start].T
-        if span.mrope_positions is None:
-            rows[:] = np.arange(span.start + span.position_delta, span.end + span.position_delta)
-        else:
-            rows[:] = span.mrope_positions
-        row += span.end - span.start
+        if span.mrope_positions is not None:
+            given[len(plain)] = span.mrope_positions.T
+        plain += range(span.start + span.position_delta, span.end + span.position_delta)
+    positions = np.array(plain, np.float32)[:, None].repeat(3, 1)
+    for row, values in given.items():
+        positions[row : row + len(values)] = values
     return torch.from_numpy(positions)
 
 

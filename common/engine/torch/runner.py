@@ -4,7 +4,6 @@ import math
 import time
 from functools import partial
 
-import numpy as np
 import torch
 
 from common.config.checkpoint import Checkpoint
@@ -14,7 +13,9 @@ from common.device.copies import finish_work
 from common.device.memory import ADVICE, host_pool_bytes, measure_room_bytes
 from common.device.sizing import NO_EMBEDDINGS, Pools
 from common.engine.grammar import Grammars
-from common.engine.sampler import LogprobReader, Sampler, score
+from common.engine.sampling.logprobs import LogprobReader
+from common.engine.sampling.sampler import RowsToSample, Sampler
+from common.engine.sampling.scorer import Scorer
 from common.engine.torch.dense_model import DenseModel
 from common.engine.torch.graphs import DecodeGraphs
 from common.engine.torch.kv_pool import BlockLayout, KvPool, KvShape
@@ -31,6 +32,8 @@ from common.scheduling.sampling_params import Logprobs, SamplingParams
 from common.scheduling.step_profile import StepProfiler
 
 _PROMPTS_IN_A_STEP = 64  # as assumed when memory is measured
+_USUAL_SAMPLING = SamplingParams(1, top_p=0.9)
+_COSTLIEST_SAMPLING = SamplingParams(1, top_p=0.9, repetition_penalty=1.1, presence_penalty=1)
 
 
 class ModelRunner:
@@ -53,6 +56,7 @@ class ModelRunner:
         self._kv_compute = model.kv_compute if isinstance(model, ModuleModel) else compute
         stop_tokens = frozenset() if checkpoint.transcribes else checkpoint.eos_token_ids
         self.grammars = Grammars(checkpoint.folder, shape.vocabulary, stop_tokens)
+        self.scorer = Scorer(compute.uses_triton)
         self.logprobs: list[Logprobs | None] = []
         """Beside each token of the last step."""
         self.attends_both_ways = isinstance(model, ModuleModel) and model.attends_both_ways
@@ -93,10 +97,10 @@ class ModelRunner:
 
     def step(self, spans: list[Span]) -> list[int | None]:
         """The next token of each span that has a sampler, or None where its logits are not finite."""
-        logits = self.logits(spans)
-        logprobs = LogprobReader(logits, [span.sampler for span in spans if span.sampler])
-        chosen = choose_tokens(logits, spans).tolist()  # the step's first wait for the device
-        self.logprobs = list(map(logprobs.read(chosen).get, range(len(chosen))))
+        logits, due = self.logits(spans), rows_to_sample(spans)
+        logprobs = LogprobReader(logits, due)
+        chosen = self.scorer.choose(logits, due).tolist()  # the step's first wait for the device
+        self.logprobs = logprobs.read(chosen)
         if isinstance(self._model, ModuleModel):
             self._model.commit(self.kv)
         finish_work(self.compute.device)
@@ -105,26 +109,32 @@ class ModelRunner:
     def calibrate(self, profiler: StepProfiler, steps: list[tuple[int, int]]) -> None:
         """Time steps of so many sequences with so many tokens each. They write only to the padding block."""
         for count, tokens in (steps[0], *steps):  # the very first is slow
-            spans, started_s = self._dummies(count, tokens, self.blocks), time.monotonic()
+            spans, started_s = self._dummies(count, tokens, self.blocks, _USUAL_SAMPLING), time.monotonic()
             self.step(spans)
             profiler.record(sum(span.end - span.start for span in spans), time.monotonic() - started_s)
 
     def _profile_run(self, chunk_tokens: int, max_batch: int) -> None:
         """A step as large as any, on a pool of one block."""
         prompts = _PROMPTS_IN_A_STEP
-        spans = self._dummies(prompts, max(1, math.ceil(chunk_tokens / prompts)), 0) + self._dummies(max_batch, 1, 0)
-        choose_tokens(self._forward(spans, KvPool(1, self._layout, self._kv_compute, shared=False)), spans)
+        spans = self._dummies(prompts, max(1, math.ceil(chunk_tokens / prompts)), 0, _COSTLIEST_SAMPLING)
+        spans += self._dummies(max_batch, 1, 0, _COSTLIEST_SAMPLING)
+        logits = self._forward(spans, KvPool(1, self._layout, self._kv_compute, shared=False))
+        self.scorer.choose(logits, rows_to_sample(spans))
 
     def _forward(self, spans: list[Span], kv: KvPool) -> torch.Tensor:
         return self._model(spans, kv) if isinstance(self._model, ModuleModel) else self._model(spans, kv.tensors[0])
 
-    def _dummies(self, count: int, tokens: int, block: int) -> list[Span]:
+    def _dummies(self, count: int, tokens: int, block: int, sampling: SamplingParams) -> list[Span]:
         start = self.shape.text_start if isinstance(self.shape, WhisperShape) else 0
         start += tokens == 1 and isinstance(self._model, ModuleModel)  # so that they are streams, and run together
         end = min(self.shape.context, start + tokens)
-        sampler = Sampler(SamplingParams(1, top_p=0.9), 1)
-        state = [block] * self.state_blocks
-        return [Span([0] * end, start, end, [block] * blocks_for(end), sampler, state_from=state)] * count
+        samplers = [Sampler(sampling, 1) for _ in range(count)]
+        blocks, state = [block] * blocks_for(end), [block] * self.state_blocks
+        return [Span([0] * end, start, end, blocks, sampler, state_from=state) for sampler in samplers]
+
+
+def rows_to_sample(spans: list[Span]) -> RowsToSample:
+    return [(span.sampler, span.tokens) for span in spans if span.sampler]
 
 
 def _load(
@@ -138,15 +148,3 @@ def _load(
         return DenseModel(dense, weights, compute), dense
     module = ModuleModel(load_half(checkpoint, weights, compute, Half.LANGUAGE), checkpoint.embedding_width, compute)
     return module, module.shape
-
-
-def choose_tokens(logits: torch.Tensor, spans: list[Span]) -> torch.Tensor:
-    """-1 where the logits are not finite."""
-    if len(logits):
-        score(logits, [(span.sampler, span.tokens) for span in spans if span.sampler])
-    if logits.is_cpu:  # NumPy's argmax is vectorised, and torch's is not
-        scores = logits.numpy()
-        places = scores.argmax(1)
-        return torch.from_numpy(np.where(np.isfinite(scores[np.arange(len(scores)), places]), places, -1))
-    best, chosen = logits.max(dim=1)
-    return chosen.masked_fill_(~best.isfinite(), -1)

@@ -5,9 +5,11 @@ its blocks go to the prefix cache, where it finds them again when the embedding 
 """
 
 import math
+from array import array
 from collections import Counter
 from collections.abc import Container
-from typing import NamedTuple
+
+import msgspec
 
 from common.scheduling.aging import PriorityAging, step_tokens
 from common.scheduling.blocks import BLOCK_TOKENS, BlockPool
@@ -20,7 +22,7 @@ from common.scheduling.snapshots import Snapshots
 from common.scheduling.tenant import Priority
 
 
-class Chunk(NamedTuple):
+class Chunk(msgspec.Struct, frozen=True, gc=False):
     """The positions of one sequence that a step computes."""
 
     sequence: Sequence
@@ -106,16 +108,17 @@ class Scheduler:
 
         An Interactive stream that can take no other's block sits the step out.
         """
-        needy = [sequence for sequence in self.running if sequence.can_stream and sequence.needs_block]
+        needy = [sequence for sequence in self.running if sequence.needs_block and sequence.can_stream]
         if len(needy) > self.pool.available:
             needy = sorted(needy, key=self._by_right_to_stay().index)
+        are_all_safe = self._can_all_finish({sequence: 1 for sequence in needy if _is_protected(sequence)})
         for sequence in needy:
-            if not self._is_safe(sequence, 1):
+            if not are_all_safe and not self._is_safe(sequence, 1):
                 unstarted = [each for each in self.running if _is_protected(each) and not each.is_streaming]
                 if unstarted and self._is_safe(sequence, 1, without=unstarted):
                     return unstarted[-1]
             elif self.pool.available:
-                sequence.blocks += self.pool.take(1) or []
+                sequence.blocks.extend(self.pool.take(1) or ())
             elif not (_is_protected(last := self._by_right_to_stay()[-1]) and last.is_streaming):
                 return last
         return None
@@ -127,7 +130,8 @@ class Scheduler:
         """
         streams = [sequence for sequence in self.running if sequence.can_stream and not sequence.needs_block]
         chunks = [Chunk(sequence, sequence.computed, sequence.computed + 1) for sequence in streams]
-        if prompts := [sequence for sequence in self.running if sequence.computable]:
+        others = self.running if len(streams) < len(self.running) else ()
+        if prompts := [sequence for sequence in others if sequence.computable]:
             has_streams = any(sequence.priority is not Priority.BACKGROUND for sequence in streams)
             budget = int(min(prefill_budget, self._chunk_tokens)) if has_streams else self._chunk_tokens
             for chunk in self._share_out(prompts, budget, has_streams):
@@ -139,15 +143,18 @@ class Scheduler:
     def apply(self, undone: Container[Sequence] = ()) -> list[Chunk]:
         """End the step. Returns the chunks whose sequences were not released meanwhile."""
         chunks, self._in_step = self._in_step, {}
-        kept = [chunk for sequence, chunk in chunks.items() if sequence in self.running]
+        kept = []
         for sequence, chunk in chunks.items():
             if sequence not in undone:
                 self._advance(sequence, chunk.end)
-            if chunk.is_prompt:
+            is_prompt = chunk.is_prompt
+            if is_prompt:
                 self._snapshots.apply(sequence, sequence not in undone)
             if sequence not in self.running:
                 self._free(sequence)
-            elif sequence.computed == sequence.initial_length:
+                continue
+            kept.append(chunk)
+            if is_prompt and sequence.computed == sequence.initial_length:
                 self.pages.release(sequence)
             elif sequence.is_partial and not _held_computable(sequence):
                 self._give_back_blocks(sequence)
@@ -174,7 +181,7 @@ class Scheduler:
         matched, size = self._match(sequence), self._snapshots.size
         prefix, snapshot = self._snapshots.usable(sequence, matched)
         blocks = self.pool.take(len(snapshot) + sequence.first_blocks, snapshot + prefix) or []
-        sequence.blocks = blocks[len(snapshot) :]
+        sequence.blocks = array("i", blocks[len(snapshot) :])
         self._snapshots.begin(sequence, self.pool.take(size) or [], snapshot, len(matched) * BLOCK_TOKENS)
 
     def _park(self, sequence: Sequence) -> None:
@@ -185,8 +192,8 @@ class Scheduler:
         del self.running[sequence]
         self._snapshots.keep(sequence)
         self._snapshots.release(sequence)
-        self.pool.release(sequence.blocks)
-        sequence.blocks = []
+        self.pool.release(sequence.blocks.tolist())
+        sequence.blocks = array("i")
         self._park(sequence)
         self.wake(sequence)
 
@@ -228,8 +235,10 @@ class Scheduler:
 
     def _advance(self, sequence: Sequence, computed: int) -> None:
         """Answers are cached like prompts, because the next turn's prompt holds them."""
-        for index in range(sequence.computed // BLOCK_TOKENS, computed // BLOCK_TOKENS):
+        index = sequence.computed // BLOCK_TOKENS
+        while index < computed // BLOCK_TOKENS:
             self.pool.publish(sequence.blocks[index], sequence.keys.extend(sequence.tokens)[index])
+            index += 1
         sequence.computed = computed
 
     def _next(self) -> Sequence | None:
@@ -257,14 +266,20 @@ class Scheduler:
         """Whether it may take so many more blocks. One that several share counts for each, to be on the safe side."""
         if sequence.priority is not Priority.INTERACTIVE or not sequence.duty.decodes or sequence.awaits_encoder:
             return True
-        others = (other for other in self.running if _is_protected(other) and other is not sequence)
-        state = self._snapshots.size
-        demands = [(other.blocks_to_come, len(other.blocks) + state) for other in others if other not in without]
-        demands.append((sequence.blocks_to_come - count, len(sequence.blocks) + count + state))
+        return self._can_all_finish({sequence: count}, without)
+
+    def _can_all_finish(self, taking: dict[Sequence, int], without: Container[Sequence] = ()) -> bool:
+        """Whether the protected sequences could, once these have taken so many more blocks."""
+        if not taking:
+            return True
+        demands, state = [], self._snapshots.size
+        for sequence in {each: 0 for each in self.running if _is_protected(each) and each not in without} | taking:
+            count = taking.get(sequence, 0)
+            demands.append((sequence.blocks_to_come - count, len(sequence.blocks) + count + state))
         return can_all_finish(self.pool.total, demands)
 
     def _free(self, sequence: Sequence) -> None:
-        self.pool.release(sequence.blocks)
+        self.pool.release(sequence.blocks.tolist())
         self._snapshots.release(sequence)
         self.pages.release(sequence)
 

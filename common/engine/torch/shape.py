@@ -48,11 +48,13 @@ class TransformerShape:
     def read_norm(self, weights: Weights) -> torch.Tensor:
         return weights.get(f"{_prefix(weights)}norm.weight", (self.hidden,))
 
-    def read_head(self, weights: Weights) -> torch.Tensor:
+    def read_head(self, weights: Weights) -> torch.Tensor | None:
+        """None if it is the embedding. Some checkpoints store a tied head a second time."""
         name = weights.prefix("", _HEAD) + _HEAD
         if self._tied and name not in weights:
-            return self.read_embedding(weights)
-        return weights.get(name, (self.vocabulary, self.hidden))
+            return None
+        head = weights.get(name, (self.vocabulary, self.hidden))
+        return None if self._tied and head.equal(self.read_embedding(weights)) else head
 
     def read_layers(self, weights: Weights) -> Iterator[LayerWeights]:
         for index in range(self.layers):

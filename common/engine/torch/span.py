@@ -1,22 +1,21 @@
 """One sequence's share of a step."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
+import msgspec
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from common.engine.sampler import Sampler
+from common.engine.sampling.sampler import Sampler
 
 
-@dataclass(frozen=True, slots=True)
-class Span:
+class Span(msgspec.Struct, frozen=True, gc=False):
     tokens: list[int]
     """The whole sequence. Those before `start` have their KV in `blocks` already."""
     start: int
     end: int
-    blocks: list[int]
+    blocks: Sequence[int]
     sampler: Sampler | None
     """Set when the span ends the sequence, so that a token is due."""
     media: Sequence[tuple[int, torch.Tensor]] = ()

@@ -1,5 +1,6 @@
 """Attention over paged KV in plain torch, for any device. It is the twin of `NativeAttention`."""
 
+from collections.abc import Sequence
 from functools import cached_property
 from itertools import accumulate, pairwise
 from typing import NamedTuple
@@ -17,7 +18,7 @@ _MAX_GATHERED, _MAX_SCORES = 1 << 14, 1 << 21
 class _Part(NamedTuple):
     """Some queries of one span."""
 
-    blocks: list[int]
+    blocks: Sequence[int]
     rows: range
     history: range
     """The tokens that any of them sees."""
@@ -28,7 +29,7 @@ class _Group:
 
     def __init__(self, parts: list[_Part], bounds: torch.Tensor) -> None:
         device, width = bounds.device, blocks_for(max(part.history.stop for part in parts))
-        table = torch.tensor([(part.blocks + [0] * width)[:width] for part in parts], device=device)
+        table = torch.tensor([[*part.blocks, *[0] * width][:width] for part in parts], device=device)
         edges = torch.tensor(
             [(part.rows.start, part.history.start, part.history.stop) for part in parts], device=device
         )

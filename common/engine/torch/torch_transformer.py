@@ -8,19 +8,20 @@ from torch.nn import functional as F
 from common.device.compute import Compute
 from common.engine.torch.attention import Attention
 from common.engine.torch.shape import LayerWeights, Linear, TransformerShape
+from common.engine.torch.triton_attention import TritonAttention
 from common.models.weights import Weights
 
 
 class TorchTransformer:
-    def __init__(self, shape: TransformerShape, weights: Weights, compute: Compute) -> None:
+    def __init__(self, shape: TransformerShape, weights: Weights, compute: Compute, embedding: torch.Tensor) -> None:
         def place(tensor: torch.Tensor) -> torch.Tensor:
             return tensor.to(compute.device, compute.dtype, copy=True)
 
         def linear(source: Linear) -> Linear:
             return place(source[0]), None if source[1] is None else place(source[1])
 
-        self._shape = shape
-        self._norm, self._head = place(shape.read_norm(weights)), place(shape.read_head(weights))
+        self._shape, self._uses_triton, head = shape, compute.uses_triton, shape.read_head(weights)
+        self._norm, self._head = place(shape.read_norm(weights)), embedding if head is None else place(head)
         self._layers = [
             LayerWeights(
                 qkv=linear(layer.qkv),
@@ -43,26 +44,48 @@ class TorchTransformer:
         attention: Attention,
         picks: torch.Tensor | slice,
     ) -> torch.Tensor:
-        """Run the input rows `x`, storing their KV. Returns float32 logits for the rows in `picks`.
+        """Run the input rows `x`, in place, and store their KV. Returns float32 logits for those in `picks`.
 
         `deepstack[n]` is added to the output of layer n.
         """
-        shape = self._shape
-        cos, sin = rotations[:, :, None].to(x.dtype).unbind(1)
         for index, layer in enumerate(self._layers):
-            qkv = F.linear(self._normed(x, layer.attention_norm), *layer.qkv).view(len(x), -1, shape.head_dim)
-            q, k, v = qkv.split([shape.heads, shape.kv_heads, shape.kv_heads], dim=1)
-            attention.store(index, _rotated(self._normed(k, layer.k_norm), cos, sin), v)
-            attended = attention.attend(index, _rotated(self._normed(q, layer.q_norm), cos, sin))
-            x = x + F.linear(attended.flatten(1), *layer.out)
-            gate, up = F.linear(self._normed(x, layer.mlp_norm), *layer.gate_up).chunk(2, dim=1)
-            x = x + F.linear(F.silu(gate) * up, *layer.down)
+            qkv = F.linear(self._normed(x, layer.attention_norm), *layer.qkv).view(len(x), -1, self._shape.head_dim)
+            queries = self._rotate_and_store(index, qkv, rotations, attention)
+            _add_product(x, attention.attend(index, queries).flatten(1), layer.out)
+            _add_product(x, self._gated(F.linear(self._normed(x, layer.mlp_norm), *layer.gate_up)), layer.down)
             if index < len(deepstack):
-                x = x + deepstack[index]
+                x += deepstack[index]
         return F.linear(self._normed(x[picks], self._norm), self._head).float()
+
+    def _rotate_and_store(
+        self, index: int, qkv: torch.Tensor, rotations: torch.Tensor, attention: Attention
+    ) -> torch.Tensor:
+        """Returns the queries."""
+        shape, layer = self._shape, self._layers[index]
+        if isinstance(attention, TritonAttention):
+            return attention.rotate_and_store(index, qkv, rotations, (layer.q_norm, layer.k_norm), shape.epsilon)
+        cos, sin = rotations[:, :, None].to(qkv.dtype).unbind(1)
+        q, k, v = qkv.split([shape.heads, shape.kv_heads, shape.kv_heads], dim=1)
+        attention.store(index, _rotated(self._normed(k, layer.k_norm), cos, sin), v)
+        return _rotated(self._normed(q, layer.q_norm), cos, sin)
+
+    def _gated(self, gate_up: torch.Tensor) -> torch.Tensor:
+        if self._uses_triton:
+            from common.kernels.triton.layer import gated
+
+            return gated(gate_up)
+        gate, up = gate_up.chunk(2, dim=1)
+        return F.silu(gate) * up
 
     def _normed(self, x: torch.Tensor, weight: torch.Tensor | None) -> torch.Tensor:
         return x if weight is None else F.rms_norm(x, weight.shape, weight, self._shape.epsilon)
+
+
+def _add_product(x: torch.Tensor, inputs: torch.Tensor, linear: Linear) -> None:
+    weight, bias = linear
+    x.addmm_(inputs, weight.T)
+    if bias is not None:
+        x += bias
 
 
 def _rotated(x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> torch.Tensor:

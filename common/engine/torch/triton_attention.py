@@ -1,88 +1,91 @@
-"""Attention over paged KV with the Triton kernel. A step's layout is one array, so that a CUDA graph can reuse it."""
+"""Attention over paged KV with the Triton kernels."""
 
 from typing import Self
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 
 from common.device.copies import upload
 from common.engine.torch.span import Span
+from common.engine.torch.step_layout import ROW_FIELDS, TILE_TOKENS, StepLayout, pack_layout
 from common.scheduling.blocks import BLOCK_TOKENS
 
-_TILE_TOKENS = 64
 _MIN_DOT = 16
-_PROGRAMS = 256  # about two for each multiprocessor. A smaller batch splits its histories to get there.
-_MAX_SPLITS = 16
+_PROGRAMS_PER_MULTIPROCESSOR = 4
+_HEADS_IN_A_PROGRAM = 32
 _KEY_BYTES = 16 << 10  # of keys in one round of the kernel, which several stages must find room for
-
-
-def _aligned(count: int) -> int:
-    """Triton compiles a kernel again for pointers that are not aligned to 16 bytes."""
-    return count + -count % 4
-
-
-def pack_layout(spans: list[Span]) -> tuple[NDArray[np.int32], int, int]:
-    """Each row's block, each row's slot, the tiles and the block tables; then the number of rows and of tiles."""
-    blocks: list[int] = []
-    slots: list[int] = []
-    tiles: list[int] = []
-    tables: list[int] = []
-    for span in spans:
-        for start in range(span.start, span.end, _TILE_TOKENS):
-            tiles += len(slots) + start - span.start, min(_TILE_TOKENS, span.end - start), start, len(tables)
-        blocks += (span.blocks[position // BLOCK_TOKENS] for position in range(span.start, span.end))
-        slots += (position % BLOCK_TOKENS for position in range(span.start, span.end))
-        tables += span.blocks
-    padding = [0] * (_aligned(len(slots)) - len(slots))
-    return np.array(blocks + padding + slots + padding + tiles + tables, np.int32), len(slots), len(tiles) // 4
-
-
-def layout_capacity(batch: int, blocks: int) -> int:
-    """The longest layout of a decode step in which each sequence has at most that many blocks."""
-    return 2 * _aligned(batch) + batch * (4 + blocks)
 
 
 class TritonAttention:
     """As `TorchAttention`."""
 
     def __init__(
-        self, kv: torch.Tensor, layout: torch.Tensor, rows: int, tiles: int, bounds: torch.Tensor | None = None
+        self, kv: torch.Tensor, packed: torch.Tensor, layout: StepLayout, bounds: torch.Tensor | None = None
     ) -> None:
-        self._kv, self._rows, self._tile_count, self._bounds = kv, rows, tiles, bounds
-        edge = _aligned(rows)
-        self._blocks, self._slots = layout[:rows].long(), layout[edge : edge + rows].long()
-        self._tiles, self._tables = layout[2 * edge :], layout[2 * edge + 4 * tiles :]
+        self._kv, self._layout, self._bounds = kv, layout, bounds
+        self._rows = packed[: layout.tasks_at].view(-1, ROW_FIELDS)
+        self._tasks, self._tables = packed[layout.tasks_at :], packed[layout.tables_at :]
 
     @classmethod
     def of(cls, kv: torch.Tensor, spans: list[Span], bounds: torch.Tensor | None = None) -> Self:
-        layout, rows, tiles = pack_layout(spans)
-        return cls(kv, upload(torch.from_numpy(layout), kv.device), rows, tiles, bounds)
+        packed, layout = pack_layout(spans, work_shares(kv))
+        return cls(kv, upload(torch.from_numpy(packed), kv.device), layout, bounds)
 
     def store(self, layer: int, keys: torch.Tensor, values: torch.Tensor) -> None:
-        self._kv[self._blocks, layer, 0, :, self._slots] = keys
-        self._kv[self._blocks, layer, 1, :, self._slots] = values
+        blocks, slots = self._rows[:, 0], self._rows[:, 1]
+        self._kv[blocks, layer, 0, :, slots] = keys
+        self._kv[blocks, layer, 1, :, slots] = values
+
+    def rotate_and_store(
+        self,
+        layer: int,
+        qkv: torch.Tensor,
+        rotations: torch.Tensor,
+        norms: tuple[torch.Tensor | None, torch.Tensor | None],
+        epsilon: float,
+    ) -> torch.Tensor:
+        """Norm and rotate the queries and keys in contiguous [rows, all heads, head_dim]. Returns the queries."""
+        from common.kernels.triton.layer import rotate_and_store
+
+        kv_heads, dim = self._kv.shape[3], qkv.shape[2]
+        heads = qkv.shape[1] - 2 * kv_heads
+        rotate_and_store[(-(-len(qkv) * qkv.shape[1] // _HEADS_IN_A_PROGRAM),)](
+            *(qkv, self._kv[:, layer], self._rows, rotations, *norms, len(qkv), self._kv.stride(0), epsilon),
+            *(heads, kv_heads, dim, BLOCK_TOKENS, _HEADS_IN_A_PROGRAM, _power_of_two(dim // 2)),
+        )
+        return qkv[:, :heads]
 
     def attend(self, layer: int, queries: torch.Tensor) -> torch.Tensor:
-        from common.kernels.paged import attend_paged
+        from common.kernels.triton.attention import attend_paged, merge_splits
 
-        queries, kv_heads = queries.contiguous(), self._kv.shape[3]
-        is_decode = self._rows == self._tile_count
-        splits = min(_MAX_SPLITS, max(1, _PROGRAMS // (self._rows * kv_heads))) if is_decode else 1
-        out = queries.new_empty(splits, *queries.shape, dtype=torch.float32 if splits > 1 else queries.dtype)
-        log_sums = queries.new_empty(out.shape[:-1], dtype=torch.float32)
-        constants = kernel_constants(queries.shape[1], kv_heads, queries.shape[2], queries.itemsize, is_decode)
-        attend_paged[self._tile_count, kv_heads * constants["BANDS"], splits](
-            *(queries, self._kv[:, layer], out, log_sums, self._tiles, self._tables, self._bounds),
-            *(queries.stride(0), self._kv.stride(0), self._rows, queries.shape[2] ** -0.5),
+        layout, kv_heads, (_, heads, dim) = self._layout, self._kv.shape[3], queries.shape
+        queries = queries if queries.stride()[1:] == (dim, 1) else queries.contiguous()
+        out = queries.new_empty(queries.shape)
+        partials = queries.new_empty(max(1, layout.partials), heads, dim, dtype=torch.float32)
+        log_sums = partials.new_empty(partials.shape[:2])
+        constants = _kernel_constants(heads, kv_heads, dim, queries.itemsize, layout.is_decode)
+        attend_paged[layout.tasks, kv_heads * constants["BANDS"]](
+            *(queries, self._kv[:, layer], out, partials, log_sums, self._rows, self._tasks, self._tables),
+            *(self._bounds, queries.stride(0), self._kv.stride(0), dim**-0.5),
             **constants,
         )
-        return out[0] if splits == 1 else (log_sums.softmax(0)[..., None] * out).sum(0).to(queries.dtype)
+        if layout.partials:
+            merge_splits[layout.rows, heads](out, partials, log_sums, self._rows, heads, dim, constants["PADDED_DIM"])
+        return out
 
 
-def kernel_constants(heads: int, kv_heads: int, dim: int, element_bytes: int, is_decode: bool) -> dict[str, int]:
-    group, padded_dim = heads // kv_heads, max(_MIN_DOT, 1 << (dim - 1).bit_length())
-    keys = min(_TILE_TOKENS, max(_MIN_DOT, _KEY_BYTES // (padded_dim * element_bytes)))
+def work_shares(kv: torch.Tensor) -> int:
+    """How many tasks keep the device busy. Each has a program for each KV head."""
+    multiprocessors = torch.cuda.get_device_properties(kv.device).multi_processor_count if kv.is_cuda else 1
+    return -(-_PROGRAMS_PER_MULTIPROCESSOR * multiprocessors // kv.shape[3])
+
+
+def _power_of_two(least: int) -> int:
+    return 1 << (least - 1).bit_length()
+
+
+def _kernel_constants(heads: int, kv_heads: int, dim: int, element_bytes: int, is_decode: bool) -> dict[str, int]:
+    group, padded_dim = heads // kv_heads, max(_MIN_DOT, _power_of_two(dim))
+    keys = min(TILE_TOKENS, max(_MIN_DOT, _KEY_BYTES // (padded_dim * element_bytes)))
     band = _MIN_DOT if is_decode else keys
     return {
         "KV_HEADS": kv_heads,
@@ -90,7 +93,7 @@ def kernel_constants(heads: int, kv_heads: int, dim: int, element_bytes: int, is
         "DIM": dim,
         "PADDED_DIM": padded_dim,
         "BLOCK": BLOCK_TOKENS,
-        "BANDS": -(-group * (1 if is_decode else _TILE_TOKENS) // band),
+        "BANDS": -(-group * (1 if is_decode else TILE_TOKENS) // band),
         "BAND": band,
         "KEYS": keys,
     }

@@ -5,10 +5,10 @@ embedding, and the text starts in the next block. Chunking, the prefix cache and
 """
 
 from collections.abc import Callable
-from dataclasses import replace
 from functools import partial
 
 import torch
+from msgspec.structs import replace
 from torch.nn import functional as F
 
 from common.device.compute import Compute
@@ -72,8 +72,8 @@ class WhisperModel:
         self._layers = [_Layer(read, f"layers.{index}", shape) for index in range(shape.layers)]
         self._norm = read.norm("layer_norm", shape.hidden)
         head = self._embedding
-        if "proj_out.weight" in weights:
-            head = weights.get("proj_out.weight", head.shape).to(head, copy=True)
+        if "proj_out.weight" in weights and not head.equal(own := weights.get("proj_out.weight", head.shape).to(head)):
+            head = own.clone()
         self._head = read.product(head, None)
 
     def __call__(self, spans: list[Span], kv: torch.Tensor) -> torch.Tensor:

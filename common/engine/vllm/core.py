@@ -87,8 +87,9 @@ class VllmCore:
         self._compiling: dict[int, tuple[GrammarKey, Job]] = {}
         self.layout: KvLayout = self._order.layout
         self._ranks: int = config.parallel_config.tensor_parallel_size
+        self._speculates = bool(config.speculative_config)
         # On a CPU, it would divide the drafts' logits by uninitialized memory, and fail on top_k in a step with none.
-        self._vllm_may_draw = not (self._is_on_cpu and config.speculative_config)
+        self._vllm_may_draw = not (self._is_on_cpu and self._speculates)
         self._threads = 0  # the ranks' last share of the cores; without one they use all
         self.vocabulary: int = config.model_config.get_vocab_size()
         self.ignores_two_way_attention: bool = self._is_on_cpu and config.model_config.is_mm_prefix_lm
@@ -161,7 +162,7 @@ class VllmCore:
             request_id=request_id,
             prompt_token_ids=job.token_ids,
             mm_features=_features(job, self._audio_token),
-            sampling_params=vllm_params(job, self._vllm_may_draw),
+            sampling_params=vllm_params(job, self._vllm_may_draw, self._speculates),
             pooling_params=None,
             arrival_time=job.arrival_ns / 1e9,
             lora_request=_lora_request(job),

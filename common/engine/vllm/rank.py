@@ -84,7 +84,7 @@ class RankExtension:
         if self.device.type == "cpu":
             _custom_ops.rotary_embedding = partial(_rotate_flat, _custom_ops.rotary_embedding)
         if self.speculative_config:
-            ExactSampling().join_speculation(self.model_runner)
+            ExactSampling(self.vllm_config, self.device).join_speculation(self.model_runner)
         model = self.get_model()
         if hasattr(model, "get_mrope_input_positions"):
             model.get_mrope_input_positions = _given_positions
