@@ -14,9 +14,11 @@ from types import FrameType
 import torch
 import uvicorn
 
+from common.config.resources import release_freed_memory
 from common.private_names import require_names
 from common.rpc.address import Address, is_loopback
 from common.telemetry.port import serve_metrics
+from common.telemetry.startup import StartupTimer
 from common.transfer import segments
 from router.api.app import create_app
 from router.api.connections import Acceptor, most_requests
@@ -76,6 +78,7 @@ class _Server(uvicorn.Server):
 
 
 async def serve(settings: RouterSettings) -> None:
+    startup = StartupTimer()
     address = Address(settings.host, settings.port)
     listener = address.listen()
     metrics_listener = Address(settings.host, settings.metrics_port).listen() if settings.metrics_port else None
@@ -95,6 +98,7 @@ async def serve(settings: RouterSettings) -> None:
     service = Service(fleet, settings)
     await service.loader.start()
     service.adapters.start()
+    startup.end_phase("models")
     config = uvicorn.Config(
         create_app(service, keyring, settings),
         log_config=None,
@@ -108,7 +112,9 @@ async def serve(settings: RouterSettings) -> None:
     )
     server = _Server(config, service.drain, listener, settings.upload_timeout_s)
     gc.freeze()  # or a full collection walks all of torch and transformers in the middle of a stream
-    log.info("listening on http://%s", address)
+    release_freed_memory()
+    startup.end_phase("routes")
+    log.info("listening on http://%s after %s", address, startup)
     async with asyncio.TaskGroup() as tasks:
         chores = [tasks.create_task(chore) for chore in (fleet.discover(), service.catalog.keep_in_step())]
         chores.append(tasks.create_task(service.adapters.try_preloaded()))

@@ -1,6 +1,7 @@
 """The `triptych` command. Each role is imported only when it runs, because torch takes seconds to load."""
 
 import os
+import sys
 
 import typer
 
@@ -12,7 +13,14 @@ from common.errors import StartupError
 from common.node.base import BaseNode
 from common.rpc.protocol import Role
 from common.scheduling.duty import Duty
-from common.supervisor.lifecycle import HANDOVER_VARIABLE, run_to_exit, set_up_process
+from common.supervisor import fork_server
+from common.supervisor.lifecycle import (
+    HANDOVER_VARIABLE,
+    LAUNCHER_VARIABLE,
+    run_to_exit,
+    set_up_process,
+    triptych_command,
+)
 from decode_node.settings import DecodeSettings
 from encode_node.settings import EncodeSettings
 from prefill_node.settings import PrefillSettings
@@ -84,7 +92,15 @@ def worker(settings: WorkerSettings) -> None:
     _run_node(Role.WORKER, settings, settings.first_duty)
 
 
+def run_command(command: list[str]) -> None:
+    """Run a `triptych_command` in this process."""
+    app(command[len(triptych_command()) :], prog_name="triptych")
+
+
 def _run_node(role: Role, settings: NodeSettings, duty: Duty | None = None) -> None:
+    is_forked = LAUNCHER_VARIABLE in os.environ and "triptych.nodes" in sys.modules
+    if is_forked and settings.registry and settings.engine is EngineName.TORCH:  # for the processes of further models
+        fork_server.split_off(run_command)
     set_up_process(role, settings)
     if settings.kernels is KernelChoice.TORCH or (settings.engine is EngineName.VLLM and role is not Role.ENCODE):
         shorten_openmp_spins()

@@ -12,12 +12,17 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, SpinnerColumn
 from common.api.fleet import FleetDescription
 from common.config.checkpoint import Checkpoint, fetch_checkpoint
 from common.config.registry import serves_own_model
+from common.config.resources import shorten_openmp_spins
+from common.config.settings import EngineName, KernelChoice
 from common.errors import StartupError
 from common.node.servable import check_servable
 from common.rpc.address import Address, own_host
+from common.supervisor import fork_server
 from common.supervisor.child import ChildProcess
 from common.supervisor.lifecycle import LAUNCHER_VARIABLE, triptych_command, with_settings
+from common.telemetry.startup import StartupTimer
 from router.auth.keys import read_keys
+from triptych import preload
 from triptych.memory_plan import MemoryPlan
 from triptych.plan import Child, plan_cluster, plan_gpus
 from triptych.settings import UpSettings
@@ -59,15 +64,22 @@ def launch(settings: UpSettings) -> None:
         if number is not signal.SIGHUP or signal.getsignal(number) is not signal.SIG_IGN:  # as under nohup
             signal.signal(number, _interrupt)
     members: list[_Member] = []
+    timer = StartupTimer()
     try:
         # Before the download, and so that another server's /ready is not taken for ours.
         Address(settings.host, settings.port).listen().close()
+        _start_fork_server(settings)
         children = _prepare(settings)
+        timer.end_phase("fetching and planning")
         key = next((key.key for key in read_keys(settings).values()), None)
+        console.print(f"Starting {', '.join(child.name for child in children)}")
         for child in children:
             members.append(_Member(child, settings))
             members[-1].start()
+        timer.end_phase("shared imports")
         url, models = _wait_until_ready(settings, key, members)
+        timer.end_phase("loading")
+        console.print(f"Started in {timer}")
         console.print(f"Triptych is serving {', '.join(models)} at {url}/v1. Press Ctrl-C to stop.", style="bold")
         console.print(f"The fleet and a playground are at {url}/")
         while True:
@@ -80,6 +92,17 @@ def launch(settings: UpSettings) -> None:
                 _drain(members, settings.drain_timeout_s + _STOP_GRACE_S)
     finally:
         _stop(members)
+
+
+def _start_fork_server(settings: UpSettings) -> None:
+    """One may be running already. Some nodes need variables of their own to be set before their imports."""
+    if settings.engine is EngineName.VLLM:
+        fork_server.stop()
+        return
+    if settings.kernels is KernelChoice.TORCH:
+        fork_server.stop()
+        shorten_openmp_spins()
+    preload.start()
 
 
 def _prepare(settings: UpSettings) -> list[Child]:
@@ -125,7 +148,6 @@ def _wait_until_ready(settings: UpSettings, key: str | None, members: list[_Memb
         MofNCompleteColumn(),
         TimeElapsedColumn(),
     )
-    console.print(f"Starting {', '.join(member.name for member in members)}")
     with (
         httpx.Client(base_url=url, headers=headers, timeout=0.5, trust_env=False) as http,
         Progress(*columns, console=console, transient=True, refresh_per_second=4) as progress,
@@ -156,3 +178,4 @@ def _stop(members: list[_Member]) -> None:
         signal.signal(number, signal.SIG_IGN)  # a second Ctrl-C must not cut the clean-up short
     for member in members:  # the router first, so that it does not report the nodes as lost
         member.process.stop(signal.SIGINT if member.name == "router" else signal.SIGKILL, _STOP_GRACE_S)
+    fork_server.stop()

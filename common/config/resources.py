@@ -1,5 +1,6 @@
 """The cores, memory and files that this process may use, also inside a container."""
 
+import ctypes
 import fcntl
 import math
 import os
@@ -48,6 +49,12 @@ def free_memory_bytes() -> int:
         figures = dict(line.split() for line in (_CGROUP / "memory.stat").read_text().splitlines())
         free.append(limit - int(figures["anon"]) - int(figures["shmem"]))  # the rest is mostly page cache
     return min(free)
+
+
+def release_freed_memory() -> None:
+    """glibc keeps what was freed between blocks that are still in use, such as the leavings of a model's load."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
 
 
 def allow_many_files() -> None:

@@ -21,7 +21,7 @@ from typing import TypeVar
 import msgspec
 
 from common.config.checkpoint import Checkpoint, fetch_as, fetch_checkpoint
-from common.config.resources import affinity, usable_cores
+from common.config.resources import affinity, release_freed_memory, usable_cores
 from common.config.settings import NodeSettings
 from common.device.compute import Compute, prepare_compute_thread
 from common.device.memory import explaining_out_of_memory
@@ -42,6 +42,7 @@ from common.scheduling.duty import Duty
 from common.scheduling.step_profile import StepProfiler
 from common.supervisor.fit import aborting_on_low_memory, check_fit
 from common.supervisor.lifecycle import CHILD_MODEL_VARIABLE, send_heartbeats
+from common.telemetry.startup import StartupTimer
 from common.transfer.inbox import Inbox
 from common.transfer.outbox import Delivery, Outbox
 from common.transfer.pages import Pages
@@ -120,12 +121,14 @@ class NodeServer(BaseNode, ABC):
         """Time some steps for `profiler`, on the compute thread. Requests may be admitted meanwhile."""
 
     async def serve(self) -> None:
+        startup = StartupTimer()
         child = msgspec.json.decode(os.environ.get(CHILD_MODEL_VARIABLE, "null"), type=ModelId | None)
         async with aborting_on_low_memory() if child else nullcontext():
             with explaining_out_of_memory():
-                await self._load(child)
+                await self._load(child, startup)
         gc.freeze()  # or a full collection walks all of torch and transformers between two tokens
-        log.info("ready on %s: %s", Address(self._settings.host, self._settings.port), self._compute)
+        address = Address(self._settings.host, self._settings.port)
+        log.info("ready on %s: %s, after %s", address, self._compute, startup)
         loop = asyncio.get_running_loop()
         for delay_s in _RECALIBRATED_AFTER_S:
             loop.call_later(delay_s * (1 + secrets.randbits(8) / 256), self._ask_for_calibration)
@@ -170,14 +173,16 @@ class NodeServer(BaseNode, ABC):
         started_s, ended_s = self._last_step_s
         return 0 if self.sharing_kernels else ended_s + self.share.rest_ratio * (ended_s - started_s) - time.monotonic()
 
-    async def _load(self, child: ModelId | None) -> None:
+    async def _load(self, child: ModelId | None, startup: StartupTimer) -> None:
         settings = self._settings
         fetch = partial(fetch_as, child) if child else fetch_checkpoint
         checkpoint = await self.on_compute_thread(lambda: fetch(settings, weights=True, check=self.check))
+        startup.end_phase("fetching and checking")
         if not child:
             self._supervisor.begin(checkpoint.id)
         weights = await self.on_compute_thread(lambda: Weights(checkpoint, settings.load_format))
         self._compute = compute = await self.on_compute_thread(lambda: self.choose_compute(checkpoint))
+        startup.end_phase("kernels")
         for fallback in compute.fallbacks:
             log.warning("using %s", fallback)
         if compute.device.type == "cpu":
@@ -189,7 +194,10 @@ class NodeServer(BaseNode, ABC):
         self.inbox = Inbox(self.transports, settings.peer_policy)
         self.salt = msgspec.msgpack.encode((checkpoint.id, compute.dtype_name, weights.digest))
         await self.start(checkpoint, weights, compute)
+        release_freed_memory()
+        startup.end_phase("weights")
         await self._calibrate()
+        startup.end_phase("calibration")
         variant = f"{compute.dtype_name} {weights.digest}"
         self._model = HostedModel(
             checkpoint.id, variant, self.max_tokens, self.kv_format, self.hands_over_kv, self.takes_adapters

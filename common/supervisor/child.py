@@ -10,6 +10,7 @@ from typing import Any
 import msgspec
 import psutil
 
+from common.supervisor import fork_server
 from common.transfer import segments
 
 _MAX_RESTART_DELAY_S = 30
@@ -52,20 +53,17 @@ class ChildProcess(msgspec.Struct):
         return self.pid is None and time.monotonic() >= self.restart_at_s
 
     def start(self, command: list[str], environment: dict[str, str]) -> None:
-        """A failure leaves `pid` at None, and sets `error`."""
-        group: dict[str, Any] = {"setpgroup": 0} if self.has_own_group else {}
+        """By this process's fork server, if it has one. A failure leaves `pid` at None, and sets `error`."""
         self.started_at_s = time.monotonic()
-        ours, theirs = socket.socketpair()
-        with ours, theirs:
-            as_stdin = os.POSIX_SPAWN_DUP2, theirs.fileno(), 0
-            try:
-                self.pid = os.posix_spawn(command[0], command, environment, file_actions=[as_stdin], **group)
-            except (OSError, ValueError) as error:
-                self.error = f"cannot start a process: {error}"
-                self.restart_at_s = self.started_at_s + _MAX_RESTART_DELAY_S
-            else:
-                ours.setblocking(False)
-                self.pipe, self.exit_status, self.error = ours.detach(), None, None
+        try:
+            forked = fork_server.fork(command, environment, self.has_own_group)
+            self.pid, pipe = forked or _spawn(command, environment, self.has_own_group)
+        except (OSError, ValueError) as error:
+            self.error = f"cannot start a process: {error}"
+            self.restart_at_s = self.started_at_s + _MAX_RESTART_DELAY_S
+        else:
+            pipe.setblocking(False)
+            self.pipe, self.exit_status, self.error = pipe.detach(), None, None
 
     def send_signal(self, number: int) -> None:
         if self.pid:
@@ -126,6 +124,15 @@ class ChildProcess(msgspec.Struct):
             os.close(self.pipe)
         written, self.pipe, self.written, self.silent_s = self.written, None, b"", None
         return written.decode(errors="replace")
+
+
+def _spawn(command: list[str], environment: dict[str, str], has_own_group: bool) -> tuple[int, socket.socket]:
+    group: dict[str, Any] = {"setpgroup": 0} if has_own_group else {}
+    ours, theirs = socket.socketpair()
+    with ours, theirs:
+        as_stdin = os.POSIX_SPAWN_DUP2, theirs.fileno(), 0
+        pid = os.posix_spawn(command[0], command, environment, file_actions=[as_stdin], **group)
+        return pid, socket.socket(fileno=ours.detach())
 
 
 def _end_group(leader: int) -> None:

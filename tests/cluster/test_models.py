@@ -104,6 +104,9 @@ def test_a_cluster_that_starts_from_its_registry_changes_revision_without_failin
         try:
             loaded = models(cluster, "load", "poet@v2")
             assert (loaded.returncode, loaded.stdout) == (0, "loaded poet@v2\n") and "waiting for" in loaded.stderr
+            for process in processes(cluster, "v2"):
+                assert any("fork-server" in sibling.cmdline() for sibling in process.parent().children())
+            assert "fork server" not in cluster.log()
             assert (says(cluster), says(cluster, "poet@v1")) == ("I am v2", "I am v1")
             assert [model.id for model in cluster.openai.models.list()] == ["poet", "poet@v1"]
             call(cluster, "load_model", "poet", "v1")

@@ -164,8 +164,15 @@ class TestATextModelFromTheWheel:
             httpx.post(f"{cluster.url}/v1/chat/completions", headers={"Authorization": "Bearer x"}).status_code == 401
         )
 
+    def test_its_nodes_are_forks_that_show_their_roles_and_lack_the_key(self, cluster):
+        for node in cluster.nodes():
+            process = psutil.Process(node["pid"])
+            assert process.cmdline()[3:5] == ["triptych", node["role"]] and "secret" not in process.environ().values()
+            assert process.memory_full_info().pss < 0.8 * process.memory_info().rss
+        assert "fork server" not in cluster.log()
+
     def test_children_end_when_the_launcher_is_killed(self, cluster):
         children = psutil.Process(cluster.processes[0].pid).children()
         cluster.processes[0].kill()
-        assert len(children) == 3
+        assert len(children) == 4  # with the fork server
         eventually(lambda: all(map(is_gone, children)))

@@ -143,7 +143,8 @@ class Cluster:
         self._wait(lambda: "is serving" in self.log())
         if forked:
             launcher = psutil.Process(self.launcher["pid"])
-            assert launcher.children()[0].cmdline() == launcher.cmdline(), "fork_server.py no longer forks the children"
+            commands = [child.cmdline() for child in launcher.children()]
+            assert launcher.cmdline() in commands, "fork_server.py no longer forks the children"
 
     def start_roles(self, nodes, *flags):
         """Start each (role, *flags) with its own command, and a router in front of them."""

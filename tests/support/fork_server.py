@@ -91,7 +91,7 @@ def run(arguments, log_path, environment, host_pid):
 
 
 def fork_child(_, command, environment, file_actions, setpgroup):
-    """Stands for `posix_spawn` in the launcher, which has no threads then. The child runs its command without exec."""
+    """Stands for `posix_spawn` in the launcher, which has no threads then. The child does not exec."""
     if pid := os.fork():
         return pid
     try:
@@ -104,7 +104,10 @@ def fork_child(_, command, environment, file_actions, setpgroup):
             signal.signal(number, signal.SIG_DFL)
         os.environ.clear()
         os.environ |= environment
-        import_module("triptych.cli").app(command[command.index("triptych") + 1 :])
+        module, *arguments = command[command.index("-m") + 1 :]
+        if module == "triptych.preload":
+            import_module(module).serve()
+        import_module("triptych.cli").app(arguments)
     except BaseException:  # a node or a router ends with `os._exit`
         traceback.print_exc()
     finally:
