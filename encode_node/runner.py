@@ -3,6 +3,8 @@
 import logging
 from dataclasses import dataclass
 
+import torch
+
 from common.config.checkpoint import Checkpoint
 from common.device.compute import Compute
 from common.device.copies import exit_if_faulted, finish_work
@@ -32,9 +34,13 @@ class EncodeRunner:
         width, dtype = checkpoint.embedding_width, compute.dtype
         pool_bytes = pool_bytes or encoder_pool_bytes(width * dtype.itemsize, gpu_bytes(compute.device))
         self.pool = EmbeddingPool(pool_pages(pool_bytes, width, dtype), width, dtype, compute.device, shared=True)
+        self._most_rows = 0
 
     def run(self, jobs: list[EncodeJob]) -> list[Exception | None]:
         """What went wrong with each job. A batch that fails is tried job by job, so a bad one fails alone."""
+        if self.pool.device.type == "cuda" and (rows := sum(job.rows for job in jobs)) > self._most_rows:
+            self._most_rows = rows
+            torch.cuda.empty_cache()  # torch would keep the smaller steps' blocks too, in memory that a neighbour needs
         error = self._try(jobs)
         return [self._try([job]) for job in jobs] if error and len(jobs) > 1 else [error] * len(jobs)
 

@@ -109,7 +109,7 @@ class EncodeScheduler(Generic[F]):
                 oldest, _ = self._cached.popitem(last=False)
                 self.cached_pages -= oldest.page_count
                 self._forget(oldest)
-            piece.pages = [self._free.pop() for _ in range(piece.page_count)]
+            piece.pages = sorted(self._free.pop() for _ in range(piece.page_count))  # so that copies are long
             self.queue.admit(piece)
             self._active.append(piece)
         rooms = []

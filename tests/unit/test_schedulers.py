@@ -274,3 +274,12 @@ def test_an_encode_batch_is_bounded_by_its_rows():
     while batch := scheduler.plan():
         batches.append([room for piece in batch for room in scheduler.apply(piece, True)])
     assert batches == [[0], [1, 2], [3]]
+
+
+def test_an_encoders_reused_pages_are_in_rising_order():
+    scheduler = EncodeScheduler(pages=4, batch=1)
+    for room in range(3):
+        piece = scheduler.want(room, bytes([room]), rows=4, page_count=4)
+        scheduler.requests()
+        assert piece.pages == [0, 1, 2, 3]
+        scheduler.release(room)
