@@ -23,6 +23,7 @@ log = logging.getLogger(__name__)
 _DEFAULT_CONTEXT = 1 << 17
 _USUAL_PATCHES = 1024  # of a tile, if the config does not say
 _ITEM_PATCHES = 16_384  # of all the tiles of a picture
+_LEAN_FAMILIES = "qwen2_5_vl", "qwen3_vl"  # whose towers run as `LeanVision`
 _SCALE_BITS = 0.25  # for each quantized weight
 
 
@@ -85,10 +86,12 @@ def _tower(checkpoint: Checkpoint, parameters: int, itemsize: int) -> TowerFootp
     inner = _first(tower, "intermediate_size", "encoder_ffn_dim") or 4 * width
     mlp = (3 if getattr(tower, "hidden_act", None) == "silu" else 2) * inner  # those with SiLU are gated
     if (merge := _first(tower, "spatial_merge_size")) and (patch := _first(tower, "patch_size")):
-        # These rotate queries and keys in float32, and keep the pixels and the rows of each level to the end.
-        attention = 5 * width * itemsize + 7 * width * 4
-        patch_bytes = max(attention, (mlp + 3 * width) * itemsize) + 6 * patch**2 * itemsize
-        row_bytes = merge**2 * patch_bytes + checkpoint.embedding_width * itemsize
+        if checkpoint.architecture.family in _LEAN_FAMILIES:
+            layer_bytes = 9 * width * itemsize
+        else:  # the others rotate queries and keys in float32
+            layer_bytes = max(5 * width * itemsize + 7 * width * 4, (mlp + 3 * width) * itemsize)
+        # The pixels and the rows of each level stay to the end.
+        row_bytes = merge**2 * (layer_bytes + 6 * patch**2 * itemsize) + checkpoint.embedding_width * itemsize
         rows = _largest_picture_rows(checkpoint, patch * merge)
         return TowerFootprint(*sizes, activations_per_row=row_bytes, largest_piece_rows=rows)
     edge = _first(tower, "image_size") // (_first(tower, "patch_size") or 1)

@@ -12,17 +12,27 @@ from itertools import cycle
 from typing import NamedTuple
 
 from common.config.settings import GPU_CHUNK_TOKENS, EngineName
-from common.device.sizing import GIB, VLLM_BYTES, Pools, encoder_pool_bytes, process_bytes, step_reserve_bytes
+from common.device.sizing import (
+    GIB,
+    PROMPTS_IN_A_STEP,
+    STAGING_BYTES,
+    VLLM_BYTES,
+    Pools,
+    encoder_pool_bytes,
+    process_bytes,
+    sampling_bytes,
+    step_reserve_bytes,
+)
 from common.errors import StartupError
 from common.rpc.protocol import Role
+from common.rpc.rooms import Transport
 from decode_node.settings import LOCAL_CHUNK_TOKENS
 from encode_node.settings import GPU_BATCH
 from triptych.footprint import Footprint
 from triptych.settings import UpSettings
 
 _AMPLE_TOKENS, _LEAST_TOKENS = 32_768, 2048
-_PROMPTS_IN_A_STEP = 64
-_BYTES_PER_LOGIT = 32  # top-p sorts them, with their indexes
+_COUNT_BYTES = 4
 _UNKNOWN_ENCODER_SHARE, _UNKNOWN_ENCODERS_SHARE = 0.15, 0.45
 _SHARE_STEPS = 10_000
 
@@ -95,6 +105,18 @@ def budget_bytes(gpu: Gpu, settings: UpSettings) -> int:
     return max(0, min(gpu.free_bytes - spare, int(share * gpu.total_bytes)))
 
 
+def _budget_beside_readers(gpu: Gpu, placement: _Placement, settings: UpSettings) -> int:
+    """A process that reads a pool on another GPU through torch's CUDA IPC makes a context there, and gathers there."""
+    here, reading = {role for role, group in placement if gpu in group}, set[Role]()
+    if settings.transport in (Transport.AUTO, Transport.SHM):
+        if Role.ENCODE in here:
+            reading |= {Role.PREFILL, Role.WORKER}
+        if here & {Role.PREFILL, Role.WORKER} and settings.engine is EngineName.TORCH:  # vLLM moves KV by NIXL
+            reading |= {Role.DECODE, Role.WORKER}
+    readers = sum(each != gpu for role, group in placement if role in reading for each in group)
+    return max(0, budget_bytes(gpu, settings) - readers * (process_bytes(gpu.total_bytes) + STAGING_BYTES))
+
+
 def _placements(gpus: list[Gpu], settings: UpSettings, encoders: int) -> Iterator[_Placement]:
     """Language nodes take the roomiest GPUs in turn: all at first, then fewer. Encoders get those that are left.
 
@@ -164,7 +186,7 @@ def _plan_unknown(placement: _Placement, settings: UpSettings) -> MemoryPlan:
         roles = [role for role, group in placement if gpu in group]
         encoders = roles.count(Role.ENCODE)
         left = 1 - min(_UNKNOWN_ENCODERS_SHARE, _UNKNOWN_ENCODER_SHARE * encoders)
-        return int(budget_bytes(gpu, settings) * left / (len(roles) - encoders))
+        return int(_budget_beside_readers(gpu, placement, settings) * left / (len(roles) - encoders))
 
     def flags(role: Role, group: tuple[Gpu, ...]) -> dict[str, float]:
         return {} if role is Role.ENCODE else {"gpu_memory_share": _share({gpu: part_bytes(gpu) for gpu in group})}
@@ -203,7 +225,7 @@ class _Planner:
             sizes = self._sizes_on(gpu, tokens, rows or self._encoder_rows(tokens))
             return sum(size for _, size in sizes)
 
-        budget = budget_bytes(gpu, self.settings)
+        budget = _budget_beside_readers(gpu, self.placement, self.settings)
         if named := _named_kv_tokens(self.model, self.settings):
             return named if size_bytes(named) <= budget else 0
         most = max(self.model.context, budget // _kv_per_token(self.model, self.settings))
@@ -237,12 +259,14 @@ class _Planner:
         model, settings, ranks = self.model, self.settings, self.settings.tensor_parallel_size
         streams = 0 if role is Role.PREFILL else self.sizes.max_batch
         step_tokens = streams + (LOCAL_CHUNK_TOKENS if role is Role.DECODE else self.sizes.chunk_tokens)
-        logits = (streams + _PROMPTS_IN_A_STEP) * model.vocabulary * _BYTES_PER_LOGIT
+        logits = (streams + PROMPTS_IN_A_STEP) * model.vocabulary
+        step = max(step_tokens * model.activations_per_token // ranks, sampling_bytes(logits))
+        libraries = process_bytes(gpu.total_bytes) + (VLLM_BYTES if settings.engine is EngineName.VLLM else 0)
         pools = Pools(model.tower.row if model.tower and role is not Role.DECODE else 0, settings.embedding_cache_size)
         return Memory(
             weights=model.weights // ranks,
-            overhead=process_bytes(gpu.total_bytes) + (VLLM_BYTES if settings.engine is EngineName.VLLM else 0),
-            activations=step_reserve_bytes(max(step_tokens * model.activations_per_token // ranks, logits)),
+            overhead=libraries + logits * _COUNT_BYTES,
+            activations=step_reserve_bytes(step),
             embeddings=pools.embedding_bytes(min(model.context, tokens), tokens),
             kv=tokens * _kv_per_token(model, settings),
         )
@@ -261,7 +285,8 @@ class _Planner:
             sizes = self._sizes_on(gpu, tokens[gpu], rows)
             encoders = sum(size for each, size in sizes if each is Role.ENCODE)
             needs = sum(size for _, size in sizes) - encoders
-            return max(0, budget_bytes(gpu, self.settings) - encoders) * dict(sizes)[role] // needs
+            budget = _budget_beside_readers(gpu, self.placement, self.settings)
+            return max(0, budget - encoders) * dict(sizes)[role] // needs
 
         share, kv_tokens = _share({gpu: part_bytes(gpu) for gpu in group}), min(tokens[gpu] for gpu in group)
         smallest = min(group, key=lambda gpu: gpu.total_bytes)

@@ -9,7 +9,15 @@ from common.scheduling.blocks import ROWS_PER_PAGE, embedding_pages
 MIB, GIB = 1 << 20, 1 << 30
 VLLM_BYTES = 384 * MIB
 """For vLLM's CUDA graphs and NIXL's buffers, which are made after its KV pool."""
+STAGING_BYTES = 64 * MIB
+"""Through which a hand-off's scattered pages go."""
+SORTED_LOGITS = 1 << 22
+"""The most that the sampler sorts at once."""
+PROMPTS_IN_A_STEP = 64
+"""As assumed when memory is measured."""
 _MOST_SPARE_PAGES = 512
+_PENALIZED_LOGIT_BYTES = 21  # itself, its count, a factor, a sign and two products
+_SORTED_LOGIT_BYTES = 48  # a GPU's radix sort keeps several copies of the keys and of their indexes
 
 
 def process_bytes(gpu_bytes: int) -> int:
@@ -18,8 +26,17 @@ def process_bytes(gpu_bytes: int) -> int:
 
 
 def step_reserve_bytes(step_bytes: int) -> int:
-    """Graphs keep activations of their own, and the allocator's blocks do not always fit the next step."""
-    return step_bytes * 3 // 2
+    """A step may take more than the one that was measured.
+
+    Graphs keep activations of their own, long histories leave partial results, and the allocator's blocks do not always
+    fit. A hand-off runs beside the step.
+    """
+    return step_bytes * 3 // 2 + STAGING_BYTES
+
+
+def sampling_bytes(logits: int) -> int:
+    """At the peak of a step with so many. Beyond that, penalties keep a count of 4 bytes for each."""
+    return max(_PENALIZED_LOGIT_BYTES * logits, 4 * logits + _SORTED_LOGIT_BYTES * min(logits, SORTED_LOGITS))
 
 
 def encoder_pool_bytes(row_bytes: int, gpu_bytes: int | None) -> int:

@@ -29,6 +29,7 @@ from common.models.family import (
 )
 from common.models.features import as_features, normalized
 from common.models.frames import makers_pixel_cap
+from common.models.lean_vision import LeanVision
 from common.models.towers import load_parts
 from common.models.weights import Weights
 from common.wire import Modality, Tensor
@@ -155,6 +156,8 @@ class QwenTower:
         self._visual.patch_embed = linear
         if compute.kernels:
             accelerate(self._visual, compute.kernels)
+        if compute.device.type == "cuda":
+            self._visual = LeanVision(self._visual)
 
     def __call__(self, features: list[Features]) -> list[torch.Tensor]:
         pictures = [each.main for each in features]

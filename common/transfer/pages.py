@@ -9,6 +9,7 @@ import torch
 from numpy.typing import NDArray
 
 from common.device.copies import SideCopy, host_buffer, upload
+from common.device.sizing import STAGING_BYTES
 from common.kernels.copy import host_copier
 from common.rpc.rooms import ArenaHandle
 from common.transfer.arena import create_arena, memory_domain
@@ -16,7 +17,6 @@ from common.transfer.arena import create_arena, memory_domain
 Bytes = NDArray[np.uint8] | torch.Tensor
 """[pages, page_bytes]. Host memory is numpy here: this runs on the event loop, where torch would start threads."""
 
-_STAGING_BYTES = 64 << 20
 _CALLS_TO_GATHER = 3  # a gather, a copy between devices and a scatter
 
 
@@ -32,7 +32,7 @@ def copy_pages(source: torch.Tensor, pages: Sequence[int], target: torch.Tensor,
 
     A cache that has been full for long has few neighbours left, so short runs go together through a staging buffer.
     """
-    step = max(1, _STAGING_BYTES // source.shape[1])
+    step = max(1, STAGING_BYTES // source.shape[1])
     stretches = list(runs(pages, targets))
     # A host's buffer is never split: indexing it would run on the host, and not wait for the device.
     is_between_devices = source.is_cpu == target.is_cpu

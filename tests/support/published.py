@@ -45,11 +45,11 @@ def smolvlm2_256m():
     )
 
 
-def checkpoint_of(config, folder):
+def checkpoint_of(config, folder, **settings):
     config.save_pretrained(folder)
     if config.model_type == "qwen3_vl":
         (folder / "preprocessor_config.json").write_text(json.dumps({"size": {"longest_edge": 16_777_216}}))
-    return fetch_checkpoint(Settings(model=str(folder)), weights=False)
+    return fetch_checkpoint(Settings(model=str(folder), **settings), weights=False)
 
 
 def footprint_of(config, folder, engine=EngineName.TORCH):

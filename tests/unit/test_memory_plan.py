@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 from common.config.settings import EngineName
 from common.device.memory import room_bytes
-from common.device.sizing import VLLM_BYTES, Pools, process_bytes
+from common.device.sizing import STAGING_BYTES, Pools, process_bytes
 from common.engine.vllm.options import ranks_first
 from common.errors import StartupError
 from common.rpc.protocol import Role
@@ -53,7 +53,7 @@ def test_the_weights_are_the_published_counts(models):
 @pytest.mark.parametrize("engine", ["torch", "vllm"])
 @pytest.mark.parametrize(
     ("name", "gpu", "least_tokens"),
-    [("256M", "4 GB", 8192), ("4B", "T4", PHOTO_ROWS), ("8B", "L4", 8000), ("8B", "RTX 4090", 11_000)],
+    [("256M", "4 GB", 8192), ("4B", "T4", PHOTO_ROWS), ("8B", "L4", 10_000), ("8B", "RTX 4090", PHOTO_ROWS)],
 )
 def test_one_gpu_holds_an_encoder_and_a_worker(models, name, gpu, least_tokens, engine):
     model, plan = models[name], planned(models[name], [gpu], engine=engine)
@@ -70,14 +70,13 @@ def test_one_gpu_holds_an_encoder_and_a_worker(models, name, gpu, least_tokens, 
 def colocated_vllm_kv_bytes(model, gpu):
     """As vLLM 0.32's `determine_available_memory` has it with its defaults: 0.92 of the GPU, less what it holds.
 
-    Its profile encodes a picture of 16,384 rows. Only the tensors that must be alive in the tower's last MLP count
-    here. Its graphs and libraries get what our own plan allows them.
+    This is an upper bound. Its profile encodes a picture of 16,384 rows, of which only the tensors that must be alive
+    in the tower's last MLP count here. Its graphs and libraries count as nothing.
     """
     patches, hidden, inner, pixels, row = 4 * 16_384, 1152, 4304, 1536, 4096
     profile = 2 * (patches * (pixels + 2 * hidden + 2 * inner) + 3 * 16_384 * row)
     buffers = 2 * 4 * 8192 * row  # a step's input, and its three deepstack levels
-    unseen = VLLM_BYTES + process_bytes(gpu.total_bytes) // 2
-    return 0.92 * gpu.total_bytes - model.weights - model.tower.weights - buffers - profile - unseen
+    return 0.92 * gpu.total_bytes - model.weights - model.tower.weights - buffers - profile
 
 
 @pytest.mark.parametrize("engine", ["torch", "vllm"])
@@ -91,7 +90,8 @@ def test_on_80_gb_the_8b_has_most_of_vllms_kv_and_its_whole_context(models, engi
 def test_a_worker_that_measures_what_was_estimated_comes_to_the_planned_kv(models, name, gpu):
     model, gpu = models[name], card(gpu)
     encoder, worker = planned(model, [gpu]).nodes
-    held, step = worker.memory.weights, worker.memory.activations * 2 // 3
+    held = worker.memory.weights + worker.memory.overhead - process_bytes(gpu.total_bytes)
+    step = (worker.memory.activations - STAGING_BYTES) * 2 // 3
     for neighbour in (0, sum(encoder.memory)):  # whichever loads first
         free = gpu.free_bytes - held - neighbour
         room = room_bytes(
@@ -119,6 +119,17 @@ def test_a_worker_that_measures_what_was_estimated_comes_to_the_planned_kv(model
 )
 def test_the_layout_follows_the_gpus(models, gpus, flags, expected):
     assert layout(planned(models["8B"], gpus, **flags)) == expected
+
+
+def test_a_gpu_keeps_room_for_the_context_of_each_node_that_reads_from_it(models):
+    def unplanned_bytes(**flags):
+        nodes = planned(models["8B"], ["H100"] * 2, **flags).nodes
+        return [card("H100").free_bytes - sum(sum(n.memory) for n in nodes if n.gpus[0].index == i) for i in (0, 1)]
+
+    context = process_bytes(card("H100").total_bytes)
+    of_prefill, of_decode = unplanned_bytes()
+    assert of_prefill - of_decode > context
+    assert min(unplanned_bytes(workers=2)) > context > max(unplanned_bytes(transport="tcp"))
 
 
 def test_what_the_operator_sets_is_kept(models):

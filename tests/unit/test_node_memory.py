@@ -10,11 +10,16 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from transformers.models.qwen3_vl.modeling_qwen3_vl import Qwen3VLVisionModel
 
+from common.config.settings import EngineName
 from common.device.memory import explaining_out_of_memory, room_bytes
-from common.device.sizing import Pools
+from common.device.sizing import Pools, sampling_bytes
+from common.engine.sampling.sampler import COSTLIEST_SAMPLING, Sampler
+from common.engine.sampling.scorer import Scorer
 from common.errors import StartupError
+from common.models.lean_vision import LeanVision
 from common.scheduling.blocks import ROWS_PER_PAGE, embedding_pages
-from support.published import GIB, footprint_of, qwen3_vl
+from support.published import GIB, checkpoint_of, qwen3_vl
+from triptych.measure import measure_footprint
 
 
 def test_the_room_is_bounded_by_the_share_and_by_what_is_free():
@@ -68,14 +73,30 @@ class PeakBytes(TorchDispatchMode):
         return result
 
 
-def test_the_estimate_of_a_towers_activations_is_close_to_its_real_ones(tmp_path):
+@pytest.mark.parametrize("family", ["qwen3_vl", "general"])
+def test_the_estimate_of_a_towers_activations_is_close_to_its_real_ones(family, tmp_path, monkeypatch):
     """The published tower's proportions, at a quarter of its width and with four layers."""
+    monkeypatch.setattr("common.models.lean_vision._LEAST_PART_ROWS", 16)
     config = qwen3_vl("8B")
     config.text_config.update({"hidden_size": 1024, "num_hidden_layers": 1})
     narrow = {"hidden_size": 288, "intermediate_size": 1076, "out_hidden_size": 1024, "num_heads": 4, "patch_size": 8}
     config.vision_config.update(narrow | {"depth": 4, "deepstack_visual_indexes": [0, 1, 2]})
-    estimate = footprint_of(config, tmp_path).tower.activations_per_row
+    checkpoint = checkpoint_of(config, tmp_path, **({"family": family} if family == "general" else {}))
+    estimate = measure_footprint(checkpoint, torch.bfloat16, EngineName.TORCH).tower.activations_per_row
     tower = Qwen3VLVisionModel._from_config(config.vision_config, dtype=torch.bfloat16, attn_implementation="sdpa")
+    tower = tower if family == "general" else LeanVision(tower)
     with torch.no_grad(), PeakBytes() as memory:
         tower(torch.zeros(64, 6 * 8 * 8, dtype=torch.bfloat16), grid_thw=torch.tensor([[1, 8, 8]]))
     assert memory.peak / 16 == pytest.approx(estimate, rel=0.05)
+
+
+def test_the_estimate_of_the_samplers_memory_is_close_to_its_real_one(monkeypatch):
+    """A batch that is sorted in ten parts, as one of 256 is with Qwen's vocabulary."""
+    rows, vocabulary = 80, 5000
+    for module in ("common.device.sizing", "common.engine.sampling.draws"):
+        monkeypatch.setattr(f"{module}.SORTED_LOGITS", 8 * vocabulary)
+    due, scorer = [(Sampler(COSTLIEST_SAMPLING, 1), [0]) for _ in range(rows)], Scorer()
+    scorer.score(torch.zeros(rows, vocabulary), due)  # which makes the table of counts
+    with PeakBytes() as memory:
+        scorer.score(torch.randn(rows, vocabulary), due)
+    assert memory.peak == pytest.approx(sampling_bytes(rows * vocabulary), rel=0.05)

@@ -8,6 +8,7 @@ import transformers as hf
 from torch.nn.functional import scaled_dot_product_attention
 
 from common.kernels.packed_attention import pack_attention, use_packed_attention
+from common.models.lean_vision import LeanVision
 from support.devices import needs_gpu
 from support.operators import Operators
 
@@ -19,6 +20,7 @@ _SIZES = {"depth": DEPTH, "intermediate_size": 48, "num_heads": 4, "out_hidden_s
 TOWERS = {
     "qwen2_5_vl": (hf.Qwen2_5_VLConfig, {"hidden_size": 64, "window_size": 16, "fullatt_block_indexes": [1]}),
     "qwen3_vl": (hf.Qwen3VLConfig, {"hidden_size": 48, "deepstack_visual_indexes": [0]}),  # its heads need padding
+    "qwen3_5": (hf.Qwen3_5Config, {"hidden_size": 64}),
     "qwen2_vl": (hf.Qwen2VLConfig, {"hidden_size": 32, "embed_dim": 64}),
     "glm4v": (hf.Glm4vConfig, {"hidden_size": 64, "image_size": 32}),
 }
@@ -78,6 +80,18 @@ def test_a_layer_attends_in_one_call_and_never_waits(name, kernel, monkeypatch):
     torch.testing.assert_close(rows, expected, atol=1e-4, rtol=1e-4)
     assert sum(looped[wait] for wait in WAITS) >= DEPTH and not any(packed[wait] for wait in WAITS)
     assert {name: count for name, count in packed.items() if "attention" in name} == {kernel: DEPTH}
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=[pytest.mark.gpu, needs_gpu])])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("name", ["qwen2_5_vl", "qwen3_vl", "qwen3_5"])
+def test_a_lean_tower_gives_what_the_plain_one_gives(name, dtype, device, monkeypatch):
+    monkeypatch.setattr("common.models.lean_vision._LEAST_PART_ROWS", 50)
+    tower, inputs = tower_and_inputs(name, device, dtype)
+    expected = tower(**inputs, return_dict=True).pooler_output.float()
+    pack_attention(tower, tower.device, dtype)
+    rows = LeanVision(tower)(**inputs, return_dict=True).pooler_output.float()
+    assert (rows - expected).norm() / expected.norm() < (1e-4 if dtype is torch.float32 else 3e-2)
 
 
 @pytest.mark.gpu

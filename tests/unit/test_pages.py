@@ -72,7 +72,7 @@ def test_every_page_reaches_its_target_and_no_other(ours, theirs, count):
     source, target = torch.randint(1, 256, (20, 16), dtype=torch.uint8), torch.zeros(20, 16, dtype=torch.uint8)
     expected = target.index_put((torch.tensor(targets),), source[sources])
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(pages_module, "_STAGING_BYTES", 7 * 16)
+        patch.setattr(pages_module, "STAGING_BYTES", 7 * 16)
         copy_pages(source, sources, target, targets)
     assert torch.equal(target, expected)
 

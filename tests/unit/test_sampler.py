@@ -5,7 +5,7 @@ import torch
 from transformers import RepetitionPenaltyLogitsProcessor
 
 from common.engine.sampling.sampler import Sampler
-from common.engine.sampling.scorer import Scorer
+from common.engine.sampling.scorer import Scorer, selected
 from common.scheduling.sampling_params import LogitBias, SamplingParams
 
 PROBABILITIES = torch.tensor([0.1, 0.4, 0.05, 0.3, 0.15])
@@ -110,6 +110,29 @@ def test_penalties_that_are_kept_between_steps_equal_those_counted_afresh():
         torch.testing.assert_close(logits, expected)
         for _, own in batch:
             own += tokens(2)
+
+
+def test_a_placeholder_beyond_the_vocabulary_is_not_penalized():
+    logits, sampler = torch.ones(1, 3), Sampler(SamplingParams(1, temperature=0, repetition_penalty=2), 2)
+    Scorer().score(logits, [(sampler, [1, 3])])
+    assert logits.tolist() == [[1, 0.5, 1]]
+
+
+def test_logits_that_keep_their_padding_are_scored():
+    padded, params = torch.zeros(2, 4), SamplingParams(1, temperature=0, logit_bias=LogitBias.of({1: 2}))
+    with selected(padded[:, :3], [0, 1]) as part:
+        Scorer().score(part, [(Sampler(params, 1), [0])] * 2)
+    assert padded.tolist() == [[0, 2, 0, 0]] * 2
+
+
+def test_a_batch_that_is_sorted_in_parts_scores_the_same(monkeypatch):
+    due = [(Sampler(SamplingParams(1, **params), 1), [0]) for params in MIXED]
+    whole = torch.randn(len(due), 3000)
+    in_parts = whole.clone()
+    Scorer().score(whole, due)
+    monkeypatch.setattr("common.engine.sampling.draws.SORTED_LOGITS", 2 * 3000)
+    Scorer().score(in_parts, due)
+    assert torch.equal(in_parts, whole)
 
 
 def banned(tokens, **params):

@@ -4,9 +4,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import repeat
 
+import numpy as np
 import torch
 
-from common.device.copies import upload_integers
+from common.device.copies import upload, upload_integers
 from common.engine.sampling.sampler import RowsToSample, Sampler, columns
 
 _IN_PROMPT, _IN_OUTPUT = 1, 2
@@ -73,7 +74,9 @@ class Penalties:
         absent = [serial for serial in reversed(self._tallies) if serial not in wanted]
         for sampler, tokens in newcomers.items():
             slot = free.pop() if free else self._tallies.pop(absent.pop()).slot
-            prompt = upload_integers(tokens[: sampler.prompt_tokens], logits.device)
+            ids = np.array(tokens[: sampler.prompt_tokens], np.int64)
+            scored = ids[ids < logits.shape[1]]  # a placeholder may have no logit
+            prompt = upload(torch.from_numpy(scored), logits.device)
             self._table[slot].zero_().index_fill_(0, prompt, _IN_PROMPT)
             self._tallies[sampler.serial] = _Tally(slot, sampler.prompt_tokens)
 

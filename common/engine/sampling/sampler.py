@@ -19,6 +19,9 @@ from common.scheduling.sampling_params import SamplingParams
 _BANNED = -1e9  # finite, so that an answer goes on when a grammar allows only banned tokens
 _LARGEST_TOP_K = 1 << 24  # as exact as a float32 gets, and more than any vocabulary
 
+COSTLIEST_SAMPLING = SamplingParams(1, top_p=0.9, repetition_penalty=1.1, presence_penalty=1)
+"""For measuring memory."""
+
 _Entries = tuple[NDArray[np.int64], NDArray[np.float32]]
 """Tokens, and a value for each."""
 

@@ -44,8 +44,8 @@ class Scorer:
 
 @contextmanager
 def selected(logits: torch.Tensor, rows: list[int]) -> Iterator[torch.Tensor]:
-    """These ascending rows as one tensor, to be changed in place."""
-    if len(rows) == len(logits):
+    """These ascending rows as one contiguous tensor, to be changed in place."""
+    if len(rows) == len(logits) and logits.is_contiguous():  # vLLM's float32 logits keep their padding
         yield logits
     else:
         indexes = upload_integers(rows, logits.device)

@@ -11,10 +11,10 @@ from common.config.settings import KvSettings
 from common.device.compute import Compute
 from common.device.copies import finish_work
 from common.device.memory import ADVICE, host_pool_bytes, measure_room_bytes
-from common.device.sizing import NO_EMBEDDINGS, Pools
+from common.device.sizing import NO_EMBEDDINGS, PROMPTS_IN_A_STEP, Pools
 from common.engine.grammar import Grammars
 from common.engine.sampling.logprobs import LogprobReader
-from common.engine.sampling.sampler import RowsToSample, Sampler
+from common.engine.sampling.sampler import COSTLIEST_SAMPLING, RowsToSample, Sampler
 from common.engine.sampling.scorer import Scorer
 from common.engine.torch.dense_model import DenseModel
 from common.engine.torch.graphs import DecodeGraphs
@@ -31,9 +31,7 @@ from common.scheduling.blocks import BLOCK_TOKENS, blocks_for
 from common.scheduling.sampling_params import Logprobs, SamplingParams
 from common.scheduling.step_profile import StepProfiler
 
-_PROMPTS_IN_A_STEP = 64  # as assumed when memory is measured
 _USUAL_SAMPLING = SamplingParams(1, top_p=0.9)
-_COSTLIEST_SAMPLING = SamplingParams(1, top_p=0.9, repetition_penalty=1.1, presence_penalty=1)
 
 
 class ModelRunner:
@@ -115,9 +113,9 @@ class ModelRunner:
 
     def _profile_run(self, chunk_tokens: int, max_batch: int) -> None:
         """A step as large as any, on a pool of one block."""
-        prompts = _PROMPTS_IN_A_STEP
-        spans = self._dummies(prompts, max(1, math.ceil(chunk_tokens / prompts)), 0, _COSTLIEST_SAMPLING)
-        spans += self._dummies(max_batch, 1, 0, _COSTLIEST_SAMPLING)
+        prompts = PROMPTS_IN_A_STEP
+        spans = self._dummies(prompts, max(1, math.ceil(chunk_tokens / prompts)), 0, COSTLIEST_SAMPLING)
+        spans += self._dummies(max_batch, 1, 0, COSTLIEST_SAMPLING)
         logits = self._forward(spans, KvPool(1, self._layout, self._kv_compute, shared=False))
         self.scorer.choose(logits, rows_to_sample(spans))
 

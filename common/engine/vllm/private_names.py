@@ -58,6 +58,7 @@ def check_core(core: Any) -> None:
 def check_worker(worker: Any) -> None:
     _require(worker, "determine_available_memory get_model get_kv_cache_spec model_runner")
     _require(worker.model_runner, "profile_run")
+    _require(worker.vllm_config, "num_speculative_tokens")
     if worker.lora_config:
         _require(worker.model_runner.lora_manager, "_adapter_manager")
         _require(worker.model_runner.lora_manager._adapter_manager, "modules get_adapter")

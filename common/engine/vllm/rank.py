@@ -23,6 +23,8 @@ from common.device.compute import use_threads
 from common.device.memory import ADVICE, measure_room_bytes
 from common.device.sizing import VLLM_BYTES, Pools
 from common.engine.grammar import GrammarKey, Grammars
+from common.engine.sampling.sampler import COSTLIEST_SAMPLING, Sampler
+from common.engine.sampling.scorer import Scorer
 from common.engine.vllm.compiler import BackgroundCompiler
 from common.engine.vllm.job import Rows
 from common.engine.vllm.private_names import check_deepstack, check_worker
@@ -147,13 +149,21 @@ def _size_pool(worker: Any, pools: Pools, vllm_size: Callable[[], int]) -> int:
     """vLLM measures the whole GPU, and would take what a neighbour loads meanwhile for its own use."""
     if (cache := worker.cache_config).kv_cache_memory_bytes is None:
         with set_current_vllm_config(worker.vllm_config):
-            room = measure_room_bytes(worker.device, cache.gpu_memory_utilization, worker.model_runner.profile_run)
+            room = measure_room_bytes(worker.device, cache.gpu_memory_utilization, partial(_largest_step, worker))
             token_bytes = least_token_bytes(worker.get_kv_cache_spec().values())
         tokens = pools.kv_tokens(room - VLLM_BYTES, token_bytes, worker.model_config.max_model_len)
         if not tokens:
             raise ValueError(f"--gpu-memory-share leaves no room for KV beside the weights. {ADVICE}")
         cache.kv_cache_memory_bytes = tokens * token_bytes
     return vllm_size()
+
+
+def _largest_step(worker: Any) -> None:
+    """vLLM's own run has no penalties, and does not reach our sampler."""
+    worker.model_runner.profile_run()
+    rows = worker.scheduler_config.max_num_seqs * (1 + worker.vllm_config.num_speculative_tokens)
+    logits = torch.zeros(rows, worker.model_config.get_vocab_size(), dtype=torch.float32, device=worker.device)
+    Scorer(uses_triton=logits.is_cuda).score(logits, [(Sampler(COSTLIEST_SAMPLING, 1), [0]) for _ in range(rows)])
 
 
 def least_token_bytes(specs: Iterable[Any]) -> int:
