@@ -10,7 +10,7 @@ unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: run test test-slow test-vllm test-gpu check-gpu check-image test-k8s test-frameworks simulate chaos lint simulate-scale
 .PHONY: bench-vllm bench-compute bench-agreement bench-router bench-intake bench-bystanders bench-handoff bench-gpu
-.PHONY: bench-general bench-subtitles sweep-models
+.PHONY: bench-host-share bench-general bench-subtitles sweep-models
 
 run: .venv/.installed-bench
 	$(BIN)/triptych up $(ARGS)
@@ -83,6 +83,9 @@ bench-subtitles: .venv/.installed-dev
 
 bench-handoff: .venv/.installed-dev
 	$(BIN)/python benchmarks/handoff.py $(ARGS)
+
+bench-host-share: .venv/.installed-dev
+	PYTHONPATH=tests $(BIN)/python benchmarks/host_share.py $(ARGS)
 
 bench-gpu: .venv/.installed-dev
 	PYTHONPATH=tests $(BIN)/python benchmarks/gpu.py $(ARGS)
