@@ -2,15 +2,18 @@
 
 import glob
 import json
+import re
 import textwrap
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
 from blake3 import blake3
-from huggingface_hub import snapshot_download
+from huggingface_hub import get_cached_repo_tree, snapshot_download
+from huggingface_hub.errors import CachedRepoTreeNotFoundError, LocalEntryNotFoundError
 
 from common.config.architecture import VLLM, Architecture
 from common.config.peft_adapter import ADAPTER_CONFIG, ADAPTER_WEIGHTS, check_mergeable, combined_folder
@@ -20,6 +23,7 @@ from common.errors import StartupError, summary
 from common.identity import ModelId
 
 _SMALL_FILES = ["*.json", "*.jinja", "*.model", "*.tiktoken", "merges.txt", "vocab.txt"]
+_COMMIT = re.compile("[0-9a-f]{40}")
 _WEIGHT_FILES = ["model.safetensors", "model-*.safetensors"]  # not `model.fp32-*`, a second copy of them
 
 
@@ -93,6 +97,12 @@ class Checkpoint:
         from transformers import AutoProcessor
 
         return self._load("processor", AutoProcessor)
+
+    def load_image_processor(self) -> Any:
+        """Unlike the whole processor, it comes without a tokenizer."""
+        from transformers import AutoImageProcessor
+
+        return self._load("image processor", AutoImageProcessor)
 
     def load_tokenizer(self) -> Any:
         from transformers import AutoTokenizer
@@ -174,8 +184,14 @@ def _fetch_small_files(name: str, revision: str | None, with_code: bool) -> tupl
 
 
 def _download(name: str, revision: str | None, patterns: list[str]) -> Path:
+    """A commit never changes, so the hub hears nothing of one whose files are all cached."""
+    download = partial(snapshot_download, name, revision=revision, allow_patterns=patterns, ignore_patterns="*/*")
     try:
-        return Path(snapshot_download(name, revision=revision, allow_patterns=patterns, ignore_patterns="*/*"))
+        if revision and _COMMIT.fullmatch(revision):
+            with suppress(CachedRepoTreeNotFoundError, LocalEntryNotFoundError):
+                get_cached_repo_tree(name, revision=revision)  # without this list, a part would pass for the whole
+                return Path(download(local_files_only=True))
+        return Path(download())
     except Exception as error:  # the hub client's errors have no common base
         cause = textwrap.shorten(str(error), 400)
         raise StartupError(f"{name} is not a folder, and could not be downloaded: {cause}") from error

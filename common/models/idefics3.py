@@ -109,7 +109,7 @@ class Idefics3Processor(Processor):
 class Idefics3Tower:
     def __init__(self, checkpoint: Checkpoint, weights: Weights, compute: Compute) -> None:
         self._model = load_parts(checkpoint, weights, compute, "vision_model", "connector")
-        self._images = checkpoint.processor.image_processor
+        self._images = checkpoint.load_image_processor()
         self._compute = compute
 
     def __call__(self, features: list[Features]) -> list[torch.Tensor]:
