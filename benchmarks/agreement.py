@@ -1,7 +1,8 @@
-"""How closely bfloat16 follows the float32 reference: Triptych's, and that of `transformers` itself.
+"""How closely Triptych's bfloat16 and int8 follow the float32 reference, beside `transformers`' own bfloat16.
 
-The reference answers a question about each photograph greedily. Both are then fed its answer, and at every position
-their next token is compared with its own. Exits with 1 if Triptych agrees less often or diverges more.
+The reference answers a question about each photograph greedily. The others are then fed its answer, and at every position
+their next token is compared with its own. Exits with 1 if our bfloat16 agrees less often or diverges more than
+`transformers`', or if int8 agrees on less than 97%.
 """
 
 import argparse
@@ -69,7 +70,7 @@ def report(name, logits, exact):
 
 
 def main(options):
-    checkpoint, tower, engine = load()
+    (checkpoint, tower, engine), (_, *quantized) = load(), load("int8")
     reference, peer = (
         AutoModelForImageTextToText.from_pretrained(checkpoint.folder, dtype=dtype)
         for dtype in (torch.float32, torch.bfloat16)
@@ -77,18 +78,21 @@ def main(options):
     paths = sample_photographs()
     paths += [paths[0].with_name(name) for name in _MORE_PHOTOGRAPHS]
     cases = [(path, False) for path in paths[: options.whole]] + [(path, True) for path in paths[: options.split]]
-    exact, ours, theirs = [], [], []
+    exact, ours, int8, theirs = [], [], [], []
     for path, is_split in cases:
         inputs, tiles = prepare(checkpoint.processor, path, is_split)
         tokens, logits = reference_answer(reference, inputs, options.tokens)
         exact.append(logits)
         ours.append(our_logits(tower, engine, tiles, tokens, len(logits), checkpoint.config.image_token_id))
+        int8.append(our_logits(*quantized, tiles, tokens, len(logits), checkpoint.config.image_token_id))
         theirs.append(their_logits(peer, inputs, tokens, len(logits)))
         print(f"{path.name}: {len(tiles)} tiles, {len(logits)} tokens", flush=True)
     print(engine.compute)
     our_misses, our_divergence = report("Triptych", torch.cat(ours), torch.cat(exact))
     their_misses, their_divergence = report("transformers", torch.cat(theirs), torch.cat(exact))
-    return int(not (our_misses <= their_misses and our_divergence <= their_divergence))
+    int8_misses, _ = report("Triptych int8", torch.cat(int8), torch.cat(exact))
+    is_int8_close = int8_misses <= 0.03 * sum(map(len, exact))
+    return int(not (our_misses <= their_misses and our_divergence <= their_divergence and is_int8_close))
 
 
 if __name__ == "__main__":

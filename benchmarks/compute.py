@@ -19,9 +19,11 @@ from common.engine.torch.runner import ModelRunner
 from common.engine.torch.span import Span
 from common.models.family import family_of
 from common.models.features import as_features
+from common.models.weight_cache import cached_weights
 from common.models.weights import Weights
 from common.scheduling.blocks import blocks_for
 from common.scheduling.sampling_params import LogitBias, SamplingParams
+from encode_node.settings import EncodeSettings
 
 MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 _ROWS, _INPUTS, _OUTPUTS = 1024, 768, 3072
@@ -29,13 +31,15 @@ _READ_BYTES = 512 << 20
 _CHUNK_TOKENS, _DECODE_CONTEXT = 256, 120
 
 
-def load():
+def load(quantization=None):
     """The checkpoint, tower and engine, as nodes with default settings have them."""
     prepare_compute_thread(None, 0)
-    settings = KvSettings(model=MODEL, device="cpu", dtype="bfloat16", kv_cache_size=256 << 20)
+    common = {"model": MODEL, "device": "cpu", "dtype": "bfloat16", "quantization": quantization}
+    settings = KvSettings(kv_cache_size=256 << 20, **common)
     checkpoint = fetch_checkpoint(settings, weights=True)
     compute, weights = Compute.choose(settings, checkpoint), Weights(checkpoint, settings.load_format)
-    tower = family_of(checkpoint).tower(checkpoint, weights, compute)
+    with cached_weights("towers", checkpoint, weights, towers := Compute.choose(EncodeSettings(**common), checkpoint)):
+        tower = family_of(checkpoint).tower(checkpoint, weights, towers)
     return checkpoint, tower, ModelRunner(checkpoint, weights, compute, settings)
 
 

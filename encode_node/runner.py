@@ -13,6 +13,7 @@ from common.device.sizing import encoder_pool_bytes
 from common.errors import StartupError
 from common.identity import Features
 from common.models.family import family_of
+from common.models.weight_cache import cached_weights
 from common.models.weights import Weights
 from common.transfer.embeddings import EmbeddingPool, pool_pages
 
@@ -30,7 +31,8 @@ class EncodeRunner:
     def __init__(self, checkpoint: Checkpoint, weights: Weights, compute: Compute, pool_bytes: int | None) -> None:
         if not checkpoint.has_tower:
             raise StartupError(f"{checkpoint.id.name} is text-only, so it needs no encode node")
-        self._tower = family_of(checkpoint).tower(checkpoint, weights, compute)
+        with cached_weights("towers", checkpoint, weights, compute):
+            self._tower = family_of(checkpoint).tower(checkpoint, weights, compute)
         width, dtype = checkpoint.embedding_width, compute.dtype
         pool_bytes = pool_bytes or encoder_pool_bytes(width * dtype.itemsize, gpu_bytes(compute.device))
         self.pool = EmbeddingPool(pool_pages(pool_bytes, width, dtype), width, dtype, compute.device, shared=True)

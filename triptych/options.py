@@ -13,7 +13,7 @@ from pydantic.fields import FieldInfo
 from pydantic_settings import EnvSettingsSource
 
 from common.config.registry import read_toml
-from common.config.settings import EngineName, KvSettings, Settings
+from common.config.settings import INT8, EngineName, KvSettings, Settings
 from common.errors import StartupError
 from router.settings import RouterSettings
 from triptych.settings import UpSettings
@@ -32,7 +32,7 @@ def with_settings(kind: type[S]) -> Callable[[Callable[[S], None]], Callable[...
     def decorate(run: Callable[[S], None]) -> Callable[..., None]:
         def command(context: typer.Context, config: Path | None, **flags: Any) -> None:
             try:
-                run(_with_engine_args(load_settings(kind, flags, config), context.args))
+                run(with_engine_args(load_settings(kind, flags, config), context.args))
             except StartupError as error:
                 fail(error)
 
@@ -63,7 +63,10 @@ def load_settings(kind: type[S], flags: dict[str, Any], config: Path | None) -> 
         raise StartupError("; ".join(problems)) from error
 
 
-def _with_engine_args(settings: S, extra: list[str]) -> S:
+def with_engine_args(settings: S, extra: list[str]) -> S:
+    if isinstance(settings, KvSettings) and settings.quantization not in (None, INT8):
+        extra = [*extra, f"--quantization={settings.quantization}"]
+        settings = settings.model_copy(update={"quantization": None})
     if not extra:
         return settings
     if not isinstance(settings, KvSettings) or settings.engine is not EngineName.VLLM:

@@ -23,6 +23,7 @@ class Revision(Table):
     revision: str | None = None
     format: Literal["safetensors", "dummy"] = "safetensors"
     dtype: Dtype | None = None
+    quantization: str | None = None
     kv_cache_size: ByteSize | None = Field(None, gt=0)
     embedding_cache_size: ByteSize | None = Field(None, gt=0)
     gpu_memory_share: float | None = Field(None, gt=0, le=1)

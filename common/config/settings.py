@@ -20,6 +20,7 @@ from common.rpc.peer_policy import DEFAULT_SILENCE_LIMIT_S, PeerPolicy
 from common.rpc.rooms import Transport
 from common.telemetry.logs import LogFormat, LogLevel
 
+INT8 = "int8"
 USUAL_EMBEDDING_BYTES = 1 << 30
 GPU_CHUNK_TOKENS = 8192
 ENCODE_BATCH_ROWS = 16_384  # the largest picture that Qwen's processors make by default
@@ -118,6 +119,12 @@ class NodeSettings(Settings):
     device: str = Field("auto", pattern=r"^(auto|cpu|cuda(:\d+)?)$", description="auto, cpu, cuda or cuda:N.")
     engine: EngineName = Field(EngineName.TORCH, description="Engine of prefill nodes, decode nodes and workers.")
     kernels: KernelChoice = Field(KernelChoice.AUTO, description="auto: native on a CPU, triton on a GPU.")
+    quantization: str | None = Field(
+        None, description="int8: 8-bit weights and products, on a CPU. With --engine vllm, one of vLLM's methods."
+    )
+    weight_cache_size: ByteSize = Field(
+        ByteSize(32 << 30), description="Disk for packed weights, which a host's CPU nodes share. Default: 32GiB."
+    )
     load_format: LoadFormat = Field(LoadFormat.AUTO, description="dummy: random weights, none downloaded.")
     threads: int | None = Field(None, ge=1, description="Compute threads of a node. Default: its cores.")
     nice: int = Field(0, ge=0, le=19, description="How readily computing yields the cores to other processes.")
@@ -128,6 +135,18 @@ class NodeSettings(Settings):
     handover_after_s: float = Field(10, ge=0, description="Time that a node finishes its work in, after SIGTERM.")
     allow_insecure: bool = Field(False, description="Listen beyond loopback without a --cluster-secret.")
     peer_networks: Networks = Field("", description="The only networks in which this node dials others.")
+
+    @field_validator("quantization")
+    @classmethod
+    def _of_its_engine(cls, value: str | None, info: ValidationInfo) -> str | None:
+        if info.data.get("engine") is EngineName.VLLM:
+            if value == INT8:
+                raise ValueError(
+                    "int8 is for --engine torch; vLLM takes a quantized checkpoint, or a method such as fp8"
+                )
+        elif value not in (None, INT8):
+            raise ValueError("it is int8, or else needs --engine vllm")
+        return value
 
     @property
     def peer_policy(self) -> PeerPolicy:

@@ -17,10 +17,11 @@ import torch
 
 from common.config.checkpoint import Checkpoint
 from common.config.resources import usable_cores
-from common.config.settings import Dtype, EngineName, KernelChoice, NodeSettings
+from common.config.settings import INT8, Dtype, EngineName, KernelChoice, KvSettings, NodeSettings
 from common.device.cuda import has_bfloat16, usable_gpus
 from common.errors import StartupError
 from common.kernels.build import KernelsUnavailableError
+from common.kernels.int8 import FOR_LANGUAGE, FOR_TOWERS, Int8
 from common.kernels.native import MAX_HEAD_DIM, MAX_WIDE_HEAD_DIM, PANEL, Kernels
 
 log = logging.getLogger(__name__)
@@ -39,6 +40,8 @@ class Compute:
     """Where `auto` had to settle for less, and why."""
     uses_triton: bool = False
     uses_vllm: bool = False
+    int8: Int8 | None = None
+    weight_cache_bytes: int = 0
 
     @classmethod
     def choose(cls, settings: NodeSettings, checkpoint: Checkpoint) -> Self:
@@ -46,11 +49,24 @@ class Compute:
         index = settings.device.partition(":")[2]
         device = _device(settings.device, range(int(index), int(index) + 1) if index else None, fallbacks)
         if device.type == "cuda":
+            if settings.quantization == INT8:
+                raise StartupError(
+                    "--quantization int8 runs only on a CPU: add --device cpu, "
+                    "or give --engine vllm a quantized checkpoint"
+                )
             _prepare_gpu(device)
         kernels = _kernels(settings, device, checkpoint, fallbacks)
         uses_triton = _uses_triton(settings.kernels, device, fallbacks)
         dtype = _dtype(settings.dtype, checkpoint, device, kernels is not None, fallbacks)
-        return cls(device, dtype, kernels, fallbacks, uses_triton)
+        return cls(
+            device,
+            dtype,
+            kernels,
+            fallbacks,
+            uses_triton,
+            int8=_int8(settings),
+            weight_cache_bytes=settings.weight_cache_size,
+        )
 
     @classmethod
     def for_vllm(cls, settings: NodeSettings, checkpoint: Checkpoint) -> Self:
@@ -77,13 +93,18 @@ class Compute:
         return str(self.dtype).removeprefix("torch.")
 
     @property
+    def precision(self) -> str:
+        """Nodes that differ in it are never paired."""
+        return f"{self.dtype_name} {INT8}" if self.int8 else self.dtype_name
+
+    @property
     def kernels_name(self) -> str:
         if self.uses_vllm:
             return EngineName.VLLM
         return KernelChoice.NATIVE if self.kernels else KernelChoice.TRITON if self.uses_triton else KernelChoice.TORCH
 
     def __str__(self) -> str:
-        return f"{self.dtype_name} on {self.device} with {self.kernels_name} kernels"
+        return f"{self.precision} on {self.device} with {self.kernels_name} kernels"
 
 
 def prepare_compute_thread(threads: int | None, nice: int) -> None:
@@ -160,12 +181,18 @@ def _prepare_gpu(device: torch.device) -> None:
     torch.backends.cuda.enable_cudnn_sdp(False)  # it builds a plan for each new length, and so for most pictures
 
 
+def _int8(settings: NodeSettings) -> Int8 | None:
+    if settings.quantization != INT8:
+        return None
+    return FOR_LANGUAGE if isinstance(settings, KvSettings) else FOR_TOWERS
+
+
 def _kernels(
     settings: NodeSettings, device: torch.device, checkpoint: Checkpoint, fallbacks: list[str]
 ) -> Kernels | None:
     if settings.kernels is KernelChoice.NATIVE or (settings.kernels is KernelChoice.AUTO and device.type == "cpu"):
         try:
-            return _native_kernels(device, _named_dtype(settings.dtype), checkpoint)
+            return _native_kernels(device, _named_dtype(settings.dtype), checkpoint, _int8(settings))
         except KernelsUnavailableError as error:
             if settings.kernels is KernelChoice.NATIVE:
                 raise StartupError(f"--kernels native is set, but {error}") from error
@@ -191,16 +218,16 @@ def _uses_triton(choice: KernelChoice, device: torch.device, fallbacks: list[str
     return not problem
 
 
-def _native_kernels(device: torch.device, dtype: torch.dtype, checkpoint: Checkpoint) -> Kernels:
+def _native_kernels(device: torch.device, dtype: torch.dtype, checkpoint: Checkpoint, int8: Int8 | None) -> Kernels:
     if device.type != "cpu":
         raise KernelsUnavailableError("they run only on a CPU")
     if not checkpoint.architecture.is_tuned:  # its heads are padded, and Gemma 4 has the widest
-        return Kernels(dtype, [f"-DMAX_HEAD_DIM={MAX_WIDE_HEAD_DIM}"])
+        return Kernels(dtype, [f"-DMAX_HEAD_DIM={MAX_WIDE_HEAD_DIM}"], int8)
     text = checkpoint.config.get_text_config()
     head_dim = getattr(text, "head_dim", None) or text.hidden_size // text.num_attention_heads
     if head_dim % PANEL or head_dim > MAX_HEAD_DIM:
         raise KernelsUnavailableError(f"they need a head size that is a multiple of {PANEL}, up to {MAX_HEAD_DIM}")
-    return Kernels(dtype)
+    return Kernels(dtype, int8=int8)
 
 
 def _has_fast_bfloat16() -> bool:

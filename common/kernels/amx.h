@@ -28,6 +28,7 @@ typedef struct {
 #define STREAM_TILE(t, at, stride) TILE_OP("tileloaddt1 (%0,%1,1), %%tmm" #t, "r"(at), "r"((long)(stride)))
 #define STORE_TILE(t, at, stride) TILE_OP("tilestored %%tmm" #t ", (%0,%1,1)", "r"(at), "r"((long)(stride)))
 #define ADD_PRODUCT(sum, a, b) TILE_OP("tdpbf16ps %%tmm" #b ", %%tmm" #a ", %%tmm" #sum)
+#define ADD_INTEGER_PRODUCT(sum, a, b) TILE_OP("tdpbssd %%tmm" #b ", %%tmm" #a ", %%tmm" #sum)
 
 INLINE int are_tiles_granted(void) {
     enum { ARCH_REQ_XCOMP_PERM = 0x1023, XFEATURE_XTILEDATA = 18 };

@@ -1,6 +1,6 @@
 /* Linear layers, with the norm before them and the activation or residual sum after them. */
 #pragma once
-#include "product.h"
+#include "int8.h"
 #include "team.h"
 
 #define GROUP 4 /* panels in one task */
@@ -10,9 +10,9 @@
 #define OWN_ROWS 96 /* with so many for each thread, reading all weights costs less than reading the others' rows */
 
 typedef struct {
-    const weight_t *weight; /* [panel][depth / PAIR][PANEL][PAIR], whole groups of panels */
-    const float *bias;      /* padded likewise, or null */
-    int32_t inputs, outputs;
+    const char *weight; /* whole groups of panels: [depth / PAIR][PANEL][PAIR] of weight_t, or as in int8.h */
+    const float *bias;  /* padded likewise, or null */
+    int32_t inputs, outputs, is_int8;
 } Linear;
 
 /* LayerNorm with a bias, RMSNorm without one, and nothing without a weight. */
@@ -90,27 +90,48 @@ INLINE void write_row(enum Epilogue epilogue, const float *sums, int count, floa
 
 /* A task is a band of rows times a group of panels. A band stays in the L2 cache while the weights pass by. */
 typedef struct {
-    long depth, groups, band_rows, tasks;
+    long depth, row_bytes, group_bytes, groups, band_rows, tasks;
 } Split;
 
 static Split split(const Linear *layer, long rows, int threads) {
     long depth = depth_of(layer->inputs), groups = CEIL_DIV(layer->outputs, GROUP * PANEL);
-    long fitting = BAND_BYTES / (depth * sizeof(input_t) * ROWS), tiles = CEIL_DIV(MAX(rows, 1), ROWS);
+    long row_bytes = input_stride(depth) * sizeof(input_t), panel_bytes = depth * PANEL * sizeof(weight_t);
+    if (layer->is_int8) depth = mixed_depth(depth), row_bytes = int8_row_bytes(depth), panel_bytes = int8_panel_bytes(depth);
+    long fitting = BAND_BYTES / (row_bytes * ROWS), tiles = CEIL_DIV(MAX(rows, 1), ROWS);
     long bands = CEIL_DIV(tiles, MAX(MIN_BAND_TILES, MIN(MAX_BAND_TILES, fitting)));
     if (rows >= threads * OWN_ROWS) bands = CEIL_DIV(bands, threads) * threads;
     long band_rows = CEIL_DIV(tiles, bands) * ROWS;
-    return (Split){depth, groups, band_rows, groups * CEIL_DIV(rows, band_rows)};
+    return (Split){depth, row_bytes, GROUP * panel_bytes, groups, band_rows, groups * CEIL_DIV(rows, band_rows)};
 }
 
-INLINE const weight_t *task_weights(const Linear *layer, Split split, long task) {
-    return layer->weight + task % split.groups * split.depth * GROUP * PANEL;
+INLINE const char *task_weights(const Linear *layer, Split split, long task) {
+    return layer->weight + task % split.groups * split.group_bytes;
 }
 
-static __attribute__((noinline, nonnull)) void multiply_group(int rows, const input_t *a, long a_stride,
-                                                              const weight_t *weights, int depth, float *out,
-                                                              Upcoming *upcoming) {
-    Matrix b = {weights, NULL, NULL, (long)depth * PANEL, 0, depth, depth, LEAD_BYTES};
-    multiply(rows, a, a_stride, &b, GROUP, out, GROUP * PANEL, upcoming);
+static __attribute__((noinline, nonnull)) void multiply_group(int rows, const char *a, const char *weights, int depth,
+                                                              float *out, Upcoming *upcoming) {
+    Matrix b = {(const weight_t *)weights, NULL, NULL, (long)depth * PANEL, 0, depth, depth, LEAD_BYTES};
+    multiply(rows, (const input_t *)a, input_stride(depth), &b, GROUP, out, GROUP * PANEL, upcoming);
+}
+
+static __attribute__((noinline, nonnull)) void multiply_int8_group(int rows, const char *a, const char *weights,
+                                                                   int depth, float *out, Upcoming *upcoming) {
+    memset(out, 0, rows * GROUP * PANEL * sizeof(float));
+    multiply_int8(rows, a, weights, depth, GROUP, out, GROUP * PANEL, upcoming);
+}
+
+/* A band's rows as the product takes them. Each thread makes its own copy, so there is no phase to wait for. */
+static const char *stage_band(Input x, const Linear *layer, Split split, long first, long count) {
+    long stride = input_stride(layer->inputs);
+    if (x.staged && !layer->is_int8) return (const char *)(x.staged + first * stride);
+    char *band = scratch(STAGED, split.band_rows * split.row_bytes + stride * sizeof(input_t));
+    for (long r = 0; r < count; r++) {
+        input_t *row = (input_t *)(band + (layer->is_int8 ? split.band_rows : r) * split.row_bytes);
+        if (!x.staged) stage(x.floats + (first + r) * layer->inputs, layer->inputs, x.norm, row);
+        if (!layer->is_int8) continue;
+        quantize(x.staged ? x.staged + (first + r) * stride : row, depth_of(layer->inputs), band + r * split.row_bytes);
+    }
+    return band;
 }
 
 /* out = epilogue(x * layer). `following` is the layer that these rows meet next: its weights are prefetched, and
@@ -119,31 +140,29 @@ static void linear(Worker *worker, Input x, long rows, const Linear *layer, enum
                    const Linear *following) {
     Split own = split(layer, rows, worker->threads), next = split(following, rows, worker->threads);
     int activates = epilogue == GELU_TANH || epilogue == SWIGLU;
-    long stride = input_stride(layer->inputs), staged_row = -1;
+    long staged_row = -1;
     long row_bytes = activates ? input_stride(following->inputs) * sizeof(input_t) : layer->outputs * sizeof(float);
     long group_bytes = GROUP * PANEL * (activates ? sizeof(input_t) : sizeof(float)) / (epilogue == SWIGLU ? 2 : 1);
-    input_t *copy = x.staged ? NULL : scratch(STAGED, own.band_rows * stride * sizeof(input_t));
+    const char *staged = NULL;
     PHASE(task, own.tasks) {
         long column = task % own.groups * GROUP * PANEL, first = task / own.groups * own.band_rows;
         long count = MIN(own.band_rows, rows - first), tiles = CEIL_DIV(count, ROWS);
-        if (copy && staged_row != first) /* each thread has its own copy, so there is no phase to wait for */
-            for (long r = 0; r < count; r++)
-                stage(x.floats + (first + r) * layer->inputs, layer->inputs, x.norm, copy + r * stride);
-        staged_row = first;
-        const input_t *staged = copy ?: x.staged + first * stride;
+        if (staged_row != first) staged = stage_band(x, layer, own, staged_row = first, count);
         /* One tile waits for memory throughout. Of several only the first would, so they fetch the next task's. */
         int is_last = task + 1 == worker->stretch_end;
-        const weight_t *weights = task_weights(layer, own, task), *ahead = task_weights(layer, own, task + 1);
+        const char *weights = task_weights(layer, own, task), *ahead = task_weights(layer, own, task + 1);
         if (is_last) ahead = task_weights(following, next, stretch_start(worker, worker->self, next.tasks));
-        long bytes = (is_last ? next : own).depth * GROUP * PANEL * sizeof(weight_t);
-        long steps = tiles * (GROUP / TILE_PANELS) * own.depth / 2;
-        Upcoming upcoming = {(const char *)ahead, AMX || tiles > 1 ? MIN(128, CEIL_DIV(bytes, steps)) : 0};
+        long bytes = (is_last ? next : own).group_bytes;
+        long steps = tiles * (GROUP / TILE_PANELS) * own.depth / (layer->is_int8 ? 4 : 2);
+        Upcoming upcoming = {ahead, AMX || tiles > 1 ? MIN(128, CEIL_DIV(bytes, steps)) : 0};
         for (long row = 0; tiles; tiles--) {
             int height = AMX ? MIN(ROWS, count - row) : CEIL_DIV(count - row, tiles);
             char *to = (char *)out + (first + row) * row_bytes + task % own.groups * group_bytes;
             for (int r = 0; r < height; r++) fetch(to + r * row_bytes, group_bytes);
             _Alignas(64) float sums[ROWS][GROUP * PANEL];
-            multiply_group(height, staged + row * stride, stride, weights, own.depth, sums[0], &upcoming);
+            const char *a = staged + row * own.row_bytes;
+            if (layer->is_int8) multiply_int8_group(height, a, weights, own.depth, sums[0], &upcoming);
+            else multiply_group(height, a, weights, own.depth, sums[0], &upcoming);
             for (int r = 0; r < height; r++, row++, to += row_bytes) {
                 for (int c = 0; layer->bias && c < GROUP * PANEL; c += LANES)
                     AT(sums[r] + c) += AT(layer->bias + column + c);

@@ -2,6 +2,7 @@
 
 import ctypes
 import sys
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,11 +12,13 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 from transformers.modeling_outputs import BaseModelOutput
 
+from common.kernels.int8 import Int8
 from common.kernels.native import MAX_HEAD_DIM, CLinear, CNorm, Kernels
 from common.private_names import require_names
 
 _ATTENTION = "triptych"
 _LARGE_TABLE = 1 << 24
+_ROUTERS = "gate", "router"  # rounding in them would send tokens to other experts
 _SIGLIP_ENCODERS = {
     "transformers.models.idefics3.modeling_idefics3": "Idefics3Encoder",
     "transformers.models.smolvlm.modeling_smolvlm": "SmolVLMEncoder",
@@ -30,14 +33,31 @@ class _CEncoderLayer(ctypes.Structure):
 
 
 class _NativeLinear(nn.Module):
-    def __init__(self, linear: nn.Linear, kernels: Kernels) -> None:
+    def __init__(self, linear: nn.Linear, kernels: Kernels, may_quantize: bool) -> None:
         super().__init__()
         self._kernels = kernels
-        self._packed = kernels.pack(linear.weight, linear.bias)
+        self._packed = kernels.pack(linear.weight, linear.bias, may_quantize)
         leave_outline(self, linear)
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         return self._kernels.linear(self._packed, x)
+
+
+class _Int8Twin(nn.Module):
+    def __init__(self, linear: nn.Linear, int8: Int8) -> None:
+        super().__init__()
+        self.forward = partial(int8.linear, weight=int8.rounded_weight(linear.weight), bias=linear.bias)
+        leave_outline(self, linear)
+        vars(self)["weight"] = linear.weight.new_empty(0)
+
+
+def quantize_in_torch(model: Any, int8: Int8) -> None:
+    """For a node without the native kernels."""
+    for module in list(model.modules()):
+        for name, child in module.named_children():
+            is_loaded = is_plain_linear(name, child) and isinstance(child.weight, nn.Parameter)
+            if is_loaded and name not in _ROUTERS and int8.takes(child.weight):
+                setattr(module, name, _Int8Twin(child, int8))
 
 
 def leave_outline(stand_in: nn.Module, linear: nn.Linear) -> None:
@@ -154,7 +174,7 @@ def _replace_children(module: Any, kernels: Kernels, may_mask: bool) -> None:
     module.triptych_kernels = kernels
     for name, child in module.named_children():
         if is_plain_linear(name, child) and isinstance(child.weight, nn.Parameter):  # else it is blank
-            setattr(module, name, _NativeLinear(child, kernels))
+            setattr(module, name, _NativeLinear(child, kernels, name not in _ROUTERS))
         elif _NativeExperts.replaces(child):
             setattr(module, name, _NativeExperts(child, kernels))
         elif _NativeEncoder.replaces(child) and not may_mask:

@@ -1,4 +1,4 @@
-/* Vectors and element types. Tests set LANES, PAIRED_DOT and AMX to run other processors' code paths here. */
+/* Vectors and element types. Tests set LANES, AMX and the kinds of _DOT to run other processors' code paths here. */
 #pragma once
 #include <math.h>
 #include <stdint.h>
@@ -55,6 +55,16 @@ INLINE floats larger(floats a, floats b) { /* b if either is NaN */
     return _mm256_max_ps(a, b);
 #else
     return (floats)(((a > b) & (ints)a) | (~(a > b) & (ints)b));
+#endif
+}
+
+INLINE floats permuted(floats v, ints order) {
+#ifdef __clang__
+    floats result;
+    UNROLL for (int i = 0; i < LANES; i++) result[i] = v[order[i]];
+    return result;
+#else
+    return __builtin_shuffle(v, order);
 #endif
 }
 
@@ -127,6 +137,7 @@ INLINE void store_inputs(input_t *to, floats v) {
     *(halves *)to = __builtin_convertvector(ROUND_TO_BFLOAT16((words)v), halves);
 #endif
 }
+INLINE floats load_inputs(const input_t *from) { return (floats)(__builtin_convertvector(*(halves *)from, words) << 16); }
 INLINE floats paired_dot(floats sum, words a, words b) {
 #if defined(__AVX512BF16__) && LANES == 16
     return _mm512_dpbf16_ps(sum, (__m512bh)a, (__m512bh)b);
@@ -139,4 +150,5 @@ INLINE floats paired_dot(floats sum, words a, words b) {
 typedef float input_t;
 INLINE input_t to_input(float x) { return x; }
 INLINE void store_inputs(input_t *to, floats v) { AT(to) = v; }
+INLINE floats load_inputs(const input_t *from) { return AT(from); }
 #endif

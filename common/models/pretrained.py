@@ -18,7 +18,7 @@ from transformers.dynamic_module_utils import get_class_from_dynamic_module
 from common.config.checkpoint import Checkpoint
 from common.device.compute import Compute
 from common.errors import StartupError, summary
-from common.kernels.modules import accelerate
+from common.kernels.modules import accelerate, quantize_in_torch
 from common.kernels.packed_attention import pack_attention
 from common.models.weights import Weights
 from common.private_names import require_names
@@ -59,6 +59,8 @@ def load_half(checkpoint: Checkpoint, weights: Weights, compute: Compute, half: 
     model.to(compute.device).requires_grad_(False).eval()
     if compute.kernels:
         accelerate(model, compute.kernels, may_mask=True)
+    elif compute.int8:
+        quantize_in_torch(model, compute.int8)
     if half is Half.TOWERS:
         pack_attention(model, compute.device, compute.dtype)
     return model

@@ -8,7 +8,7 @@ from transformers import AutoModel
 
 from common.config.checkpoint import Checkpoint
 from common.device.compute import Compute
-from common.kernels.modules import accelerate
+from common.kernels.modules import accelerate, quantize_in_torch
 from common.kernels.packed_attention import pack_attention
 from common.models.weights import Weights
 from common.private_names import require_names
@@ -29,6 +29,8 @@ def load_parts(checkpoint: Checkpoint, weights: Weights, compute: Compute, *part
         module.to(compute.device).requires_grad_(False).eval()
         if compute.kernels:
             accelerate(module, compute.kernels)
+        elif compute.int8:
+            quantize_in_torch(module, compute.int8)
         pack_attention(module, compute.device, compute.dtype)
     return model
 

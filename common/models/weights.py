@@ -1,5 +1,6 @@
 """Reads a checkpoint's tensors one at a time, so that a node loads only its own part of the model."""
 
+import copy
 import json
 import math
 import os
@@ -34,7 +35,14 @@ class Weights:
             except (SafetensorError, OSError) as error:
                 raise StartupError(f"cannot read {path}: {error}") from error
             self._files |= dict.fromkeys(file.keys(), file)
+        self._has_only_outlines = False
         self.digest = "dummy" if self.are_dummy else _sampled_digest(paths)
+
+    def outlines(self) -> "Weights":
+        """The same, but with each matrix on the meta device."""
+        outlines = copy.copy(self)
+        outlines._has_only_outlines = True
+        return outlines
 
     def __contains__(self, name: str) -> bool:
         return name in self._files
@@ -49,7 +57,7 @@ class Weights:
             raise StartupError(f"{name} is quantized, and only vLLM's language model can be")
         if list(tensor.shape) != list(shape):
             raise StartupError(f"{name} has shape {list(tensor.shape)}, but the config implies {list(shape)}")
-        return tensor
+        return tensor.to("meta") if self._has_only_outlines and tensor.ndim > 1 else tensor
 
     def prefix(self, part: str, name: str) -> str:
         """What precedes `name` in that part of the model. It varies with the `transformers` that saved the file."""

@@ -192,13 +192,13 @@ class NodeServer(BaseNode, ABC):
             check_fit(settings, checkpoint)
         self.transports = self.open_transports(compute)
         self.inbox = Inbox(self.transports, settings.peer_policy)
-        self.salt = msgspec.msgpack.encode((checkpoint.id, compute.dtype_name, weights.digest))
+        self.salt = msgspec.msgpack.encode((checkpoint.id, compute.precision, weights.digest))
         await self.start(checkpoint, weights, compute)
         release_freed_memory()
         startup.end_phase("weights")
         await self._calibrate()
         startup.end_phase("calibration")
-        variant = f"{compute.dtype_name} {weights.digest}"
+        variant = f"{compute.precision} {weights.digest}"
         self._model = HostedModel(
             checkpoint.id, variant, self.max_tokens, self.kv_format, self.hands_over_kv, self.takes_adapters
         )

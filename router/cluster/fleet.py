@@ -78,7 +78,9 @@ class Fleet:
         if group := self._group(model, needs_encoder, variant):
             return group
         if self._group(model, needs_encoder, None):
-            message = f"the answer began on {variant}, and the nodes that are left differ in dtype or weights"
+            message = (
+                f"the answer began on {variant}, and the nodes that are left differ in dtype, quantization or weights"
+            )
         else:
             message = self._explain(model, needed_stages(needs_encoder))
         raise RequestError(message, status=503, code="no_nodes")
@@ -133,7 +135,7 @@ class Fleet:
         serving = self._serving(model)
         missing = [stage for stage in stages if not any(node.status.role.can_do(stage) for node, _ in serving)]
         if not missing:
-            return f"the nodes differ in dtype, weights, engine or KV format: {describe_kinds(serving)}"
+            return f"the nodes differ in dtype, quantization, weights, engine or KV format: {describe_kinds(serving)}"
         parents = [parent for parent in self.parents if any(map(parent.status.role.can_do, missing))]
         others = [f"; {parent} {_unavailable_reason(parent, model)}" for parent in parents]
         others += [f"; {address} {REFUSED}" for address in sorted(self._refusing)]

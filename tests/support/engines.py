@@ -1,5 +1,7 @@
 """The torch engine in the test's own process."""
 
+from pathlib import Path
+
 import torch
 
 from common.config.checkpoint import fetch_checkpoint
@@ -14,6 +16,15 @@ from common.scheduling.sampling_params import SamplingParams
 GREEDY = Sampler(SamplingParams(1, temperature=0), 1)
 TOKENS = torch.randint(1001, (70,), generator=torch.Generator().manual_seed(1)).tolist()
 BLOCKS = [9, 2, 5, 11, 0]
+
+# This processor's own code path, and those of AVX-512 with bfloat16 and VNNI, AMX and NEON in portable C.
+_PAIRED = ["-DLANES=16", "-DPAIRED_DOT=1"]
+VARIANTS = {
+    "host": [],
+    "paired": [*_PAIRED, "-DAMX=0", "-DQUAD_DOT=1"],
+    "amx": [*_PAIRED, "-DAMX=1", f"-include{Path(__file__).with_name('soft_tiles.h')}"],
+    "narrow": ["-DLANES=4"],
+}
 
 
 def load(folder, native=None, max_batch=0, **fields):

@@ -1,7 +1,6 @@
 """Both decoders against `transformers`, and the native kernels against their torch twins."""
 
 import json
-from pathlib import Path
 
 import pytest
 import torch
@@ -14,16 +13,8 @@ from common.errors import StartupError
 from common.kernels.modules import accelerate
 from common.kernels.native import Kernels
 from support import tiny
-from support.engines import BLOCKS, GREEDY, TOKENS, load, logits_at
+from support.engines import BLOCKS, GREEDY, TOKENS, VARIANTS, load, logits_at
 
-# This processor's own code path, and those of AVX-512 with bfloat16, AMX and NEON in portable C.
-PAIRED, SOFT_TILES = ["-DLANES=16", "-DPAIRED_DOT=1"], Path(tiny.__file__).with_name("soft_tiles.h")
-VARIANTS = {
-    "host": [],
-    "paired": [*PAIRED, "-DAMX=0"],
-    "amx": [*PAIRED, "-DAMX=1", f"-include{SOFT_TILES}"],
-    "narrow": ["-DLANES=4"],
-}
 LLAMA3_ROPE = {
     "rope_type": "llama3",
     "rope_theta": 500.0,

@@ -156,7 +156,7 @@ def test_an_answer_is_not_resumed_on_other_weights():
         world.kill("worker-0")
         world.weights_digest = "fine-tuned"
         world.start("worker-0")
-        with pytest.raises(RequestError, match="differ in dtype or weights"):
+        with pytest.raises(RequestError, match="differ in dtype, quantization or weights"):
             await answer
         assert len(output) < 10 and await ask(world, Prompt(model.MODEL, [1] * 9, []), 3)
 

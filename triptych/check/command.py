@@ -33,7 +33,7 @@ def check(
         fail(printable(error.message))
     served = [each.name for each in fleet.models if each.current]
     name = name or (served[0] if len(served) == 1 else model)
-    dtypes = {each.variant.split()[0] for node in fleet.nodes for each in node.models if each.name == name}
+    dtypes = {each.variant.rpartition(" ")[0] for node in fleet.nodes for each in node.models if each.name == name}
     if not dtypes:
         fail(printable(f"no node serves {name}. Give one of these as --name: {', '.join(served) or 'none is ready'}"))
 

@@ -18,7 +18,8 @@ from common.models.weights import Weights
 class DenseModel:
     def __init__(self, shape: TransformerShape, weights: Weights, compute: Compute) -> None:
         self._shape, self._compute = shape, compute
-        self._embedding = shape.read_embedding(weights).to(compute.device, compute.dtype, copy=True)
+        table, kernels = shape.read_embedding(weights), compute.kernels
+        self._embedding = kernels.table(table) if kernels else table.to(compute.device, compute.dtype, copy=True)
         self._rotary = Rotary(shape.config, shape.head_dim, compute.device)
         self._transformer = (
             NativeTransformer(shape, weights, compute.kernels)

@@ -42,7 +42,7 @@ class NativeTransformer:
                 kernels.pack(_padded(layer.down[0]), layer.down[1]),
                 *map(norm, (layer.attention_norm, layer.mlp_norm, layer.q_norm, layer.k_norm)),
             )
-            for layer in shape.read_layers(weights)
+            for layer in shape.read_layers(weights.outlines() if kernels.store.is_filled else weights)
         ]
         head = shape.read_head(weights)
         self._model = _CTransformer(

@@ -25,6 +25,7 @@ from common.engine.torch.span import Span
 from common.engine.torch.whisper_model import WhisperModel
 from common.errors import StartupError
 from common.models.pretrained import Half, load_half
+from common.models.weight_cache import cached_weights
 from common.models.weights import Weights
 from common.models.whisper_shape import WhisperShape
 from common.scheduling.blocks import BLOCK_TOKENS, blocks_for
@@ -49,7 +50,8 @@ class ModelRunner:
         shares_kv: bool = False,
         pools: Pools = NO_EMBEDDINGS,
     ) -> None:
-        self._model, self.shape = model, shape = _load(checkpoint, weights, compute)
+        with cached_weights("language model", checkpoint, weights, compute):
+            self._model, self.shape = model, shape = _load(checkpoint, weights, compute)
         self.compute = compute
         self._kv_compute = model.kv_compute if isinstance(model, ModuleModel) else compute
         stop_tokens = frozenset() if checkpoint.transcribes else checkpoint.eos_token_ids

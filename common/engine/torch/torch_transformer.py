@@ -18,10 +18,14 @@ class TorchTransformer:
             return tensor.to(compute.device, compute.dtype, copy=True)
 
         def linear(source: Linear) -> Linear:
-            return place(source[0]), None if source[1] is None else place(source[1])
+            weight = compute.int8.rounded_weight(source[0]) if compute.int8 else place(source[0])
+            return weight, None if source[1] is None else place(source[1])
 
         self._shape, self._uses_triton, head = shape, compute.uses_triton, shape.read_head(weights)
-        self._norm, self._head = place(shape.read_norm(weights)), embedding if head is None else place(head)
+        self._norm, self._int8 = place(shape.read_norm(weights)), compute.int8
+        self._product = compute.int8.linear if compute.int8 else F.linear
+        is_shared = head is None and not compute.int8
+        self._head = embedding if is_shared else linear((embedding if head is None else head, None))[0]
         self._layers = [
             LayerWeights(
                 qkv=linear(layer.qkv),
@@ -49,13 +53,17 @@ class TorchTransformer:
         `deepstack[n]` is added to the output of layer n.
         """
         for index, layer in enumerate(self._layers):
-            qkv = F.linear(self._normed(x, layer.attention_norm), *layer.qkv).view(len(x), -1, self._shape.head_dim)
+            qkv = self._product(self._normed(x, layer.attention_norm), *layer.qkv).view(
+                len(x), -1, self._shape.head_dim
+            )
             queries = self._rotate_and_store(index, qkv, rotations, attention)
-            _add_product(x, attention.attend(index, queries).flatten(1), layer.out)
-            _add_product(x, self._gated(F.linear(self._normed(x, layer.mlp_norm), *layer.gate_up)), layer.down)
+            self._add_product(x, attention.attend(index, queries).flatten(1), layer.out)
+            self._add_product(
+                x, self._gated(self._product(self._normed(x, layer.mlp_norm), *layer.gate_up)), layer.down
+            )
             if index < len(deepstack):
                 x += deepstack[index]
-        return F.linear(self._normed(x[picks], self._norm), self._head).float()
+        return self._product(self._normed(x[picks], self._norm), self._head, None).float()
 
     def _rotate_and_store(
         self, index: int, qkv: torch.Tensor, rotations: torch.Tensor, attention: Attention
@@ -69,6 +77,12 @@ class TorchTransformer:
         attention.store(index, _rotated(self._normed(k, layer.k_norm), cos, sin), v)
         return _rotated(self._normed(q, layer.q_norm), cos, sin)
 
+    def _add_product(self, x: torch.Tensor, inputs: torch.Tensor, linear: Linear) -> None:
+        if self._int8 or linear[1] is not None:
+            x += self._product(inputs, *linear)
+        else:
+            x.addmm_(inputs, linear[0].T)
+
     def _gated(self, gate_up: torch.Tensor) -> torch.Tensor:
         if self._uses_triton:
             from common.kernels.triton.layer import gated
@@ -79,13 +93,6 @@ class TorchTransformer:
 
     def _normed(self, x: torch.Tensor, weight: torch.Tensor | None) -> torch.Tensor:
         return x if weight is None else F.rms_norm(x, weight.shape, weight, self._shape.epsilon)
-
-
-def _add_product(x: torch.Tensor, inputs: torch.Tensor, linear: Linear) -> None:
-    weight, bias = linear
-    x.addmm_(inputs, weight.T)
-    if bias is not None:
-        x += bias
 
 
 def _rotated(x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> torch.Tensor:

@@ -45,6 +45,8 @@ class _Reader:
     def product(self, weight: torch.Tensor, bias: torch.Tensor | None) -> _Function:
         if kernels := self._compute.kernels:
             return partial(kernels.linear, kernels.pack(weight, bias))
+        if (int8 := self._compute.int8) and int8.takes(weight):
+            return partial(int8.linear, weight=int8.rounded_weight(weight), bias=bias)
         return partial(F.linear, weight=weight, bias=bias)
 
 
