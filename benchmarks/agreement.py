@@ -1,7 +1,7 @@
 """How closely Triptych's bfloat16 and int8 follow the float32 reference, beside `transformers`' own bfloat16.
 
-The reference answers a question about each photograph greedily. The others are then fed its answer, and at every position
-their next token is compared with its own. Exits with 1 if our bfloat16 agrees less often or diverges more than
+The reference answers a question about each photograph greedily. The others are then fed its answer, and each of their
+next tokens is compared with its own. Exits with 1 if our bfloat16 agrees less often or diverges more than
 `transformers`', or if int8 agrees on less than 97%.
 """
 

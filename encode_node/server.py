@@ -97,7 +97,7 @@ class EncodeServer(NodeServer):
 
     def urgency(self) -> Urgency | None:
         priority = self._scheduler.top_priority
-        return None if priority is None else (priority, False)
+        return None if priority is None else Urgency(priority)
 
     def load(self) -> Load:
         scheduler = self._scheduler

@@ -9,6 +9,7 @@ import sys
 import sysconfig
 import threading
 from dataclasses import dataclass
+from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Self
@@ -57,6 +58,8 @@ class Compute:
             _prepare_gpu(device)
         kernels = _kernels(settings, device, checkpoint, fallbacks)
         uses_triton = _uses_triton(settings.kernels, device, fallbacks)
+        if device.type == "cuda" and not uses_triton and find_spec("torch.backends.python_native"):
+            import_module("torch.backends.python_native").triton.disable()  # or some of torch's operators would use it
         dtype = _dtype(settings.dtype, checkpoint, device, kernels is not None, fallbacks)
         return cls(
             device,

@@ -91,6 +91,7 @@ class LanguageServer(NodeServer):
         await self.engine.start(checkpoint, weights, compute)
         self.max_tokens, self.kv_format = self.engine.max_tokens, self.engine.kv_format
         self.hands_over_kv, self.takes_adapters = self.engine.hands_over_kv, self.engine.takes_adapters
+        self._is_on_cpu = compute.device.type == "cpu"
         self._handlers = [handler(self) for handler in self._handler_types]
 
     def calibrate(self) -> None:
@@ -150,7 +151,10 @@ class LanguageServer(NodeServer):
         if not busy:
             return None
         is_streaming = any(each.is_streaming and each.priority is not Priority.BACKGROUND for each in busy)
-        return max(sequence.priority for sequence in busy), is_streaming
+        may_pause = self._is_on_cpu and all(
+            each.is_streaming and not self._requests[each.attempt].work.has_deadline for each in busy
+        )
+        return Urgency(max(sequence.priority for sequence in busy), is_streaming, may_pause and is_streaming)
 
     def report(self, report: Report) -> None:
         for attempt in {*report.needed, *report.admitted} & self._requests.keys():

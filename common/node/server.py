@@ -144,7 +144,7 @@ class NodeServer(BaseNode, ABC):
             await self._calibrate_again()
         self._publisher.publish_soon()
         self._update_share()
-        if (rest_s := self._rest_s()) > 0:
+        if (rest_s := max(self.share.pause_s, self._rest_s())) > 0:
             await self._idle(rest_s)
             return
         self.metrics.step_began_s = time.monotonic()
@@ -163,7 +163,7 @@ class NodeServer(BaseNode, ABC):
     def _update_share(self) -> None:
         self._is_share_due = False
         was_resting = bool(self.share.rest_ratio)
-        self.share.update(self.urgency() if self.share.is_shared else None)
+        self.share.update(self.urgency() if self.share.is_shared else None, self._last_step_s, time.monotonic())
         if was_resting or self.share.rest_ratio:
             self._rested_s = time.monotonic()
         if self.sharing_kernels:

@@ -200,6 +200,7 @@ class _Queued(AttemptMessage, kw_only=True):
     is_resumed: bool = False
     """An earlier attempt had its place, so this one is neither refused by a full queue nor charged again."""
     request_id: Annotated[str, msgspec.Meta(pattern=rf"^({REQUEST_ID})?\Z")] = ""
+    has_deadline: bool = False
     is_traced: bool = False
     """Whether to send `Timed`."""
     salt: Annotated[bytes, msgspec.Meta(max_length=32)] = b""

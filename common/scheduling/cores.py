@@ -7,6 +7,9 @@ import msgspec
 
 from common.scheduling.tenant import Priority
 
+_PAUSE_RATIO = 4
+_LONGEST_PACE_S = 0.15  # from one token to the next
+
 
 class Demand(msgspec.Struct, frozen=True, array_like=True):
     """Of a node that has something to compute. A GPU counts as one core, and a node on it as one thread."""
@@ -32,3 +35,14 @@ def allot(own: Demand, others: Sequence[Demand], cores: int) -> int:
         return 0
     even_share, unwanted = cores // (1 + len(rivals)), cores - sum(demand.threads for demand in rivals)
     return min(own.threads, max(1, even_share, unwanted))
+
+
+def stream_pause_s(priority: Priority, others: Sequence[Demand], step_s: float) -> float:
+    """How long a node that only streams leaves its cores to prompts and media after a step.
+
+    Somebody waits for all of those, while a reader needs only a few tokens a second. And fewer steps serve more
+    streams each, so less work is done in all.
+    """
+    if not any(not demand.is_streaming and demand.priority >= priority for demand in others):
+        return 0
+    return max(0, min(_PAUSE_RATIO * step_s, _LONGEST_PACE_S - step_s))

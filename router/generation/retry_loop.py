@@ -64,6 +64,7 @@ class Generator:
                 work = Generation(
                     *(secrets.randbits(63), prompt.model, prompt.token_ids + output, len(prompt.token_ids), sampling),
                     arrival_ns=arrival_ns,
+                    has_deadline=reservation.due_s is not None,
                     tenant=tenant,
                     is_resumed=number > 0,
                     request_id=recorder.record.id,

@@ -89,9 +89,9 @@ class World(logging.Handler):
     def spawn(self, name, coroutine):
         return self.loop.create_task(coroutine, context=self.processes[name].context.copy())
 
-    async def ask(self, prompt, max_tokens, output, tenant=DEFAULT_TENANT, pause_s=0):
+    async def ask(self, prompt, max_tokens, output, tenant=DEFAULT_TENANT, pause_s=0, due_s=None):
         """Run this in a router."""
-        sampling, reservation = SamplingParams(max_tokens), Reservation(tenant, None, 0, 0, 0)
+        sampling, reservation = SamplingParams(max_tokens), Reservation(tenant, due_s, 0, 0, 0)
         tokens = current_process().generator.tokens(Answer(prompt), sampling, int(self.loop.time() * 1e9), reservation)
         async with aclosing(tokens):
             while len(output) < max_tokens:

@@ -124,11 +124,14 @@ def words(text):
 
 def wrong_words(text, truth):
     """The fewest words to replace, add or remove."""
-    heard = words(text)
-    costs = list(range(len(heard) + 1))
-    for count, word in enumerate(words(" ".join(cue.text for cue in truth)), 1):
+    return edit_distance(words(text), words(" ".join(cue.text for cue in truth)))
+
+
+def edit_distance(found, truth):
+    costs = list(range(len(found) + 1))
+    for count, word in enumerate(truth, 1):
         before, costs = costs, [count]
-        for index, other in enumerate(heard):
+        for index, other in enumerate(found):
             costs.append(min(before[index] + (word != other), before[index + 1] + 1, costs[-1] + 1))
     return costs[-1]
 

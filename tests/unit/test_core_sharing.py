@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from common.kernels.native import Kernels
-from common.scheduling.cores import Demand, allot
+from common.scheduling.cores import Demand, allot, stream_pause_s
 from common.scheduling.tenant import Priority, Tenant
 from router.request import Prompt
 from simulation import model
@@ -38,8 +38,6 @@ def test_busy_nodes_split_the_cores_and_the_most_urgent_go_first(demands, thread
 @pytest.mark.parametrize(
     ("stream", "media", "shares"),
     [
-        (NORMAL, NORMAL, {"encode-0": (1, 0), "decode-0": (1, 0)}),
-        (NORMAL, INTERACTIVE, {"encode-0": (1, 0), "decode-0": (1, 0)}),
         (NORMAL, BACKGROUND, {"encode-0": (2, 16), "decode-0": (2, 0)}),
         (INTERACTIVE, NORMAL, {"encode-0": (2, 4), "decode-0": (2, 0)}),
     ],
@@ -66,6 +64,34 @@ def test_an_encoder_gives_way_to_a_stream_on_its_cores_and_still_advances(stream
         assert {share_of(name) for name in world.nodes} == {(2, 0)}
 
     (world := World(0, [1, 1, 1])).run(scenario())
+
+
+@pytest.mark.parametrize(("media", "has_deadline"), [(NORMAL, False), (INTERACTIVE, False), (NORMAL, True)])
+def test_a_stream_pauses_between_steps_for_media_as_urgent_unless_it_has_a_deadline(media, has_deadline):
+    async def scenario():
+        photo = Prompt(model.MODEL, [1] * 15, [(1 + index, model.piece(index, 1)) for index in range(12)])
+        chat = world.spawn(
+            "router-0",
+            world.ask(Prompt(model.MODEL, [1] * 9, []), 180, output := [], due_s=1e9 if has_deadline else None),
+        )
+        await asyncio.sleep(0.1)
+        answer = world.spawn("router-0", world.ask(photo, 1, [], Tenant(priority=media)))
+        before, shares = len(output), []
+        while not answer.done():
+            shares.append([world.processes[name].server.share.threads for name in ("encode-0", "decode-0")])
+            await asyncio.sleep(0.001)
+        tokens = len(output) - before
+        await asyncio.gather(answer, chat)
+        assert tokens >= 12 if has_deadline else 2 <= tokens <= 5  # every step takes as long
+        assert [1, 1] in shares
+
+    (world := World(0, [1, 1, 1])).run(scenario())
+
+
+@pytest.mark.parametrize(("step_s", "pause_s"), [(0.01, 0.04), (0.05, 0.1), (0.2, 0)])
+def test_a_pause_never_makes_a_stream_halting(step_s, pause_s):
+    assert stream_pause_s(NORMAL, [Demand(NORMAL, False, 2)], step_s) == pytest.approx(pause_s)
+    assert stream_pause_s(NORMAL, [Demand(NORMAL, True, 2), Demand(BACKGROUND, False, 2)], step_s) == 0
 
 
 @pytest.mark.parametrize("share", [(1, 0), (4, 16), (1, 4)])

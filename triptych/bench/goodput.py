@@ -35,6 +35,11 @@ class Point(msgspec.Struct):
         return self.good / self.sent
 
     @property
+    def passes(self) -> bool:
+        """Photos are so few that they count by themselves too, or a rate could pass although all of them miss."""
+        return self.attainment >= ATTAINMENT and self.good_photos >= ATTAINMENT * self.photos
+
+    @property
     def goodput(self) -> float:
         return self.rate * self.attainment
 
@@ -51,8 +56,7 @@ async def sweep(client: Client, inputs: Inputs, plan: Sweep) -> list[Point]:
 
 
 def figures(points: list[Point]) -> dict[str, float]:
-    """Photos may be so few that a rate passes although all of them miss, so their share is told too."""
-    best = max((point for point in points if point.attainment >= ATTAINMENT), key=attrgetter("goodput"), default=None)
+    best = max((point for point in points if point.passes), key=attrgetter("goodput"), default=None)
     photos = {"sweep_good_photos": best.good_photos / best.photos} if best and best.photos else {}
     return {"sweep_goodput": best.goodput if best else 0} | photos
 

@@ -6,7 +6,7 @@ import msgspec
 from rich.table import Table
 from rich.text import Text
 
-from triptych.bench.goodput import ATTAINMENT, Point
+from triptych.bench.goodput import Point
 from triptych.bench.inputs import BenchError
 
 ROWS = {  # figure: title, format, whether more is better
@@ -19,6 +19,7 @@ ROWS = {  # figure: title, format, whether more is better
     "decode_16_tokens_per_s": ("Decode, 16 streams", "{:.1f} tok/s", True),
     "mixed_worst_chat_ttft_s": ("Mixed: worst chat TTFT", "{:.3g} s", False),
     "mixed_worst_chat_gap_s": ("Mixed: worst chat gap", "{:.3g} s", False),
+    "mixed_photo_ttft_s": ("Mixed: median photo TTFT", "{:.3g} s", False),
     "mixed_worst_photo_ttft_s": ("Mixed: worst photo TTFT", "{:.3g} s", False),
     "mixed_goodput": ("Mixed: goodput", "{:.2f}", True),
     "sweep_goodput": ("Sweep: goodput, 90% on target", "{:.3g} req/s", True),
@@ -104,7 +105,7 @@ def sweep_table(result: Result) -> Table:
         counts = point.sent, point.good, point.sent - point.good - point.failed, point.failed
         out.add_row(f"{point.rate:g}", *map(str, counts), f"{point.good_photos} of {point.photos}")
     notes = [f"First error: {point.first_error}" for point in result.sweep if point.failed][:1]
-    if result.sweep[-1].attainment >= ATTAINMENT:
+    if result.sweep[-1].passes:
         notes.append("The highest rate passed, so the server may sustain more.")
     out.caption = Text("\n".join(notes))
     return out

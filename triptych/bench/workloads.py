@@ -85,6 +85,7 @@ async def _mixed(client: Client, inputs: Inputs) -> Figures:
     return {
         "mixed_worst_chat_ttft_s": max(timing.ttft_s for timing in chats),
         "mixed_worst_chat_gap_s": max(timing.worst_gap_s for timing in chats),
+        "mixed_photo_ttft_s": median(timing.ttft_s for timing in photos),
         "mixed_worst_photo_ttft_s": max(timing.ttft_s for timing in photos),
         "mixed_goodput": sum(good) / len(good),
     }
