@@ -1,4 +1,4 @@
-"""The fork server of `triptych up`, which imports what the router and the nodes need, once for them all."""
+"""The fork server of `triptych up`, which imports torch, transformers and the nodes' code once for all processes."""
 
 import gc
 import os
@@ -7,10 +7,10 @@ from contextlib import suppress
 from importlib import import_module
 
 from common.supervisor import fork_server
+from triptych.import_shortcuts import import_losses_without_scipy, import_models_with_one_scan
 
-_MODULES = "triptych.cli", "triptych.nodes", "router.server"
+_MODULES = "triptych.cli", "triptych.nodes"  # what only the router needs, it imports while the nodes load
 _ON_FIRST_USE = (
-    "huggingface_hub._snapshot_download",
     "transformers.image_processing_backends",
     "transformers.models.auto.processing_auto",
 )
@@ -27,6 +27,8 @@ def serve() -> None:
     fork_server.end_with_parent()
     gc.disable()  # imports make next to no garbage
     os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # or an import that looks for a GPU would start CUDA
+    import_models_with_one_scan()
+    import_losses_without_scipy()
     for module in _MODULES:
         import_module(module)
     for module in _ON_FIRST_USE:

@@ -97,6 +97,25 @@ def test_a_server_with_a_thread_does_not_fork(start_server):
     assert not report()["is_forked"]
 
 
+@pytest.mark.slow
+def test_the_shortcuts_leave_transformers_and_scipy_as_they_would_be():
+    code = """
+import sys
+from triptych.import_shortcuts import *
+import_models_with_one_scan()
+import_losses_without_scipy()
+assert "transformers.loss.loss_utils" in sys.modules and "scipy.optimize" not in sys.modules
+from transformers.loss.loss_for_object_detection import linear_sum_assignment
+assert list(linear_sum_assignment([[2, 1], [1, 2]])[1]) == [1, 0]
+from transformers.models import LlamaConfig
+from transformers.utils import import_utils
+listed = import_utils.define_import_structure(path := sys.modules["transformers.models"].__file__)
+import_utils.create_import_structure_from_path.cache_clear()
+assert listed == import_utils.define_import_structure.__wrapped__(path)
+"""
+    subprocess.run([sys.executable, "-c", code], check=True)
+
+
 def test_a_server_that_is_still_importing_ends_with_its_supervisor():
     command = server_command("print(flush=True); time.sleep(600)")
     code = f"import os; from common.supervisor import fork_server as f; f.spawn({command}, dict(os.environ)); input()"
