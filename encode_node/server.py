@@ -54,8 +54,11 @@ class EncodeServer(NodeServer):
     async def start(self, checkpoint: Checkpoint, weights: Weights, compute: Compute) -> None:
         pool_bytes = self.settings.embedding_cache_size
         self._model_id, self.sharing_kernels = checkpoint.id, compute.kernels
-        self._runner = await self.on_compute_thread(lambda: EncodeRunner(checkpoint, weights, compute, pool_bytes))
         threads = await self.on_compute_thread(torch.get_num_threads)
+        # The host's other nodes are loading too, and in each small copy our threads would spin for one without a core.
+        await self.on_compute_thread(lambda: use_threads(max(1, threads // 2)))
+        self._runner = await self.on_compute_thread(lambda: EncodeRunner(checkpoint, weights, compute, pool_bytes))
+        await self.on_compute_thread(lambda: use_threads(threads))
         batch = max(1, threads // _THREADS_PER_PIECE) if compute.device.type == "cpu" else GPU_BATCH
         pages, rows = self._runner.pool.count, self.settings.encode_batch_rows
         self._scheduler = EncodeScheduler[identity.Features](pages, self.settings.encode_batch or batch, rows)
