@@ -10,7 +10,7 @@ unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: run test test-slow test-vllm test-gpu check-gpu check-image test-k8s test-frameworks simulate chaos lint simulate-scale
 .PHONY: bench-vllm bench-compute bench-agreement bench-router bench-intake bench-bystanders bench-handoff bench-gpu
-.PHONY: bench-host-share bench-general bench-subtitles sweep-models
+.PHONY: bench-reading bench-host-share bench-general bench-subtitles sweep-models
 
 run: .venv/.installed-bench
 	$(BIN)/triptych up $(ARGS)
@@ -65,6 +65,9 @@ bench-compute: .venv/.installed-dev
 
 bench-agreement: .venv/.installed-dev
 	$(BIN)/python benchmarks/agreement.py $(ARGS)
+
+bench-reading: .venv/.installed-dev
+	PYTHONPATH=tests $(BIN)/python benchmarks/reading.py $(ARGS)
 
 bench-router: .venv/.installed-dev
 	$(BIN)/python benchmarks/router_alone.py $(ARGS)

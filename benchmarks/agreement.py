@@ -85,14 +85,17 @@ def main(options):
         exact.append(logits)
         ours.append(our_logits(tower, engine, tiles, tokens, len(logits), checkpoint.config.image_token_id))
         int8.append(our_logits(*quantized, tiles, tokens, len(logits), checkpoint.config.image_token_id))
-        theirs.append(their_logits(peer, inputs, tokens, len(logits)))
+        if not options.no_peer:
+            theirs.append(their_logits(peer, inputs, tokens, len(logits)))
         print(f"{path.name}: {len(tiles)} tiles, {len(logits)} tokens", flush=True)
     print(engine.compute)
     our_misses, our_divergence = report("Triptych", torch.cat(ours), torch.cat(exact))
-    their_misses, their_divergence = report("transformers", torch.cat(theirs), torch.cat(exact))
     int8_misses, _ = report("Triptych int8", torch.cat(int8), torch.cat(exact))
-    is_int8_close = int8_misses <= 0.03 * sum(map(len, exact))
-    return int(not (our_misses <= their_misses and our_divergence <= their_divergence and is_int8_close))
+    is_close = int8_misses <= 0.03 * sum(map(len, exact))
+    if theirs:
+        their_misses, their_divergence = report("transformers", torch.cat(theirs), torch.cat(exact))
+        is_close &= our_misses <= their_misses and our_divergence <= their_divergence
+    return int(not is_close)
 
 
 if __name__ == "__main__":
@@ -100,4 +103,5 @@ if __name__ == "__main__":
     parser.add_argument("--whole", type=int, default=10, help="photographs that are seen as one tile, up to 10")
     parser.add_argument("--split", type=int, default=1, help="photographs that are split into tiles, up to 10")
     parser.add_argument("--tokens", type=int, default=96, help="the most tokens in an answer")
+    parser.add_argument("--no-peer", action="store_true", help="without transformers' bfloat16, which may be slow")
     sys.exit(main(parser.parse_args()))

@@ -1,14 +1,18 @@
-"""Times the tower, prefill and decode in one process, each beside this host's floor.
+"""Times the tower, prefill and decode in one process and as a cluster serves them, beside this host's floor.
 
 A floor is the work's FLOP at the best rate of one large product, or its bytes at the best rate of reading, whichever
-takes longer. Every figure is the best of several rounds, and a round measures them all, so that noise hits them alike.
+takes longer. The other figures are medians. A round measures them all, so that noise hits them alike.
 """
 
 import argparse
 import time
+from collections import defaultdict
 from functools import partial
+from statistics import median
 
 import torch
+from served import served_seconds
+from startup import MODEL, serving, triptych
 from torch.nn import functional as F
 
 from common.config.checkpoint import fetch_checkpoint
@@ -24,8 +28,8 @@ from common.models.weights import Weights
 from common.scheduling.blocks import blocks_for
 from common.scheduling.sampling_params import LogitBias, SamplingParams
 from encode_node.settings import EncodeSettings
+from triptych.bench.inputs import Inputs
 
-MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 _ROWS, _INPUTS, _OUTPUTS = 1024, 768, 3072
 _READ_BYTES = 512 << 20
 _CHUNK_TOKENS, _DECODE_CONTEXT = 256, 120
@@ -94,15 +98,12 @@ def steps(checkpoint, engine, sequences, start, end):
     return run, sequences * flop, 2 * (layers + head + sequences * shape.layers * 2 * kv * end)
 
 
-def best_seconds(runs, rounds):
-    best = dict.fromkeys(runs, float("inf"))
-    for _ in range(rounds):
-        for name, run in runs.items():
-            until_s = time.perf_counter() + 0.25
-            while (started_s := time.perf_counter()) < until_s:
-                run()
-                best[name] = min(best[name], time.perf_counter() - started_s)
-    return best
+def seconds_of(run):
+    times_s, until_s = [], time.perf_counter() + 0.5
+    while (started_s := time.perf_counter()) < until_s:
+        run()
+        times_s.append(time.perf_counter() - started_s)
+    return times_s
 
 
 def measure(rounds):
@@ -116,20 +117,31 @@ def measure(rounds):
         "decode, 16 streams": steps(checkpoint, engine, 16, _DECODE_CONTEXT, _DECODE_CONTEXT + 1),
     }
     candidates, readers = products(engine.compute.kernels), reads(engine.compute.kernels)
-    seconds = best_seconds({**candidates, **readers, **{name: each[0] for name, each in work.items()}}, rounds)
-    rates = {name: 2 * _ROWS * _INPUTS * _OUTPUTS / seconds[name] for name in candidates}
-    read_rate = _READ_BYTES / min(seconds[name] for name in readers)
+    runs = candidates | readers | {name: run for name, (run, _, _) in work.items()}
+    alone, served, inputs = defaultdict(list), defaultdict(list), Inputs(seed=0)
+    with serving(triptych()) as server:
+        for _ in range(rounds):
+            for name, run in runs.items():
+                alone[name] += seconds_of(run)
+            silent_tokens = list(checkpoint.processor.tokenizer.added_tokens_decoder)
+            for name, times_s in served_seconds(server.url, inputs, silent_tokens).items():
+                served[name] += times_s
+    rates = {name: 2 * _ROWS * _INPUTS * _OUTPUTS / min(alone[name]) for name in candidates}
+    read_rate = _READ_BYTES / min(min(alone[name]) for name in readers)
     print(f"{engine.compute}, {torch.get_num_threads()} threads")
     for name, rate in rates.items():
         print(f"{name:22}{rate / 1e9:9.0f} GFLOP/s")
     print(f"{'memory read':22}{read_rate / 1e9:9.1f} GB/s")
     floors_s = {name: max(flop / max(rates.values()), size / read_rate) for name, (_, flop, size) in work.items()}
+    print("| Work | Floor | In process | Floors | Served | Of that in process |\n|---|---|---|---|---|---|")
     for name, floor_s in floors_s.items():
-        print(f"{name:22}{seconds[name] * 1e3:9.1f} ms, floor {floor_s * 1e3:7.1f} ms: {seconds[name] / floor_s:.2f}x")
+        alone_s, served_s = median(alone[name]), median(served[name])
+        cells = f"{1e3 * alone_s:.1f} ms | {alone_s / floor_s:.2f} | {1e3 * served_s:.1f} ms | {served_s / alone_s:.2f}"
+        print(f"| {name} | {1e3 * floor_s:.1f} ms | {cells} |")
     return floors_s
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=3)
     measure(parser.parse_args().rounds)

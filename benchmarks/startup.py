@@ -7,7 +7,8 @@ import subprocess
 import sys
 import tempfile
 import time
-from contextlib import suppress
+from contextlib import contextmanager, suppress
+from typing import NamedTuple
 
 import httpx
 import psutil
@@ -26,25 +27,34 @@ def import_seconds():
     return time.monotonic() - started_s
 
 
-def first_answer(command, environment, port, model=MODEL, log=None):
-    """Runs `command --port PORT`, with `environment` added to ours, and ends it again.
+class Started(NamedTuple):
+    url: str
+    first_answer_s: float
+    memory_mb: float
+    """The PSS of all its processes after that answer."""
 
-    Returns the seconds until its first chat answer, and the PSS in MB of all its processes after that.
-    """
-    with tempfile.TemporaryFile("a+") as scratch:
-        options = {"env": os.environ | environment, "stdout": log or scratch, "stderr": subprocess.STDOUT}
-        with httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=_START_S, trust_env=False) as http:
-            started_s = time.monotonic()
-            with subprocess.Popen([*command, "--port", str(port)], process_group=0, **options) as server:
-                try:
-                    while not _answers(http, model):
-                        if server.poll() is not None or time.monotonic() - started_s > _START_S:
-                            scratch.seek(0)
-                            raise RuntimeError(f"the server gave no answer\n{scratch.read()}")
-                        time.sleep(_POLL_S)
-                    return time.monotonic() - started_s, pss_mb(server.pid)
-                finally:
-                    _stop(server)
+
+def triptych(*flags):
+    return [sys.executable, "-m", "triptych", "up", "--model", MODEL, *flags]
+
+
+@contextmanager
+def serving(command, environment=None, log=None):
+    """Runs `command --port PORT`, with `environment` added to ours."""
+    url = f"http://127.0.0.1:{(port := reserve_port())}"
+    with tempfile.TemporaryFile("a+") as scratch, httpx.Client(base_url=url, timeout=_START_S, trust_env=False) as http:
+        options = {"env": os.environ | (environment or {}), "stdout": log or scratch, "stderr": subprocess.STDOUT}
+        started_s = time.monotonic()
+        with subprocess.Popen([*command, "--port", str(port)], process_group=0, **options) as server:
+            try:
+                while not _answers(http):
+                    if server.poll() is not None or time.monotonic() - started_s > _START_S:
+                        scratch.seek(0)
+                        raise RuntimeError(f"the server gave no answer\n{scratch.read()}")
+                    time.sleep(_POLL_S)
+                yield Started(url, time.monotonic() - started_s, pss_mb(server.pid))
+            finally:
+                _stop(server)
 
 
 def pss_mb(pid):
@@ -56,8 +66,8 @@ def pss_mb(pid):
     return total / 1e6
 
 
-def _answers(http, model):
-    body = {"model": model, "messages": [{"role": "user", "content": "Hello"}], "max_tokens": 8, "temperature": 0}
+def _answers(http):
+    body = {"model": MODEL, "messages": [{"role": "user", "content": "Hello"}], "max_tokens": 8, "temperature": 0}
     try:
         response = http.post("/v1/chat/completions", json=body)
     except httpx.TransportError:
@@ -83,11 +93,10 @@ def _stop(server):
 def main():
     _, flags = argparse.ArgumentParser(description=f"{__doc__} Flags go to `triptych up`.").parse_known_args()
     import_s = import_seconds()
-    command = [sys.executable, "-m", "triptych", "up", "--model", MODEL, *flags]
-    answer_s, memory_mb = first_answer(command, {}, reserve_port(), log=sys.stderr)
-    print(f"import: {import_s:.1f} s")
-    print(f"first answer: {answer_s:.1f} s, {answer_s / import_s:.2f} imports")
-    print(f"memory: {memory_mb:.0f} MB")
+    with serving(triptych(*flags), log=sys.stderr) as started:
+        print(f"import: {import_s:.1f} s")
+        print(f"first answer: {started.first_answer_s:.1f} s, {started.first_answer_s / import_s:.2f} imports")
+        print(f"memory: {started.memory_mb:.0f} MB")
 
 
 if __name__ == "__main__":

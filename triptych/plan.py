@@ -6,7 +6,7 @@ from typing import Any
 from common.config.checkpoint import Checkpoint
 from common.config.registry import read_registry
 from common.config.resources import usable_cores, usable_memory_bytes
-from common.config.settings import Dtype, Settings
+from common.config.settings import INT8, INT8_NEEDS_CPU, Dtype, Settings
 from common.errors import StartupError
 from common.rpc.address import Address, reserve_port
 from common.rpc.protocol import Role
@@ -43,6 +43,8 @@ def plan_gpus(settings: UpSettings, checkpoint: Checkpoint | None) -> tuple[Memo
     gpus = find_gpus(settings.device, settings.tensor_parallel_size)
     if not gpus:
         return None
+    if settings.quantization == INT8:
+        raise StartupError(INT8_NEEDS_CPU)
     has_bfloat16, model = max(gpus, key=lambda gpu: gpu.free_bytes).has_bfloat16, None
     if settings.dtype is Dtype.AUTO:  # nodes whose dtypes differ are never paired
         gpus = [gpu for gpu in gpus if gpu.has_bfloat16 == has_bfloat16]

@@ -21,6 +21,9 @@ from common.rpc.rooms import Transport
 from common.telemetry.logs import LogFormat, LogLevel
 
 INT8 = "int8"
+INT8_NEEDS_CPU = (
+    "--quantization int8 runs only on a CPU: add --device cpu, or give --engine vllm a quantized checkpoint"
+)
 USUAL_EMBEDDING_BYTES = 1 << 30
 GPU_CHUNK_TOKENS = 8192
 ENCODE_BATCH_ROWS = 16_384  # the largest picture that Qwen's processors make by default

@@ -18,7 +18,7 @@ import torch
 
 from common.config.checkpoint import Checkpoint
 from common.config.resources import usable_cores
-from common.config.settings import INT8, Dtype, EngineName, KernelChoice, KvSettings, NodeSettings
+from common.config.settings import INT8, INT8_NEEDS_CPU, Dtype, EngineName, KernelChoice, KvSettings, NodeSettings
 from common.device.cuda import has_bfloat16, usable_gpus
 from common.errors import StartupError
 from common.kernels.build import KernelsUnavailableError
@@ -51,10 +51,7 @@ class Compute:
         device = _device(settings.device, range(int(index), int(index) + 1) if index else None, fallbacks)
         if device.type == "cuda":
             if settings.quantization == INT8:
-                raise StartupError(
-                    "--quantization int8 runs only on a CPU: add --device cpu, "
-                    "or give --engine vllm a quantized checkpoint"
-                )
+                raise StartupError(INT8_NEEDS_CPU)
             _prepare_gpu(device)
         kernels = _kernels(settings, device, checkpoint, fallbacks)
         uses_triton = _uses_triton(settings.kernels, device, fallbacks)

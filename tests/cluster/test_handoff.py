@@ -105,6 +105,21 @@ def test_a_retry_avoids_the_node_whose_transfer_failed(tiny_vlm, reference):
         assert 0 < cluster.log().count("resuming a request") <= len(batch)
 
 
+def test_int8_nodes_serve_images_and_are_never_paired_with_others(tiny_vlm):
+    common = ["--device", "cpu", "--threads", 1]
+    int8 = [*common, "--quantization", "int8"]
+    with Cluster(tiny_vlm) as cluster:
+        cluster.start_roles([("encode", *common), ("encode", *int8), ("worker", *int8, "--kv-cache-size", "4MiB")])
+        cluster.chat_at_once([user(picture(seed), "What?") for seed in range(4)], 4)
+        cluster.settle()
+        encoded = {
+            node["models"][0]["variant"].rpartition(" ")[0]: node["counters"].get("pieces_encoded", 0) > 0
+            for node in cluster.nodes()
+            if node["role"] == "encode"
+        }
+        assert encoded == {"bfloat16": False, "bfloat16 int8": True}
+
+
 def test_a_node_that_cannot_map_its_peers_pool_gets_the_kv_over_tcp(tiny_vlm, reference):
     common = ["--dtype", "float32", "--device", "cpu", "--threads", 1]
     nodes = [("prefill", *common, "--kv-cache-size", "8GiB"), ("decode", *common, "--kv-cache-size", "4MiB")]

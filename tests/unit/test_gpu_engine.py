@@ -155,7 +155,7 @@ def test_a_tied_head_is_held_once(tmp_path, is_stored_twice):
             tensors | {"lm_head.weight": tensors["model.embed_tokens.weight"].clone()}, folder / "model.safetensors"
         )
     model = load(folder, kernels="torch")._model
-    assert model._transformer._head is model._embedding
+    assert model._transformer._head.keywords["weight"] is model._embedding
 
 
 def test_a_nan_embedding_harms_no_other_request(llama, device):

@@ -38,11 +38,11 @@ class NativeTransformer:
             _CLayer(
                 kernels.pack(*layer.qkv),
                 kernels.pack(*layer.out),
-                kernels.pack(*_interleaved(layer.gate_up)),
-                kernels.pack(_padded(layer.down[0]), layer.down[1]),
+                kernels.pack(*_interleaved(layer.gate_up), shape.quantizes_mlp(index)),
+                kernels.pack(_padded(layer.down[0]), layer.down[1], shape.quantizes_mlp(index)),
                 *map(norm, (layer.attention_norm, layer.mlp_norm, layer.q_norm, layer.k_norm)),
             )
-            for layer in shape.read_layers(weights.outlines() if kernels.store.is_filled else weights)
+            for index, layer in enumerate(shape.read_layers(weights.outlines() if kernels.store.is_filled else weights))
         ]
         head = shape.read_head(weights)
         self._model = _CTransformer(

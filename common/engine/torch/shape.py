@@ -42,6 +42,10 @@ class TransformerShape:
         self.epsilon: float = config.rms_norm_eps
         self.context: int = config.max_position_embeddings
 
+    def quantizes_mlp(self, layer: int) -> bool:
+        """With int8. The last one's errors reach the logits several times as strongly as most."""
+        return layer < self.layers - 1
+
     def read_embedding(self, weights: Weights) -> torch.Tensor:
         return weights.get(_prefix(weights) + _EMBEDDING, (self.vocabulary, self.hidden))
 

@@ -1,6 +1,7 @@
 """The transformer in plain torch, for any device. It is also the twin that the native one is tested against."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 
 import torch
 from torch.nn import functional as F
@@ -12,33 +13,45 @@ from common.engine.torch.triton_attention import TritonAttention
 from common.models.weights import Weights
 
 
+def _placed(tensor: torch.Tensor, compute: Compute) -> torch.Tensor:
+    return tensor.to(compute.device, compute.dtype, copy=True)
+
+
+class _Linear:
+    def __init__(self, source: Linear, compute: Compute, may_quantize: bool = True) -> None:
+        (weight, bias), self._int8 = source, compute.int8 if may_quantize else None
+        self._weight = self._int8.rounded_weight(weight) if self._int8 else _placed(weight, compute)
+        self._bias = None if bias is None else _placed(bias, compute)
+
+    def __call__(self, x: torch.Tensor) -> torch.Tensor:
+        return (self._int8.linear if self._int8 else F.linear)(x, self._weight, self._bias)
+
+    def add_to(self, sums: torch.Tensor, x: torch.Tensor) -> None:
+        if self._int8 or self._bias is not None:
+            sums += self(x)
+        else:
+            sums.addmm_(x, self._weight.T)
+
+
+class _Layer:
+    def __init__(self, source: LayerWeights, compute: Compute, quantizes_mlp: bool) -> None:
+        self.qkv, self.out = _Linear(source.qkv, compute), _Linear(source.out, compute)
+        self.gate_up, self.down = (_Linear(each, compute, quantizes_mlp) for each in (source.gate_up, source.down))
+        norms = source.attention_norm, source.mlp_norm, source.q_norm, source.k_norm
+        self.attention_norm, self.mlp_norm, self.q_norm, self.k_norm = (
+            None if norm is None else _placed(norm, compute) for norm in norms
+        )
+
+
 class TorchTransformer:
     def __init__(self, shape: TransformerShape, weights: Weights, compute: Compute, embedding: torch.Tensor) -> None:
-        def place(tensor: torch.Tensor) -> torch.Tensor:
-            return tensor.to(compute.device, compute.dtype, copy=True)
-
-        def linear(source: Linear) -> Linear:
-            weight = compute.int8.rounded_weight(source[0]) if compute.int8 else place(source[0])
-            return weight, None if source[1] is None else place(source[1])
-
-        self._shape, self._uses_triton, head = shape, compute.uses_triton, shape.read_head(weights)
-        self._norm, self._int8 = place(shape.read_norm(weights)), compute.int8
-        self._product = compute.int8.linear if compute.int8 else F.linear
-        is_shared = head is None and not compute.int8
-        self._head = embedding if is_shared else linear((embedding if head is None else head, None))[0]
-        self._layers = [
-            LayerWeights(
-                qkv=linear(layer.qkv),
-                out=linear(layer.out),
-                gate_up=linear(layer.gate_up),
-                down=linear(layer.down),
-                attention_norm=place(layer.attention_norm),
-                mlp_norm=place(layer.mlp_norm),
-                q_norm=None if layer.q_norm is None else place(layer.q_norm),
-                k_norm=None if layer.k_norm is None else place(layer.k_norm),
-            )
-            for layer in shape.read_layers(weights)
-        ]
+        self._shape, self._uses_triton = shape, compute.uses_triton
+        self._norm, head = _placed(shape.read_norm(weights), compute), shape.read_head(weights)
+        self._head: Callable[[torch.Tensor], torch.Tensor] = partial(F.linear, weight=embedding)
+        if head is not None or compute.int8:
+            self._head = _Linear((embedding if head is None else head, None), compute)
+        layers = enumerate(shape.read_layers(weights))
+        self._layers = [_Layer(layer, compute, shape.quantizes_mlp(index)) for index, layer in layers]
 
     def __call__(
         self,
@@ -53,17 +66,13 @@ class TorchTransformer:
         `deepstack[n]` is added to the output of layer n.
         """
         for index, layer in enumerate(self._layers):
-            qkv = self._product(self._normed(x, layer.attention_norm), *layer.qkv).view(
-                len(x), -1, self._shape.head_dim
-            )
+            qkv = layer.qkv(self._normed(x, layer.attention_norm)).view(len(x), -1, self._shape.head_dim)
             queries = self._rotate_and_store(index, qkv, rotations, attention)
-            self._add_product(x, attention.attend(index, queries).flatten(1), layer.out)
-            self._add_product(
-                x, self._gated(self._product(self._normed(x, layer.mlp_norm), *layer.gate_up)), layer.down
-            )
+            layer.out.add_to(x, attention.attend(index, queries).flatten(1))
+            layer.down.add_to(x, self._gated(layer.gate_up(self._normed(x, layer.mlp_norm))))
             if index < len(deepstack):
                 x += deepstack[index]
-        return self._product(self._normed(x[picks], self._norm), self._head, None).float()
+        return self._head(self._normed(x[picks], self._norm)).float()
 
     def _rotate_and_store(
         self, index: int, qkv: torch.Tensor, rotations: torch.Tensor, attention: Attention
@@ -76,12 +85,6 @@ class TorchTransformer:
         q, k, v = qkv.split([shape.heads, shape.kv_heads, shape.kv_heads], dim=1)
         attention.store(index, _rotated(self._normed(k, layer.k_norm), cos, sin), v)
         return _rotated(self._normed(q, layer.q_norm), cos, sin)
-
-    def _add_product(self, x: torch.Tensor, inputs: torch.Tensor, linear: Linear) -> None:
-        if self._int8 or linear[1] is not None:
-            x += self._product(inputs, *linear)
-        else:
-            x.addmm_(inputs, linear[0].T)
 
     def _gated(self, gate_up: torch.Tensor) -> torch.Tensor:
         if self._uses_triton:
