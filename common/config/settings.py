@@ -148,7 +148,7 @@ class NodeSettings(Settings):
                     "int8 is for --engine torch; vLLM takes a quantized checkpoint, or a method such as fp8"
                 )
         elif value not in (None, INT8):
-            raise ValueError("it is int8, or else needs --engine vllm")
+            raise ValueError(f"--engine torch has only int8, not {value!r}; methods such as fp8 need --engine vllm")
         return value
 
     @property

@@ -53,11 +53,13 @@ class _Int8Twin(nn.Module):
 
 def quantize_in_torch(model: Any, int8: Int8) -> None:
     """For a node without the native kernels."""
-    for module in list(model.modules()):
-        for name, child in module.named_children():
-            is_loaded = is_plain_linear(name, child) and isinstance(child.weight, nn.Parameter)
-            if is_loaded and name not in _ROUTERS and int8.takes(child.weight):
-                setattr(module, name, _Int8Twin(child, int8))
+    for name, child in model.named_children():
+        if name in _ROUTERS:
+            continue
+        if is_plain_linear(name, child) and isinstance(child.weight, nn.Parameter) and int8.takes(child.weight):
+            setattr(model, name, _Int8Twin(child, int8))
+        else:
+            quantize_in_torch(child, int8)
 
 
 def leave_outline(stand_in: nn.Module, linear: nn.Linear) -> None:
@@ -170,17 +172,18 @@ def _to_float32(module: nn.Module) -> None:
         module._apply(lambda tensor: tensor.float() if tensor.is_floating_point() else tensor, recurse=False)
 
 
-def _replace_children(module: Any, kernels: Kernels, may_mask: bool) -> None:
+def _replace_children(module: Any, kernels: Kernels, may_mask: bool, is_router: bool = False) -> None:
     module.triptych_kernels = kernels
     for name, child in module.named_children():
+        routes = is_router or name in _ROUTERS
         if is_plain_linear(name, child) and isinstance(child.weight, nn.Parameter):  # else it is blank
-            setattr(module, name, _NativeLinear(child, kernels, name not in _ROUTERS))
+            setattr(module, name, _NativeLinear(child, kernels, may_quantize=not routes))
         elif _NativeExperts.replaces(child):
             setattr(module, name, _NativeExperts(child, kernels))
         elif _NativeEncoder.replaces(child) and not may_mask:
             setattr(module, name, _NativeEncoder(child, kernels))
         else:
-            _replace_children(child, kernels, may_mask)
+            _replace_children(child, kernels, may_mask, routes)
 
 
 def _attention(

@@ -6,12 +6,14 @@ from pathlib import Path
 
 import pytest
 import torch
+from torch import nn
 from torch.nn import functional as F
 
 import common.kernels
 from common.engine.torch.span import Span
 from common.errors import StartupError
 from common.kernels.int8 import FOR_LANGUAGE, FOR_TOWERS
+from common.kernels.modules import accelerate, quantize_in_torch
 from common.kernels.native import Kernels
 from support import tiny
 from support.engines import GREEDY, TOKENS, VARIANTS, load, logits_at
@@ -80,6 +82,18 @@ def test_logits_stay_near_those_of_float32(tmp_path, model_type, kernels):
     assert str(engine.compute) == f"float32 int8 on cpu with {kernels} kernels"
 
 
+@pytest.mark.parametrize("is_native", [True, False])
+def test_a_layer_inside_a_router_is_not_quantized(is_native):
+    block = nn.ModuleDict({name: nn.Sequential(nn.Linear(64, 128)) for name in ("router", "mlp")}).requires_grad_(False)
+    x = random(3, 64)
+    expected = {name: part(x) for name, part in block.items()}
+    if is_native:
+        accelerate(block, Kernels(torch.float32, int8=FOR_LANGUAGE))
+    else:
+        quantize_in_torch(block, FOR_LANGUAGE)
+    assert error(block["router"](x), expected["router"]) < 1e-5 < error(block["mlp"](x), expected["mlp"])
+
+
 @pytest.mark.slow
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="needs a compiler for x86-64")
 @pytest.mark.parametrize(
@@ -98,7 +112,7 @@ def test_each_engine_takes_its_own_methods():
 
     on_vllm = settings(engine="vllm", quantization="fp8")
     assert (on_vllm.quantization, on_vllm.engine_args) == (None, "--quantization=fp8")
-    with pytest.raises(StartupError, match="--quantization: it is int8, or else needs --engine vllm"):
+    with pytest.raises(StartupError, match="--quantization: --engine torch has only int8, not 'fp8'"):
         settings(quantization="fp8")
     with pytest.raises(StartupError, match="--quantization: int8 is for --engine torch"):
         settings(engine="vllm", quantization="int8")
