@@ -6,6 +6,7 @@ import sys
 from contextlib import suppress
 from importlib import import_module
 
+from common.cache_folder import code_digest
 from common.supervisor import fork_server
 from triptych.import_shortcuts import import_losses_without_scipy, import_models_with_one_scan
 
@@ -26,6 +27,7 @@ def start() -> None:
 def serve() -> None:
     fork_server.end_with_parent()
     gc.disable()  # imports make next to no garbage
+    code_digest()  # of the code that the forks will run, also after an upgrade has replaced its files
     os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # or an import that looks for a GPU would start CUDA
     import_models_with_one_scan()
     import_losses_without_scipy()

@@ -33,6 +33,7 @@ _UNFINISHED = "unfinished"
 _SPARE_DISK_BYTES = 1 << 30
 _POLL_S, _STALLED_S = 0.02, 60
 _READ_BYTES = 1 << 20
+_WRITABLE = 0o222
 
 
 @contextmanager
@@ -54,6 +55,24 @@ def cached_weights(part: str, checkpoint: Checkpoint, weights: Weights, compute:
             kernels.store = WeightStore()
 
 
+def mapped_weight_bytes() -> int:
+    """Of the files that nodes are serving from. The system counts their pages as free memory."""
+    total_bytes = 0
+    for path in (cache_folder() / "weights").glob("*-*"):
+        with suppress(OSError), path.open("rb") as file:
+            try:
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                total_bytes += os.fstat(file.fileno()).st_size
+    return total_bytes
+
+
+def _mark_as_mapped(file: BinaryIO) -> None:
+    """Each mapping has a copy of the descriptor, so the lock lasts as long as they do."""
+    with suppress(OSError):  # the file system may have no locks
+        fcntl.flock(file, fcntl.LOCK_SH)
+
+
 @contextmanager
 def _opened(folder: Path, key: str, compute: Compute) -> Iterator[WeightStore]:
     folder.mkdir(parents=True, exist_ok=True)
@@ -64,6 +83,7 @@ def _opened(folder: Path, key: str, compute: Compute) -> Iterator[WeightStore]:
                     yield store
                 return
     with file:
+        _mark_as_mapped(file)
         yield FilledStore(file.fileno())
 
 
@@ -73,12 +93,14 @@ def _filling(folder: Path, key: str, compute: Compute) -> Iterator[WeightStore]:
     path.unlink(missing_ok=True)
     try:
         with path.open("xb+") as file:
+            _mark_as_mapped(file)
             store = FillingStore(file.fileno(), partial(_make_room, folder, compute.weight_cache_bytes))
             yield store
             try:
                 if store.failure:
                     raise store.failure
                 file.truncate(store.used_bytes)
+                path.chmod(path.stat().st_mode & ~_WRITABLE)  # a write would reach the nodes that have mapped it
                 path.rename(folder / f"{key}-{_digest(file)}")
             except OSError as error:
                 _go_without(compute, error)
@@ -133,10 +155,13 @@ def _make_room(folder: Path, limit_bytes: int, size_bytes: int) -> None:
 
 
 def _key(part: str, checkpoint: Checkpoint, weights: Weights, compute: Compute, kernels: Kernels) -> str:
-    """The weights' digest only samples them, so their files' times count too."""
+    """The weights' digest only samples them, so their files' times count too.
+
+    A model's own code may hold its layers in another order than transformers does.
+    """
     statuses = [path.stat() for path in checkpoint.weight_paths]
     files = [(each.st_size, each.st_mtime_ns, each.st_ctime_ns) for each in statuses]
-    model = checkpoint.id.revision, checkpoint.architecture, weights.digest, files
+    model = checkpoint.id.revision, checkpoint.architecture, checkpoint.trusts_code, weights.digest, files
     layout = compute.precision, compute.int8, compute.int8 and kernels.library.weight_offset()
     return blake3(msgspec.msgpack.encode((part, model, layout, code_digest(), transformers.__version__))).hexdigest(16)
 

@@ -9,6 +9,7 @@ from common.config.checkpoint import Checkpoint
 from common.config.resources import free_memory_bytes, usable_memory_bytes
 from common.config.settings import USUAL_EMBEDDING_BYTES, EmbeddingSettings, KvSettings, NodeSettings
 from common.errors import StartupError
+from common.models.weight_cache import mapped_weight_bytes
 from common.supervisor.abort import aborting_after
 
 _RESERVE_SHARE = 0.03
@@ -24,7 +25,7 @@ def check_fit(settings: NodeSettings, checkpoint: Checkpoint) -> None:
         needs["kv_cache_size"] = (settings.kv_cache_size or 0) * settings.tensor_parallel_size
     if isinstance(settings, EmbeddingSettings) and checkpoint.has_tower:
         needs["embedding_cache_size"] = settings.embedding_cache_size or USUAL_EMBEDDING_BYTES
-    if sum(needs.values()) > (free := free_memory_bytes()):
+    if sum(needs.values()) > (free := max(0, free_memory_bytes() - mapped_weight_bytes())):
         listed = ", ".join(f"{name} {size / 2**30:.1f} GiB" for name, size in needs.items())
         raise StartupError(f"it does not fit in the {free / 2**30:.1f} GiB of free memory: {listed}")
 

@@ -1,3 +1,5 @@
+import gc
+import json
 import os
 from concurrent.futures import ThreadPoolExecutor
 
@@ -6,6 +8,7 @@ import pytest
 import torch
 
 from common.kernels.native import Kernels
+from common.models.weight_cache import mapped_weight_bytes
 from support import tiny
 from support.engines import load, logits_at
 
@@ -46,6 +49,8 @@ def test_nodes_that_start_together_make_one_file(llama, cache, monkeypatch):
 def test_a_damaged_file_is_built_again(llama, cache, caplog, damage):
     expected, (file,) = logits(llama), cache.iterdir()
     intact = file.read_bytes()
+    assert not file.stat().st_mode & 0o222
+    file.chmod(0o600)
     file.write_bytes(damage(intact))
     (cache / "unfinished").write_bytes(b"of a process that was killed")
     assert torch.equal(logits(llama), expected) and "is damaged" in caplog.text
@@ -60,6 +65,35 @@ def test_weights_that_were_changed_in_place_are_packed_again(tmp_path, cache, mo
     data[-30_000:-20_000] = bytes(10_000)
     path.write_bytes(data)
     assert torch.equal(logits(folder), after := logits(folder, weight_cache_size=0)) and not torch.equal(before, after)
+
+
+OWN_CODE = """
+from transformers import Phi3ForCausalLM
+
+
+class Reordered(Phi3ForCausalLM):
+    def __init__(self, config):
+        super().__init__(config)
+        self._modules["model"] = self._modules.pop("model")
+"""
+
+
+def test_a_models_own_code_does_not_get_the_file_of_transformers_code(tmp_path, cache, monkeypatch):
+    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "modules"))
+    folder = tiny.save_text_model(tmp_path / "model", "phi3")
+    (folder / "own.py").write_text(OWN_CODE)
+    config = json.loads((path := folder / "config.json").read_text())
+    path.write_text(json.dumps(config | {"auto_map": {"AutoModelForCausalLM": "own.Reordered"}}))
+    assert torch.equal(logits(folder), logits(folder, trust_remote_code=True))
+
+
+def test_a_file_counts_as_taken_memory_while_any_node_maps_it(llama, cache):
+    for _ in ("fills it", "finds it"):
+        engine, (file,) = load(llama), cache.iterdir()
+        assert mapped_weight_bytes() == file.stat().st_size
+        del engine
+        gc.collect()
+        assert mapped_weight_bytes() == 0
 
 
 def test_the_longest_unused_file_makes_room(tmp_path, cache):
