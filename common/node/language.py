@@ -124,16 +124,18 @@ class LanguageServer(NodeServer):
         self._waiting_quota.take(request.work.tenant)
         self.engine.add(request)
 
-    def append(self, request: Request, token: int) -> None:
-        """Go on from a token, or end with it."""
+    def append(self, request: Request, token: int) -> int:
+        """Go on from a token, or end with it. Returns its index in the output."""
         work, sequence = request.work, request.sequence
+        index = len(sequence.tokens) - work.prompt_tokens
         if sequence.duty.decodes:
             sequence.tokens.append(token)
-            is_done = bool(work.sampling.finish_reason(token, len(sequence.tokens) - work.prompt_tokens))
+            is_done = work.sampling.finish_reason(token, index + 1) is not None
         else:
             is_done = request.kv_room is None  # else it ends when its room closes
         if is_done:
             self.drop(work.attempt, "the request ended")
+        return index
 
     def drop(self, attempt: int, reason: str) -> None:
         for handler in self._handlers:
@@ -226,6 +228,5 @@ class LanguageServer(NodeServer):
         emitted: list[Emitted] = []
         for attempt, token, logprobs in tokens:
             if request := self._requests.get(attempt):
-                emitted.append((attempt, len(request.sequence.tokens) - request.work.prompt_tokens, token, logprobs))
-                self.append(request, token)
+                emitted.append((attempt, self.append(request, token), token, logprobs))
         self.emit(emitted)

@@ -137,6 +137,11 @@ class Sequence:
     def needs_block(self) -> bool:
         return len(self.blocks) * BLOCK_TOKENS < len(self.tokens)
 
+    @property
+    def is_ready_to_stream(self) -> bool:
+        """`can_stream`, and not `needs_block`. Every step asks this of every sequence."""
+        return self.initial_length <= self.computed < len(self.tokens) <= len(self.blocks) * BLOCK_TOKENS
+
     def run_around(self, end: int) -> range:
         """What a chunk that ended here would cut in two. An empty range at `end` if nothing."""
         return next((run for run in self.whole_runs if run.start < end < run.stop), range(end, end))

@@ -11,8 +11,7 @@ class LogprobReader:
     """Make it before the logits are turned into scores."""
 
     def __init__(self, logits: torch.Tensor, due: RowsToSample) -> None:
-        wanted = [sampler.params.logprobs for sampler, _ in due]
-        self._counts = {row: count for row, count in enumerate(wanted) if count is not None}
+        self._counts = {row: s.params.logprobs for row, (s, _) in enumerate(due) if s.params.logprobs is not None}
         if self._counts:
             self._values = logits[upload_integers(list(self._counts), logits.device)].log_softmax(1)
 

@@ -49,19 +49,21 @@ class Penalties:
             logits.addcmul_(times.clamp_(max=1), numbers.presence_penalty, value=-1)
 
     def _counts(self, logits: torch.Tensor, due: RowsToSample, drafts: Sequence[int]) -> torch.Tensor:
-        if newcomers := {sampler: tokens for sampler, tokens in due if sampler.serial not in self._tallies}:
+        tallies = self._tallies
+        if newcomers := {sampler: tokens for sampler, tokens in due if sampler.serial not in tallies}:
             self._admit(newcomers, due, logits)
         vocabulary, slots, places = logits.shape[1], [], []
         for (sampler, tokens), unsettled in zip(due, drafts or repeat(0), strict=False):
-            tally, settled = self._tallies[sampler.serial], len(tokens) - unsettled
+            tally, settled = tallies[sampler.serial], len(tokens) - unsettled
             while tally.counted < settled:
                 places.append(tally.slot * vocabulary + tokens[tally.counted])
                 tally.counted += 1
             slots.append(tally.slot)
         _count_output(self._table, places)
         counts = self._table.index_select(0, upload_integers(slots, logits.device))
-        drafted = (tokens[len(tokens) - count :] for (_, tokens), count in zip(due, drafts, strict=False))
-        _count_output(counts, [row * vocabulary + token for row, tokens in enumerate(drafted) for token in tokens])
+        if drafts:
+            drafted = (tokens[len(tokens) - count :] for (_, tokens), count in zip(due, drafts, strict=True))
+            _count_output(counts, [row * vocabulary + token for row, tokens in enumerate(drafted) for token in tokens])
         return counts
 
     def _admit(self, newcomers: dict[Sampler, list[int]], due: RowsToSample, logits: torch.Tensor) -> None:

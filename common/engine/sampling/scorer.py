@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from typing import TypeVar
 
 import numpy as np
 import torch
@@ -12,6 +13,8 @@ from common.engine.sampling.penalties import Penalties
 from common.engine.sampling.sampler import RowsToSample, Sampler
 from common.scheduling.sampling_params import TimestampRules
 
+T = TypeVar("T")
+
 
 class Scorer:
     def __init__(self, uses_triton: bool = False) -> None:
@@ -20,16 +23,26 @@ class Scorer:
 
     def score(self, logits: torch.Tensor, due: RowsToSample, drafts: Sequence[int] = ()) -> None:
         """In place, on contiguous float32. `drafts` says for each row how many of its last tokens are guesses."""
-        if rows := [row for row, (sampler, _) in enumerate(due) if sampler.has_penalty]:
-            with selected(logits, rows) as part:
-                self._penalties.apply(part, [due[row] for row in rows], drafts and [drafts[row] for row in rows])
-        _shift(logits, due)
-        for row, (sampler, tokens) in enumerate(due):
+        penalized, shifted, with_own_steps, drawn = [], [], [], []
+        for row, (sampler, _) in enumerate(due):
+            if sampler.has_penalty:
+                penalized.append(row)
+            if sampler.has_shifts:
+                shifted.append(row)
             if sampler.has_own_steps:
-                _apply_own_steps(logits[row], sampler, tokens)
-        if rows := [row for row, (sampler, _) in enumerate(due) if sampler.draws]:
-            with selected(logits, rows) as part:
-                draw(part, [due[row] for row in rows], self._uses_triton)
+                with_own_steps.append(row)
+            if sampler.draws:
+                drawn.append(row)
+        if penalized:
+            with selected(logits, penalized) as part:
+                self._penalties.apply(part, _picked(due, penalized), drafts and _picked(drafts, penalized))
+        if shifted:
+            _shift(logits, due, shifted)
+        for row in with_own_steps:
+            _apply_own_steps(logits[row], *due[row])
+        if drawn:
+            with selected(logits, drawn) as part:
+                draw(part, _picked(due, drawn), self._uses_triton)
 
     def choose(self, logits: torch.Tensor, due: RowsToSample) -> torch.Tensor:
         """The tokens, or -1 where the logits are not finite."""
@@ -53,12 +66,15 @@ def selected(logits: torch.Tensor, rows: list[int]) -> Iterator[torch.Tensor]:
         logits[indexes] = part
 
 
-def _shift(logits: torch.Tensor, due: RowsToSample) -> None:
-    if shifts := {row: sampler.shifts(tokens) for row, (sampler, tokens) in enumerate(due) if sampler.has_shifts}:
-        tokens, values = zip(*shifts.values(), strict=True)
-        starts = np.repeat(np.fromiter(shifts, np.int64) * logits.shape[1], list(map(len, tokens)))
-        places, amounts = torch.from_numpy(starts + np.concatenate(tokens)), torch.from_numpy(np.concatenate(values))
-        logits.view(-1).index_add_(0, upload(places, logits.device), upload(amounts, logits.device))
+def _picked(items: Sequence[T], rows: list[int]) -> Sequence[T]:
+    return items if len(rows) == len(items) else [items[row] for row in rows]
+
+
+def _shift(logits: torch.Tensor, due: RowsToSample, rows: list[int]) -> None:
+    shifted, values = zip(*(sampler.shifts(tokens) for sampler, tokens in _picked(due, rows)), strict=True)
+    starts = np.repeat(np.array(rows) * logits.shape[1], list(map(len, shifted)))
+    places, amounts = torch.from_numpy(starts + np.concatenate(shifted)), torch.from_numpy(np.concatenate(values))
+    logits.view(-1).index_add_(0, upload(places, logits.device), upload(amounts, logits.device))
 
 
 def _apply_own_steps(row: torch.Tensor, sampler: Sampler, tokens: list[int]) -> None:

@@ -197,9 +197,9 @@ class TorchEngine(Engine):
         for sequence, error in outcome.errors.items():
             report.failed[sequence.attempt] = FailureKind.STEP, f"its step failed: {error}"
         undone = {*outcome.errors, *outcome.deferred}
-        report.step = _describe([chunk for chunk in chunks if chunk.sequence not in outcome.deferred], started_s)
+        report.step = _describe(chunks, outcome.deferred, started_s)
         for chunk in self._scheduler.apply(undone):
-            if chunk.sequence.duty is Duty.PREFILL and chunk.sequence not in undone:
+            if not chunk.sequence.duty.decodes and chunk.sequence not in undone:
                 self._offer_kv(chunk.sequence, report)
         for sequence, token, logprobs in outcome.tokens:
             if token is None:
@@ -213,22 +213,25 @@ class TorchEngine(Engine):
         if self._runner.compute.device.type == "cpu":
             use_threads(threads)
         outcome = _Outcome(deferred=_prepare_masks(spans))
-        whole = [sequence for sequence in spans if sequence not in outcome.deferred]
+        whole = (
+            {each: span for each, span in spans.items() if each not in outcome.deferred} if outcome.deferred else spans
+        )
         batches = [whole]
         while batches:
             batch = batches.pop()
             try:
-                tokens = self._runner.step([spans[sequence] for sequence in batch])
+                tokens = self._runner.step(list(batch.values()))
             except Exception as error:
                 exit_if_faulted(self._runner.compute.device)
                 if batch is whole:
                     log.exception("a step failed")
                 if len(batch) == 1:
-                    outcome.errors[batch[0]] = repr(error)
+                    outcome.errors[next(iter(batch))] = repr(error)
                 else:
-                    batches += [batch[len(batch) // 2 :], batch[: len(batch) // 2]]
+                    items, half = list(batch.items()), len(batch) // 2
+                    batches += [dict(items[half:]), dict(items[:half])]
             else:
-                sampling = [sequence for sequence in batch if spans[sequence].sampler]
+                sampling = batch if len(tokens) == len(batch) else [each for each in batch if spans[each].sampler]
                 outcome.tokens += zip(sampling, tokens, self._runner.logprobs, strict=True)
         return outcome
 
@@ -305,9 +308,11 @@ def _prepare_masks(spans: dict[Sequence, Span]) -> set[Sequence]:
     return deferred
 
 
-def _describe(chunks: list[Chunk], started_s: float) -> Step:
+def _describe(chunks: list[Chunk], deferred: set[Sequence], started_s: float) -> Step:
     step = Step(started_s)
     for chunk in chunks:
+        if chunk.sequence in deferred:
+            continue
         if chunk.is_prompt:
             step.prompts[chunk.sequence.attempt] = chunk.end - chunk.start
         else:

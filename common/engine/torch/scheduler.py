@@ -28,10 +28,7 @@ class Chunk(msgspec.Struct, frozen=True, gc=False):
     sequence: Sequence
     start: int
     end: int
-
-    @property
-    def is_prompt(self) -> bool:
-        return self.start < self.sequence.initial_length
+    is_prompt: bool = True
 
     @property
     def samples(self) -> bool:
@@ -128,11 +125,12 @@ class Scheduler:
 
         Prompts share `prefill_budget` while any but Background is streaming, and otherwise a whole chunk.
         """
-        streams = [sequence for sequence in self.running if sequence.can_stream and not sequence.needs_block]
-        chunks = [Chunk(sequence, sequence.computed, sequence.computed + 1) for sequence in streams]
-        others = self.running if len(streams) < len(self.running) else ()
+        chunks = [
+            Chunk(each, each.computed, each.computed + 1, False) for each in self.running if each.is_ready_to_stream
+        ]
+        others = self.running if len(chunks) < len(self.running) else ()
         if prompts := [sequence for sequence in others if sequence.computable]:
-            has_streams = any(sequence.priority is not Priority.BACKGROUND for sequence in streams)
+            has_streams = any(chunk.sequence.priority is not Priority.BACKGROUND for chunk in chunks)
             budget = int(min(prefill_budget, self._chunk_tokens)) if has_streams else self._chunk_tokens
             for chunk in self._share_out(prompts, budget, has_streams):
                 self._snapshots.plan(chunk.sequence, chunk.end)
@@ -145,16 +143,18 @@ class Scheduler:
         chunks, self._in_step = self._in_step, {}
         kept = []
         for sequence, chunk in chunks.items():
-            if sequence not in undone:
+            is_done = sequence not in undone
+            if is_done and (chunk.is_prompt or chunk.end % BLOCK_TOKENS == 0):
                 self._advance(sequence, chunk.end)
-            is_prompt = chunk.is_prompt
-            if is_prompt:
-                self._snapshots.apply(sequence, sequence not in undone)
+            elif is_done:  # no block has filled
+                sequence.computed = chunk.end
+            if chunk.is_prompt:
+                self._snapshots.apply(sequence, is_done)
             if sequence not in self.running:
                 self._free(sequence)
                 continue
             kept.append(chunk)
-            if is_prompt and sequence.computed == sequence.initial_length:
+            if chunk.is_prompt and sequence.computed == sequence.initial_length:
                 self.pages.release(sequence)
             elif sequence.is_partial and not _held_computable(sequence):
                 self._give_back_blocks(sequence)
@@ -235,10 +235,9 @@ class Scheduler:
 
     def _advance(self, sequence: Sequence, computed: int) -> None:
         """Answers are cached like prompts, because the next turn's prompt holds them."""
-        index = sequence.computed // BLOCK_TOKENS
-        while index < computed // BLOCK_TOKENS:
-            self.pool.publish(sequence.blocks[index], sequence.keys.extend(sequence.tokens)[index])
-            index += 1
+        keys = sequence.keys.extend(sequence.tokens)
+        for index in range(sequence.computed // BLOCK_TOKENS, computed // BLOCK_TOKENS):
+            self.pool.publish(sequence.blocks[index], keys[index])
         sequence.computed = computed
 
     def _next(self) -> Sequence | None:

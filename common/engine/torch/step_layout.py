@@ -52,10 +52,8 @@ def pack_layout(
     spans: list[Span], shares: int, fixed: StepLayout | None = None
 ) -> tuple[NDArray[np.int32], StepLayout]:
     """Histories are split until no task has more than one of so many shares of the work, and holds up the rest."""
-    blocks = array("i")
-    for span in spans:
-        blocks.extend(span.blocks)
-    tables = np.frombuffer(blocks, np.int32)
+    as_arrays = [span.blocks if isinstance(span.blocks, array) else array("i", span.blocks) for span in spans]
+    tables = np.frombuffer(b"".join(as_arrays), np.int32)
     numbers = [span.start for span in spans] + [span.end for span in spans] + [len(span.blocks) for span in spans]
     starts, ends, table_lengths = np.frombuffer(array("q", numbers), np.int64).reshape(3, -1)
     lengths, table_starts = ends - starts, _offsets(table_lengths)
@@ -94,7 +92,9 @@ def _offsets(counts: NDArray[np.int64]) -> NDArray[np.int64]:
     return offsets
 
 
-def _expand(counts: NDArray[np.int64]) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
-    """For groups of these sizes: each member's group, and its place there."""
+def _expand(counts: NDArray[np.int64]) -> tuple[NDArray[np.int64] | slice, NDArray[np.int64]]:
+    """For groups of these sizes: an index that gives each member's group, and its place there."""
+    if counts.max() == 1:
+        return slice(None), counts - 1
     groups = np.arange(len(counts)).repeat(counts)
     return groups, np.arange(len(groups)) - _offsets(counts)[groups]

@@ -19,7 +19,8 @@ def _placed(tensor: torch.Tensor, compute: Compute) -> torch.Tensor:
 
 class _Linear:
     def __init__(self, source: Linear, compute: Compute, may_quantize: bool = True) -> None:
-        (weight, bias), self._int8 = source, compute.int8 if may_quantize else None
+        weight, bias = source
+        self._int8 = compute.int8 if may_quantize and compute.int8 and compute.int8.takes(weight) else None
         self._weight = self._int8.rounded_weight(weight) if self._int8 else _placed(weight, compute)
         self._bias = None if bias is None else _placed(bias, compute)
 
