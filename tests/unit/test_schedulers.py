@@ -124,7 +124,7 @@ class Traffic:
         if chunks and rng.random() < 0.01:  # a cancel, and whatever it admits, in the middle of the step
             self.end(rng.choice(chunks).sequence)
             self.transfer()
-        for sequence, start, end in map(astuple, chunks):
+        for sequence, start, end, _ in map(astuple, chunks):
             assert all(piece.arrived and piece.pages for piece in sequence.pieces if list(piece.within(start, end)))
             self.compute(sequence, start, end)
         for chunk in scheduler.apply():

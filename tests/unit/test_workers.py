@@ -110,8 +110,10 @@ def test_a_busy_worker_hands_sequences_to_an_idle_decode_node():
 
 @pytest.mark.parametrize(("counts", "workers"), [([1, 1, 1], []), ([1, 0, 0], ["auto"])])
 def test_a_stream_has_a_token_in_every_step_while_photos_wait_and_are_prefilled(counts, workers):
+    """It has a deadline, or it would pause between its steps to leave them the cores."""
+
     async def scenario():
-        chat, times_s = ask(world, CHAT, 180, output := []), []
+        chat, times_s = ask(world, CHAT, 180, output := [], due_s=1e9), []
         await until(lambda: output)
         world.processes["encode-0"].freeze()
         world.loop.call_later(0.5, world.processes["encode-0"].thaw)
