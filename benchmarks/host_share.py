@@ -23,6 +23,7 @@ import uvloop
 
 from common.config.checkpoint import fetch_checkpoint
 from common.engine.torch.dense_model import DenseModel
+from common.engine.torch.graphs import DecodeGraphs
 from common.rpc.address import Address, reserve_port
 from common.rpc.link import Link
 from common.rpc.protocol import Cancel, Declined, Failed, FailureKind, LocalPrefill, Role, Status, Tokens
@@ -51,6 +52,7 @@ def leave_out_layers():
     patch.object(DenseModel, "__call__", prompt_logits).start()
     patch.object(DenseModel, "decode", lambda *_: 1).start()
     if not torch.cuda.is_available():
+        patch.object(DecodeGraphs, "is_captured", property(lambda _: True, lambda *_: None), create=True).start()
         patch("triton.runtime.interpreter.InterpretedFunction.run", lambda *_, **__: None).start()
 
 

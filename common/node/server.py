@@ -1,7 +1,7 @@
 """What every node with a model shares: attempts, transfers, and the loop of plan, run and apply.
 
-All state belongs to the event loop. Only loading and the runner's step go to the compute thread,
-so heartbeats, cancels and transfers carry on during a long step.
+All state belongs to the event loop. Only loading and whatever computes or waits for the device go to the compute
+thread, so heartbeats, cancels and transfers carry on during a long step.
 """
 
 import asyncio

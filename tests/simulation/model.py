@@ -1,5 +1,6 @@
 """A checksum for a model. It reads all KV through the block table, so any wrong byte changes the answer."""
 
+from functools import partial
 from types import SimpleNamespace
 from zlib import crc32
 
@@ -70,6 +71,12 @@ class ModelRunner:
     def calibrate(self, profiler, steps):
         for count, tokens in steps:
             profiler.record(count * tokens, 0.01)
+
+    def launches_at_once(self, spans):
+        return all(span.sampler and span.end - span.start == 1 for span in spans)
+
+    def launch(self, spans):
+        return partial(self.step, spans)
 
     def step(self, spans):
         tokens = []

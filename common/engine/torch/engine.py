@@ -193,7 +193,8 @@ class TorchEngine(Engine):
     async def _run(self, chunks: list[Chunk], threads: int) -> Report:
         report, started_s = Report(), time.monotonic()
         spans = {chunk.sequence: self._span(chunk) for chunk in chunks}
-        outcome = await self.host.on_compute_thread(partial(self._compute, spans, threads))
+        outcome = await self._launch_here(spans) if self._runner.launches_at_once(spans.values()) else None
+        outcome = outcome or await self.host.on_compute_thread(partial(self._compute, spans, threads))
         for sequence, error in outcome.errors.items():
             report.failed[sequence.attempt] = FailureKind.STEP, f"its step failed: {error}"
         undone = {*outcome.errors, *outcome.deferred}
@@ -207,6 +208,15 @@ class TorchEngine(Engine):
             elif sequence in self._entries:
                 report.tokens.append((sequence.attempt, token, logprobs))
         return report
+
+    async def _launch_here(self, spans: dict[Sequence, Span]) -> _Outcome | None:
+        """So the device does not wait for another thread to wake. None if the step has failed."""
+        try:
+            tokens = await self.host.on_compute_thread(self._runner.launch(list(spans.values())))
+        except Exception:
+            exit_if_faulted(self._runner.compute.device)
+            return None
+        return _Outcome(list(zip(spans, tokens, self._runner.logprobs, strict=True)))
 
     def _compute(self, spans: dict[Sequence, Span], threads: int) -> _Outcome:
         """A batch that fails is run again in halves, so that only the sequence at fault fails."""

@@ -1,7 +1,7 @@
 """Decode steps as CUDA graphs: one launch in place of several hundred. A batch is padded to the next captured size."""
 
 from bisect import bisect_left
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from functools import partial
 
 import torch
@@ -32,13 +32,14 @@ class DecodeGraphs:
         self._tokens = kv.new_zeros(2 * max_batch, dtype=torch.long)  # and then their positions
         self._logits = kv.new_empty(max_batch, vocabulary, dtype=torch.float32)
         memory = torch.cuda.graph_pool_handle() if kv.is_cuda else None
+        self.is_captured = kv.is_cuda
         self._steps: dict[int, _Step] = {}
         for size in reversed(self._sizes):  # the smaller graphs reuse the memory of the largest
             self._fill([], size)
             step = partial(self._forward, size)
             self._steps[size] = _captured(step, memory) if memory else step
 
-    def takes(self, spans: list[Span]) -> bool:
+    def takes(self, spans: Collection[Span]) -> bool:
         others = [s for s in spans if not s.sampler or s.end - s.start > 1 or s.media or s.mrope_positions is not None]
         return not others and len(spans) <= self._sizes[-1]
 

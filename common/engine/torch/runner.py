@@ -2,6 +2,7 @@
 
 import math
 import time
+from collections.abc import Callable, Collection
 from functools import partial
 
 import torch
@@ -97,9 +98,20 @@ class ModelRunner:
 
     def step(self, spans: list[Span]) -> list[int | None]:
         """The next token of each span that has a sampler, or None where its logits are not finite."""
+        return self.launch(spans)()
+
+    def launches_at_once(self, spans: Collection[Span]) -> bool:
+        """Whether `launch` only queues work on a GPU, and so takes about a millisecond."""
+        is_captured = self._graphs is not None and self._graphs.is_captured and self._graphs.takes(spans)
+        return is_captured and not [span for span in spans if span.sampler and span.sampler.has_own_steps]
+
+    def launch(self, spans: list[Span]) -> Callable[[], list[int | None]]:
+        """`step` as far as its first wait for the device. Returns the rest."""
         logits, due = self.logits(spans), rows_to_sample(spans)
-        logprobs = LogprobReader(logits, due)
-        chosen = self.scorer.choose(logits, due).tolist()  # the step's first wait for the device
+        return partial(self._finish, LogprobReader(logits, due), self.scorer.choose(logits, due))
+
+    def _finish(self, logprobs: LogprobReader, tokens: torch.Tensor) -> list[int | None]:
+        chosen = tokens.tolist()
         self.logprobs = logprobs.read(chosen)
         if isinstance(self._model, ModuleModel):
             self._model.commit(self.kv)
