@@ -193,8 +193,10 @@ class TorchEngine(Engine):
     async def _run(self, chunks: list[Chunk], threads: int) -> Report:
         report, started_s = Report(), time.monotonic()
         spans = {chunk.sequence: self._span(chunk) for chunk in chunks}
-        outcome = await self._launch_here(spans) if self._runner.launches_at_once(spans.values()) else None
-        outcome = outcome or await self.host.on_compute_thread(partial(self._compute, spans, threads))
+        if self._runner.launches_at_once(spans.values()):
+            outcome = await self._launch_here(spans, threads)
+        else:
+            outcome = await self.host.on_compute_thread(partial(self._compute, spans, threads))
         for sequence, error in outcome.errors.items():
             report.failed[sequence.attempt] = FailureKind.STEP, f"its step failed: {error}"
         undone = {*outcome.errors, *outcome.deferred}
@@ -209,17 +211,19 @@ class TorchEngine(Engine):
                 report.tokens.append((sequence.attempt, token, logprobs))
         return report
 
-    async def _launch_here(self, spans: dict[Sequence, Span]) -> _Outcome | None:
-        """So the device does not wait for another thread to wake. None if the step has failed."""
+    async def _launch_here(self, spans: dict[Sequence, Span], threads: int) -> _Outcome:
+        """So the device does not wait for another thread to wake."""
         try:
             tokens = await self.host.on_compute_thread(self._runner.launch(list(spans.values())))
-        except Exception:
-            exit_if_faulted(self._runner.compute.device)
-            return None
+        except Exception as error:
+            return await self.host.on_compute_thread(partial(self._compute, spans, threads, error))
         return _Outcome(list(zip(spans, tokens, self._runner.logprobs, strict=True)))
 
-    def _compute(self, spans: dict[Sequence, Span], threads: int) -> _Outcome:
-        """A batch that fails is run again in halves, so that only the sequence at fault fails."""
+    def _compute(self, spans: dict[Sequence, Span], threads: int, failure: Exception | None = None) -> _Outcome:
+        """A batch that fails is run again in halves, so that only the sequence at fault fails.
+
+        With a `failure`, the whole batch has been tried already.
+        """
         if self._runner.compute.device.type == "cpu":
             use_threads(threads)
         outcome = _Outcome(deferred=_prepare_masks(spans))
@@ -230,6 +234,8 @@ class TorchEngine(Engine):
         while batches:
             batch = batches.pop()
             try:
+                if failure and batch is whole:
+                    raise failure
                 tokens = self._runner.step(list(batch.values()))
             except Exception as error:
                 exit_if_faulted(self._runner.compute.device)
