@@ -20,6 +20,7 @@ import torch
 from PIL import Image
 from transformers import AutoModelForImageTextToText, AutoProcessor, Qwen3VLConfig
 
+from common.device.cuda import has_bfloat16
 from support import families
 from support.cluster import Cluster
 from support.media import image_part, user
@@ -110,7 +111,7 @@ def measure_transformers(folder, cases, device):
         return int(inputs["attention_mask"].sum()), out[:, inputs["input_ids"].shape[1] :].numel()
 
     processor, config = AutoProcessor.from_pretrained(folder), Qwen3VLConfig.from_pretrained(folder)
-    is_old_gpu = device.type == "cuda" and torch.cuda.get_device_capability(device)[0] < 8
+    is_old_gpu = device.type == "cuda" and not has_bfloat16(device.index)
     with device:
         model = AutoModelForImageTextToText.from_config(config, dtype=torch.float16 if is_old_gpu else torch.bfloat16)
     model.eval()

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from common.device.copies import SideCopy, host_buffer, upload
+from common.device.copies import SideCopy, host_buffer, upload_integers
 from common.device.sizing import STAGING_BYTES
 from common.kernels.copy import host_copier
 from common.rpc.rooms import ArenaHandle
@@ -53,7 +53,7 @@ def copy_pages(source: torch.Tensor, pages: Sequence[int], target: torch.Tensor,
 
 def _as_index(pages: list[int], device: torch.device) -> range | torch.Tensor:
     run = range(pages[0], pages[0] + len(pages))
-    return run if pages == list(run) else upload(torch.tensor(pages), device)
+    return run if pages == list(run) else upload_integers(pages, device)
 
 
 def _gather(pool: torch.Tensor, index: range | torch.Tensor) -> torch.Tensor:
