@@ -184,6 +184,14 @@ def test_a_step_does_not_wait_for_the_device_before_it_has_chosen(llama):
     assert chosen.tolist() == expected
 
 
+def test_the_step_that_sizes_a_gpus_pool_runs_and_spares_the_blocks_in_use(llama):
+    engine = load(llama, kernels="torch", max_batch=4)
+    logits_at(engine, [70])
+    before = engine.kv.data.clone()
+    engine._profile_run(chunk_tokens=64, max_batch=4)
+    assert torch.equal(engine.kv.data.view(torch.uint8), before.view(torch.uint8))
+
+
 @pytest.mark.gpu
 @needs_gpu
 def test_the_pool_fills_most_of_its_share(llama):
@@ -218,7 +226,7 @@ def test_a_faulted_context_ends_its_process():
         ("Qwen3-8B", 75, "float16", 64),
         ("SmolLM2-135M", 80, "float32", 163),
         ("Qwen2.5-7B", 89, "bfloat16", 99),
-        ("Qwen3-8B", 90, "bfloat16", 227),
+        ("Qwen3-8B", 90, "bfloat16", 99),  # an H100 has more, but the kernels must also fit smaller GPUs
     ],
 )
 def test_steps_compile_once_for_a_gpu_and_take_few_launches_and_no_wait(shape, capability, dtype, shared_kib):
