@@ -39,7 +39,8 @@ def is_answered(address, introduce):
         client.linger = 0
         introduce(client)
         client.connect(f"tcp://{address}")
-        client.send(msgspec.msgpack.encode(protocol.Hello(watch=True)))
+        with suppress(zmq.Again):  # a refusal may come first, and then a send would wait for ever
+            client.send(msgspec.msgpack.encode(protocol.Hello(watch=True)), zmq.NOBLOCK)
         readable = zmq.select([client, end], [], [], 60)[0]
         client.disable_monitor()
         return {client: True, end: False}[readable[0]]
