@@ -10,7 +10,7 @@ unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: run test test-slow test-vllm test-gpu check-gpu check-image test-k8s test-frameworks simulate chaos lint simulate-scale
 .PHONY: bench-vllm bench-compute bench-agreement bench-router bench-intake bench-bystanders bench-handoff bench-gpu
-.PHONY: bench-reading bench-host-share bench-general bench-subtitles sweep-models
+.PHONY: bench-reading bench-host-share bench-general bench-subtitles sweep-models simulate-balance bench-balance
 
 run: .venv/.installed-bench
 	$(BIN)/triptych up $(ARGS)
@@ -47,6 +47,12 @@ sweep-models: .venv/.installed-dev
 
 simulate-scale: .venv/.installed-dev
 	PYTHONPATH=tests $(BIN)/python -m simulation.scale $(ARGS)
+
+simulate-balance: .venv/.installed-dev
+	PYTHONPATH=tests $(BIN)/python -m simulation.balance $(ARGS)
+
+bench-balance: .venv/.installed-dev .venv-vllm/.installed
+	$(BIN)/python benchmarks/balance.py $(ARGS)
 
 chaos: .venv/.installed-dev
 	PYTHONPATH=tests $(BIN)/python -m chaos $(ARGS)
@@ -101,8 +107,8 @@ bench-gpu: .venv/.installed-dev
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
-.tools/.installed:
-	micromamba create -q -y -p $(CURDIR)/.tools -c conda-forge kubernetes-server kubernetes-client etcd prometheus bubblewrap
+.tools/.installed: Makefile
+	micromamba create -q -y -p $(CURDIR)/.tools -c conda-forge kubernetes-server kubernetes-client kubernetes-helm etcd prometheus bubblewrap
 	touch $@
 
 .venv-frameworks/.installed: tests/frameworks/requirements.txt

@@ -39,7 +39,7 @@ def triptych(*flags):
 
 
 @contextmanager
-def serving(command, environment=None, log=None):
+def serving(command, environment=None, log=None, model=MODEL):
     """Runs `command --port PORT`, with `environment` added to ours."""
     url = f"http://127.0.0.1:{(port := reserve_port())}"
     with tempfile.TemporaryFile("a+") as scratch, httpx.Client(base_url=url, timeout=_START_S, trust_env=False) as http:
@@ -47,7 +47,7 @@ def serving(command, environment=None, log=None):
         started_s = time.monotonic()
         with subprocess.Popen([*command, "--port", str(port)], process_group=0, **options) as server:
             try:
-                while not _answers(http):
+                while not _answers(http, model):
                     if server.poll() is not None or time.monotonic() - started_s > _START_S:
                         scratch.seek(0)
                         raise RuntimeError(f"the server gave no answer\n{scratch.read()}")
@@ -66,8 +66,8 @@ def pss_mb(pid):
     return total / 1e6
 
 
-def _answers(http):
-    body = {"model": MODEL, "messages": [{"role": "user", "content": "Hello"}], "max_tokens": 8, "temperature": 0}
+def _answers(http, model):
+    body = {"model": model, "messages": [{"role": "user", "content": "Hello"}], "max_tokens": 8, "temperature": 0}
     try:
         response = http.post("/v1/chat/completions", json=body)
     except httpx.TransportError:

@@ -25,7 +25,7 @@ _START_ROWS = {
 }
 
 
-def vllm(dtype):
+def vllm(dtype, folder=None, name=MODEL):
     """Tuned as its guide for CPUs advises. It needs Debian's libtcmalloc-minimal4."""
     cores = ",".join(map(str, sorted(os.sched_getaffinity(0))))
     environment = {
@@ -37,8 +37,8 @@ def vllm(dtype):
     }
     flags = ["--host", "127.0.0.1", "--dtype", dtype, "--max-model-len", "8192", "--max-num-batched-tokens", "8192"]
     flags += ["--block-size", "32", "--limit-mm-per-prompt", '{"image":4}', "--skip-mm-profiling"]
-    folder = fetch_checkpoint(KvSettings(model=MODEL), weights=True).folder
-    return [_VLLM / "bin/vllm", "serve", folder, "--served-model-name", MODEL, *flags], environment
+    folder = folder or fetch_checkpoint(KvSettings(model=MODEL), weights=True).folder
+    return [_VLLM / "bin/vllm", "serve", folder, "--served-model-name", name, *flags], environment
 
 
 def llama_cpp(program, gguf):

@@ -50,6 +50,7 @@ class EncodeServer(NodeServer):
         self._attempt_by_room: dict[int, int] = {}
         self._requests: dict[int, _Request] = {}  # by attempt, while it has rooms
         self._quota = Quota()
+        self.profiler.meter.record(0, 0)  # a tower's work is in proportion to its rows
 
     async def start(self, checkpoint: Checkpoint, weights: Weights, compute: Compute) -> None:
         pool_bytes = self.settings.embedding_cache_size
@@ -112,7 +113,8 @@ class EncodeServer(NodeServer):
         )
 
     def stats(self) -> SchedulerStats:
-        return SchedulerStats(self.profiler.profile, self._scheduler.backlog(), handoff_s=self.handoff_s)
+        profiler, backlog = self.profiler, self._scheduler.backlog()
+        return SchedulerStats(profiler.profile, backlog, handoff_s=self.handoff_s, cost=profiler.meter.cost)
 
     def _run(self, jobs: list[EncodeJob], threads: int) -> list[Exception | None]:
         if self._runner.pool.device.type == "cpu" and not self.sharing_kernels:

@@ -22,9 +22,8 @@ _HEAVY_BYTES = 200_000
 class SharedResources:
     def __init__(self, settings: ServingSettings) -> None:
         self._settings = settings
-        self.downloader = Downloader(
-            settings.media_timeout_s, Destinations(settings.media_hosts, settings.media_networks)
-        )
+        destinations = Destinations(settings.media_hosts, settings.media_networks)
+        self.downloader = Downloader(settings.media_timeout_s, destinations, settings.allowed_local_media_path)
         self.store = ItemStore(settings.media_cache_size, settings.media_buffer_size)
         self.bodies = Budget(max(settings.body_buffer_size, settings.max_body_size), "--body-buffer-size")
         self.disk = Budget(max(settings.media_disk_size, settings.max_media_size), "--media-disk-size")

@@ -27,6 +27,7 @@ from router.cluster.fleet import Fleet
 from router.drain import STRAGGLER_S, Drain
 from router.service import Service
 from router.settings import RouterSettings
+from router.tls import tls_context
 
 log = logging.getLogger(__name__)
 
@@ -42,13 +43,13 @@ _SWITCH_S = 0.0005  # the event loop waits this long for a busy thread, after ea
 class _Server(uvicorn.Server):
     """uvicorn's own shutdown would close every WebSocket at once. It follows the drain."""
 
-    def __init__(self, config: uvicorn.Config, drain: Drain, listener: socket.socket, header_timeout_s: float) -> None:
+    def __init__(self, config: uvicorn.Config, drain: Drain, listener: socket.socket, settings: RouterSettings) -> None:
         super().__init__(config)
         require_names("uvicorn", uvicorn.Server, "capture_signals", "handle_exit", "startup", "shutdown")
         require_names("uvicorn", self, "server_state", "should_exit")
         require_names("uvicorn", self.server_state, "connections")
         config.load()
-        self._acceptor = Acceptor(listener, config, self.server_state, header_timeout_s)
+        self._acceptor = Acceptor(listener, config, self.server_state, settings.upload_timeout_s, tls_context(settings))
         self._drain = drain
         self._loop = asyncio.get_running_loop()
         self._is_hurried = False
@@ -110,14 +111,14 @@ async def serve(settings: RouterSettings) -> None:
         timeout_keep_alive=_KEEP_ALIVE_S,
         timeout_graceful_shutdown=_GRACE_S,
     )
-    server = _Server(config, service.drain, listener, settings.upload_timeout_s)
+    server = _Server(config, service.drain, listener, settings)
     gc.freeze()  # or a full collection walks all of torch and transformers in the middle of a stream
     release_freed_memory()
     startup.end_phase("routes")
-    log.info("listening on http://%s after %s", address, startup)
+    log.info("listening on %s://%s after %s", settings.scheme, address, startup)
     async with asyncio.TaskGroup() as tasks:
         chores = [tasks.create_task(chore) for chore in (fleet.discover(), service.catalog.keep_in_step())]
-        chores.append(tasks.create_task(service.adapters.try_preloaded()))
+        chores += [tasks.create_task(chore) for chore in (service.adapters.try_preloaded(), service.balancer.run())]
         if metrics_listener:
             chores.append(tasks.create_task(serve_metrics(metrics_listener, service.metrics, service.readiness_error)))
         await server.serve()

@@ -4,8 +4,12 @@ from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import asynccontextmanager, closing, contextmanager, suppress
 from typing import Any
 
+from common.release import release
+from common.scheduling.duty import DutyChoice
 from common.scheduling.quota import Quota
 from router.auth.limits import TokenCharge
+from router.balance.balancer import Balancer
+from router.balance.pins import set_duty
 from router.cluster.adapters import AdapterLoader, check_takes_adapters
 from router.cluster.catalog import Catalog
 from router.cluster.fleet import Fleet
@@ -40,6 +44,7 @@ class Service:
         self._fleet = fleet
         self._settings = settings
         self._generator = Generator(fleet, settings)
+        self.balancer = Balancer(fleet, self._generator.meters, settings.targets)
         self._quota = Quota()
         self._has_joined = False
 
@@ -75,16 +80,23 @@ class Service:
         with suppress(RequestError):
             self.check_ready()
             is_ready = True
-        return await scrape(self._fleet, self._settings.peer_policy, is_ready, self.catalog.current())
+        needed = await self.balancer.devices_needed()
+        return await scrape(self._fleet, self._settings.peer_policy, is_ready, self.catalog.current(), needed)
 
     async def describe_fleet(self) -> dict[str, Any]:
         await self._fleet.refresh()
         return {
+            "version": release(),
+            "unreachable": [{"address": str(at), "reason": reason} for at, reason in self._fleet.unreachable().items()],
             "models": self.catalog.describe(),
             **self.loader.describe(),
             "warnings": [warning for entry in self.catalog.serving() for warning in self._fleet.warnings(entry.model)],
+            "layouts": self.balancer.describe(),
             "nodes": sorted((node.describe() for node in self._fleet.nodes), key=lambda node: node["address"]),
         }
+
+    async def set_duty(self, id_: str, duty: DutyChoice) -> dict[str, Any]:
+        return (await set_duty(self._fleet, id_, duty)).describe()
 
     @asynccontextmanager
     async def chat(self, request: ChatRequest) -> AsyncIterator[Choices]:

@@ -1,5 +1,7 @@
 """Settings of `triptych router`."""
 
+import json
+import os
 import re
 from enum import StrEnum
 from pathlib import Path
@@ -10,8 +12,10 @@ from pydantic_settings import NoDecode
 
 from common.config.settings import Listing, Networks, Settings, listed
 from common.rpc.address import Address
+from common.scheduling.traffic import Targets
 
 _HOST = re.compile(r"[\w*-]+(\.[\w*-]+)*\.?|([0-9a-fA-F]*:){2,}[0-9a-fA-F]*")
+_ORIGIN = re.compile(r"\*|[a-z][a-z0-9+.-]*://[a-z0-9_.:\[\]-]+")
 
 
 class ToolCallParser(StrEnum):
@@ -40,6 +44,17 @@ class ServingSettings(Settings):
     keys_file: Path | None = Field(None, description="TOML file with further keys and their limits. Default: --config.")
     requests_per_minute: int | None = Field(None, ge=1, description="Limit of each key. More get a 429.")
     tokens_per_minute: int | None = Field(None, ge=1, description="Limit of each key, on input and output together.")
+    allowed_origins: Annotated[list[str], NoDecode] = Field(
+        [], description="A web page's origin that may call the API (CORS), or * for all. Repeat it for each."
+    )
+    ssl_certfile: Path | None = Field(None, description="Serve HTTPS with this PEM certificate.")
+    ssl_keyfile: Path | None = Field(None, description="Its key, unless that is in the same file.")
+    allowed_local_media_path: Annotated[list[Path], NoDecode] = Field(
+        [], description="A folder whose files may be named by file:// URLs. Repeat it for each."
+    )
+    chat_template: str | None = Field(
+        None, description="A Jinja file, or its text, in place of the template of --model."
+    )
     max_requests: int = Field(1024, ge=1, description="Requests in progress. More get a 503.")
     max_body_size: ByteSize = Field(ByteSize(1 << 30), gt=0, description="Size of a JSON body. Default: 1GiB.")
     body_buffer_size: ByteSize = Field(
@@ -73,6 +88,13 @@ class ServingSettings(Settings):
     local_prefill_tokens: int = Field(
         256, ge=0, description="Most new tokens of text that a decode node may prefill itself. 0 for none."
     )
+    target_ttft_s: float = Field(
+        Targets.ttft_s, gt=0, le=86_400, description="Time to the first token that the workers' duties aim for."
+    )
+    target_media_ttft_s: float = Field(
+        Targets.media_ttft_s, gt=0, le=86_400, description="The same for a request with media."
+    )
+    target_gap_s: float = Field(Targets.gap_s, gt=0, le=86_400, description="The same for every gap between tokens.")
     tool_call_parser: ToolCallParser = Field(
         ToolCallParser.AUTO, description="How the model writes tool calls. By default, its chat template tells."
     )
@@ -91,6 +113,14 @@ class ServingSettings(Settings):
         None, pattern=r"^https?://\S+$", description="URL of an OpenTelemetry collector's HTTP port, for traces."
     )
 
+    @property
+    def scheme(self) -> str:
+        return "https" if self.ssl_certfile else "http"
+
+    @property
+    def targets(self) -> Targets:
+        return Targets(self.target_ttft_s, self.target_media_ttft_s, self.target_gap_s)
+
     @field_validator("lora_modules", mode="before")
     @classmethod
     def _split_adapters(cls, value: object) -> list[str]:
@@ -99,6 +129,30 @@ class ServingSettings(Settings):
         if wrong := [each for each in adapters if not re.fullmatch(r"[^=@]+=.+", each)]:
             raise ValueError(f"{wrong[0]!r} is not NAME=SOURCE")
         return adapters
+
+    @field_validator("allowed_origins", mode="before")
+    @classmethod
+    def _split_origins(cls, value: object) -> list[str]:
+        """vLLM takes them as a JSON list."""
+        texts = value if isinstance(value, list | tuple) else [value]
+        given = [
+            each
+            for text in texts
+            for each in (json.loads(str(text)) if str(text).startswith("[") else listed(str(text)))
+        ]
+        origins = [str(each).lower().removesuffix("/") for each in given]
+        if wrong := [each for each in origins if not _ORIGIN.fullmatch(each)]:
+            raise ValueError(f"{wrong[0]!r} is not an origin such as https://example.com or http://localhost:3000")
+        return [re.sub(r"^(http://.*):80$|^(https://.*):443$", r"\1\2", each) for each in origins]  # as browsers do
+
+    @field_validator("allowed_local_media_path", mode="before")
+    @classmethod
+    def _resolve_folders(cls, value: object) -> list[Path]:
+        paths = value if isinstance(value, list | tuple) else str(value).split(os.pathsep)
+        folders = [Path(str(each)).expanduser().resolve() for each in paths if each]
+        if wrong := [each for each in folders if not each.is_dir()]:
+            raise ValueError(f"{wrong[0]} is not a folder")
+        return folders
 
     @field_validator("media_hosts")
     @classmethod

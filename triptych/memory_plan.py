@@ -120,16 +120,22 @@ def _budget_beside_readers(gpu: Gpu, placement: _Placement, settings: UpSettings
 def _placements(gpus: list[Gpu], settings: UpSettings, encoders: int) -> Iterator[_Placement]:
     """Language nodes take the roomiest GPUs in turn: all at first, then fewer. Encoders get those that are left.
 
-    Else they join prefill or the workers, because an encoder beside decode would make tokens wait.
+    Else they join prefill or the workers, because an encoder beside decode would make tokens wait. Unless the operator
+    has said how many, there is one for each of those GPUs, so that the fleet can follow the traffic.
     """
     groups = _groups(gpus, settings.tensor_parallel_size)
     for count in range(len(groups), 0, -1):
-        counts = settings.language_nodes if count > 1 or settings.names_layout else {Role.WORKER: 1}
+        counts = settings.language_nodes if settings.names_layout else {Role.WORKER: count}
         roles = [role for role in (Role.PREFILL, Role.WORKER, Role.DECODE) for _ in range(counts.get(role, 0))]
         models = list(zip(roles, cycle(groups[:count])))
         taken = {gpu for _, group in models for gpu in group}
         spare = [gpu for gpu in sorted(gpus, key=lambda gpu: -_room_gib(gpu)) if gpu not in taken]
         shared = list(dict.fromkeys(gpu for role, group in models if role is roles[0] for gpu in group))
+        if encoders and set(roles) == {Role.WORKER} and "encode" not in settings.model_fields_set:
+            if spare:
+                yield [(Role.ENCODE, (gpu,)) for gpu in spare[: len(roles)]] + models
+            if len(roles) > 1:
+                yield [(Role.ENCODE, group[:1]) for group in groups[: min(count, len(roles))]] + models
         for homes in filter(None, (spare, shared)):
             yield [(Role.ENCODE, (homes[index % len(homes)],)) for index in range(encoders)] + models
 

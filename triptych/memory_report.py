@@ -8,9 +8,9 @@ from typing import Any
 from common.config.settings import EngineName
 from common.device.sizing import GIB
 from common.errors import StartupError
+from triptych.flag_names import flag
 from triptych.footprint import Footprint
 from triptych.memory_plan import Gpu, Memory, MemoryPlan, budget_bytes, plan_memory
-from triptych.options import flag
 from triptych.settings import UpSettings
 
 _CARDS_GB = 4, 6, 8, 12, 16, 24, 32, 40, 48, 80, 96, 141, 180

@@ -35,7 +35,7 @@ def _worker(settings: WorkerSettings) -> NodeServer:
     """It can always do both. Its `--duty` only tells routers what to send it."""
     config = EngineConfig(settings, Duty.BOTH, settings.chunk_tokens, settings.embedding_cache_size, settings.max_batch)
     handlers = [PrefillHandler, DecodeHandler]
-    return LanguageServer(Role.WORKER, _ENGINES[settings.engine], config, handlers, settings.first_duty)
+    return LanguageServer(Role.WORKER, _ENGINES[settings.engine], config, handlers, settings.assignment)
 
 
 SERVERS: dict[Role, Callable[[Any], NodeServer]] = {

@@ -1,6 +1,7 @@
 """Makes a command from a settings class. A flag beats a TRIPTYCH_* variable, which beats the TOML file."""
 
 import inspect
+import re
 import shlex
 from collections.abc import Callable
 from enum import Enum
@@ -13,34 +14,48 @@ from pydantic.fields import FieldInfo
 from pydantic_settings import EnvSettingsSource
 
 from common.config.registry import read_toml
-from common.config.settings import INT8, EngineName, KvSettings, Settings
+from common.config.settings import INT8, LEAST_BARE_BYTES, Dtype, EngineName, KvSettings, Settings
 from common.errors import StartupError
+from common.supervisor.lifecycle import tell_parent
 from router.settings import RouterSettings
-from triptych.settings import UpSettings
+from triptych.flag_names import ALWAYS_ON, GROUP_OF, VLLM_NAMES, flag, nearest_field, spellings
+from triptych.settings import DeviceSettings, UpSettings
 
 S = TypeVar("S", bound=Settings)
 
-_ALL_KEYS = UpSettings.model_fields.keys() | RouterSettings.model_fields.keys()  # one file serves every command
+_ALL_KINDS = UpSettings, RouterSettings, DeviceSettings  # one file serves every command
+_ALL_KEYS = {key for kind in _ALL_KINDS for key in kind.model_fields}
 _SECTIONS = {"models": "registry", "keys": "keys_file"}
 
 
-def flag(field: str) -> str:
-    return "--" + field.replace("_", "-")
-
-
-def with_settings(kind: type[S]) -> Callable[[Callable[[S], None]], Callable[..., None]]:
+def with_settings(kind: type[S], takes_model: bool = False) -> Callable[[Callable[[S], None]], Callable[..., None]]:
     def decorate(run: Callable[[S], None]) -> Callable[..., None]:
-        def command(context: typer.Context, config: Path | None, **flags: Any) -> None:
+        def command(context: typer.Context, config: Path | None, source: str | None = None, **flags: Any) -> None:
             try:
-                run(with_engine_args(load_settings(kind, flags, config), context.args))
+                extra = context.args
+                if source and source.startswith("-"):
+                    extra = [source, *extra]
+                elif source and flags["model"]:
+                    raise StartupError("name the model once: first, or with --model")
+                elif source:
+                    flags["model"] = source
+                run(with_engine_args(load_settings(kind, flags, config), extra))
             except StartupError as error:
+                tell_parent(str(error))
                 fail(error)
 
+        by_name = {name: _parameter(name, field) for name, field in kind.model_fields.items()}
         config_option = typer.Option(
-            envvar="TRIPTYCH_CONFIG", show_envvar=False, help="TOML file with any of these keys."
+            envvar="TRIPTYCH_CONFIG",
+            show_envvar=False,
+            help="TOML file with any of these keys.",
+            rich_help_panel=GROUP_OF["config"],
         )
-        parameters = [_parameter(name, field) for name, field in kind.model_fields.items()]
-        parameters.append(_keyword("config", Annotated[Path | None, config_option]))
+        by_name["config"] = _keyword("config", Annotated[Path | None, config_option])
+        parameters = [by_name[name] for name in sorted(by_name, key=list(GROUP_OF).index)]
+        if takes_model:
+            argument = typer.Argument(metavar="MODEL", help="Hub id or folder.", show_default=False)
+            parameters.append(_keyword("source", Annotated[str | None, argument]))
         parameters.append(_keyword("context", typer.Context))
         command.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
         command.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
@@ -53,8 +68,15 @@ def with_settings(kind: type[S]) -> Callable[[Callable[[S], None]], Callable[...
 def load_settings(kind: type[S], flags: dict[str, Any], config: Path | None) -> S:
     from_file = {key: value for key, value in _read_config(config).items() if key in kind.model_fields}
     given = {name: value for name, value in flags.items() if value is not None}
+    values = from_file | EnvSettingsSource(kind)() | given
+    for name, value in values.items():
+        is_size = name in kind.model_fields and _kind_of(kind.model_fields[name]) is ByteSize
+        if is_size and re.fullmatch(r"\d*\.?\d+", str(value)) and 0 < float(value) < LEAST_BARE_BYTES:
+            raise StartupError(
+                f"{flag(name)}: {value} has no unit. Write {value}GiB or {value}MiB, or {value}B for bytes"
+            )
     try:
-        return kind(**(from_file | EnvSettingsSource(kind)() | given))
+        return kind(**values)
     except ValidationError as error:
         problems = (
             f"{flag(str(problem['loc'][0]))}: {problem['msg'].removeprefix('Value error, ')}"
@@ -67,36 +89,57 @@ def with_engine_args(settings: S, extra: list[str]) -> S:
     if isinstance(settings, KvSettings) and settings.quantization not in (None, INT8):
         extra = [*extra, f"--quantization={settings.quantization}"]
         settings = settings.model_copy(update={"quantization": None})
+    extra = [each for each in extra if each not in ALWAYS_ON]
     if not extra:
         return settings
     if not isinstance(settings, KvSettings) or settings.engine is not EngineName.VLLM:
-        raise StartupError(f"no such option: {extra[0]}. See --help; vLLM's options need --engine vllm")
+        raise StartupError(_no_such_option(extra[0].partition("=")[0], type(settings)))
     return settings.model_copy(update={"engine_args": f"{settings.engine_args} {shlex.join(extra)}".strip()})
+
+
+def _no_such_option(given: str, kind: type[Settings]) -> str:
+    if not given.startswith("-"):
+        return f"{given!r} follows no flag. Name a model with `triptych serve MODEL`, and repeat a flag for more values"
+    if nearest := nearest_field(given, kind):
+        return f"no such option: {given}. Did you mean {flag(nearest)}? vLLM's other options need --engine vllm"
+    return f"no such option: {given}. See --help; vLLM's options need --engine vllm"
 
 
 def _read_config(path: Path | None) -> dict[str, Any]:
     if path is None:
         return {}
     values = {key.replace("-", "_"): value for key, value in read_toml(path).items()}
+    values = {VLLM_NAMES.get(key, key): value for key, value in values.items()}
     for section, setting in _SECTIONS.items():
         if values.pop(section, None) is not None:
             values.setdefault(setting, path)
     if unknown := values.keys() - _ALL_KEYS:
-        raise StartupError(f"{path} has unknown keys: {', '.join(sorted(unknown))}")
+        nearest = {key: nearest_field(key, *_ALL_KINDS) for key in sorted(unknown)}
+        named = (f"{key} (did you mean {meant}?)" if meant else key for key, meant in nearest.items())
+        raise StartupError(f"{path} has unknown keys: {', '.join(named)}")
     return values
 
 
-def _parameter(name: str, field: FieldInfo) -> inspect.Parameter:
+def _kind_of(field: FieldInfo) -> Any:
     kind: Any = field.annotation
     if get_origin(kind) is not list:
         kind = (get_args(kind) or (kind,))[0]
-    kind = get_args(kind)[0] if get_origin(kind) is Annotated else kind
+    return get_args(kind)[0] if get_origin(kind) is Annotated else kind
+
+
+def _parameter(name: str, field: FieldInfo) -> inspect.Parameter:
+    """Choices stand in the help, and not in a column of their own, which would leave little room for it."""
+    kind, help_ = _kind_of(field), field.description
+    reading: dict[str, Any] = {"metavar": "SIZE"} if kind is ByteSize else {}
+    if isinstance(kind, type) and issubclass(kind, Enum):
+        help_, reading = f"{help_} One of: {', '.join(each.value for each in kind)}.", {"metavar": "NAME"}
+    if kind is Dtype:  # pydantic also knows vLLM's names
+        reading["parser"] = str
     default = field.default.value if isinstance(field.default, Enum) else field.default
-    shown = False if field.is_required() or default in (None, "") or kind is bool or kind is ByteSize else str(default)
-    option = typer.Option(
-        flag(name), help=field.description, show_default=shown, metavar="SIZE" if kind is ByteSize else None
-    )
-    return _keyword(name, Annotated[(str if kind is ByteSize else kind) | None, option])
+    shown = False if field.is_required() or default in (None, "", []) or kind in (bool, ByteSize) else str(default)
+    option = typer.Option(*spellings(name), help=help_, show_default=shown, rich_help_panel=GROUP_OF[name], **reading)
+    is_text = kind is ByteSize or name == "max_model_len"  # these may have a unit
+    return _keyword(name, Annotated[(str if is_text else kind) | None, option])
 
 
 def _keyword(name: str, annotation: object) -> inspect.Parameter:

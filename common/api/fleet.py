@@ -29,6 +29,9 @@ class NodeDescription(BaseModel):
     id: str
     role: str
     duty: str | None = None
+    pinned: bool = False
+    version: str = ""
+    phase: str | None = None
     address: str
     host: str | None
     pid: int
@@ -52,9 +55,26 @@ class NodeDescription(BaseModel):
     embedding_pages_cached: int
 
 
+class LayoutDescription(BaseModel):
+    model: str
+    revision: str
+    layout: str
+    reason: str | None
+    """Why the fleet last changed it."""
+    changed_at: float | None
+
+
+class UnreachableNode(BaseModel):
+    address: str
+    reason: str
+
+
 class FleetDescription(BaseModel):
+    version: str = ""
     models: list[ModelDescription]
     registry: list[RegistryEntry]
     registry_error: str | None = None
     nodes: list[NodeDescription]
     warnings: list[str] = []
+    unreachable: list[UnreachableNode] = []
+    layouts: list[LayoutDescription] = []

@@ -142,7 +142,9 @@ def fetch_checkpoint(
     if settings.family is FamilyChoice.VLLM:
         prepare_family()
         architecture = replace(architecture, family=VLLM, is_tuned=False)
-    checkpoint = Checkpoint(ModelId(name, revision), folder, architecture, settings.trust_remote_code)
+    checkpoint = Checkpoint(
+        ModelId(settings.served_model_name or name, revision), folder, architecture, settings.trust_remote_code
+    )
     _check_engine(settings, checkpoint)
     if check:
         check(checkpoint)
@@ -159,7 +161,7 @@ def _fetch_with_adapter(
     check_mergeable(name, config)
     source = {"model": config["base_model_name_or_path"], "revision": config.get("revision")}
     base = fetch_checkpoint(settings.model_copy(update=source), weights=weights, check=check)
-    model = ModelId(name, blake3(f"{revision} {base.id.revision}".encode()).hexdigest(20))
+    model = ModelId(settings.served_model_name or name, blake3(f"{revision} {base.id.revision}".encode()).hexdigest(20))
     dtype = None
     if weights and isinstance(settings, NodeSettings) and _needs_weights(settings):
         if not Path(name).is_dir():

@@ -1,5 +1,6 @@
 """Settings that several commands have. Each field is a flag, a TRIPTYCH_* variable and a TOML key."""
 
+import re
 from enum import StrEnum
 from ipaddress import ip_network
 from pathlib import Path
@@ -25,8 +26,11 @@ INT8_NEEDS_CPU = (
     "--quantization int8 runs only on a CPU: add --device cpu, or give --engine vllm a quantized checkpoint"
 )
 USUAL_EMBEDDING_BYTES = 1 << 30
+LEAST_BARE_BYTES = 4096
+"""A smaller size without a unit was surely not meant as bytes."""
 GPU_CHUNK_TOKENS = 8192
 ENCODE_BATCH_ROWS = 16_384  # the largest picture that Qwen's processors make by default
+MODEL_NAME = r"^[^@\x00-\x1f]+$"
 
 Port = Annotated[int, Field(ge=1, le=65_535, description="Port to listen on.")]
 
@@ -44,11 +48,31 @@ Listing = Annotated[str, BeforeValidator(lambda value: ",".join(map(str, value))
 Networks = Annotated[Listing, AfterValidator(_networks)]
 
 
+def _context_length(value: object) -> object:
+    """As vLLM reads it: 1k is 1000, and 1K is 1024. 0 stands for no limit."""
+    if str(value) in ("auto", "-1"):
+        return 0
+    scaled = re.fullmatch(r"(\d+(?:\.\d+)?)([kKmM])", str(value))
+    return int(float(scaled[1]) * {"k": 10**3, "K": 2**10, "m": 10**6, "M": 2**20}[scaled[2]]) if scaled else value
+
+
+ContextLength = Annotated[int, Field(ge=0), BeforeValidator(_context_length)]
+
+
+def as_text(value: object) -> str:
+    """A setting's value for a flag or a variable. A small size needs its unit."""
+    return f"{int(value)}B" if isinstance(value, ByteSize) and value < LEAST_BARE_BYTES else str(value)
+
+
 class Dtype(StrEnum):
     AUTO = "auto"
     BFLOAT16 = "bfloat16"
     FLOAT16 = "float16"
     FLOAT32 = "float32"
+
+    @classmethod
+    def _missing_(cls, value: object) -> "Dtype | None":
+        return {"half": cls.FLOAT16, "float": cls.FLOAT32}.get(str(value))  # as on vLLM
 
 
 class EngineName(StrEnum):
@@ -78,6 +102,9 @@ class Settings(BaseSettings):
     model_config = SettingsConfigDict(env_prefix="TRIPTYCH_", env_ignore_empty=True)
 
     model: str = Field("HuggingFaceTB/SmolVLM2-256M-Video-Instruct", description="Hub id or folder. Empty for none.")
+    served_model_name: Annotated[str, Field(pattern=MODEL_NAME, max_length=200)] | None = Field(
+        None, description="The name by which clients ask for that model. Default: --model."
+    )
     revision: str | None = Field(None, description="Branch, tag or commit of a hub model.")
     family: FamilyChoice = Field(
         FamilyChoice.AUTO,
@@ -142,6 +169,8 @@ class NodeSettings(Settings):
     @field_validator("quantization")
     @classmethod
     def _of_its_engine(cls, value: str | None, info: ValidationInfo) -> str | None:
+        if value == "none":  # so that a registry's model can do without its nodes'
+            return None
         if info.data.get("engine") is EngineName.VLLM:
             if value == INT8:
                 raise ValueError(
@@ -166,6 +195,9 @@ class EmbeddingSettings(NodeSettings):
 
 
 class KvSettings(NodeSettings):
+    max_model_len: ContextLength | None = Field(
+        None, description="Most tokens of a prompt and its answer, such as 8192 or 32K. Default: what fits."
+    )
     kv_cache_size: ByteSize | None = Field(
         None, gt=0, description="Size of a node's KV pool, such as 2GiB. Default: a share of memory."
     )
@@ -173,6 +205,9 @@ class KvSettings(NodeSettings):
     tensor_parallel_size: int = Field(1, ge=1, description="Ranks of a prefill node, decode node or worker, on vLLM.")
     engine_args: str = Field("", description="Options for vLLM, in one string. Unknown flags are added to it.")
     kv_port: int | None = Field(None, ge=1, le=65_535, description="Port of vLLM's side channel. Default: a free one.")
+
+    def context_within(self, tokens: int) -> int:
+        return min(tokens, self.max_model_len or tokens)
 
     @field_validator("tensor_parallel_size", "engine_args", "kv_port")
     @classmethod

@@ -2,19 +2,18 @@
 
 import os
 from importlib import metadata
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 from common.errors import StartupError, summary
+from common.release import require_extra
 
 _TESTED = "0.32."
 
 
 def require_vllm(flag: str, *further: str) -> None:
     """Call this before vLLM is imported."""
-    if not all(map(find_spec, ("vllm", *further))):
-        raise StartupError(f"{flag} needs the extra: pip install 'triptych[vllm]'")
+    require_extra(flag, "vllm", "vllm", *further)
     if not (version := metadata.version("vllm")).startswith(_TESTED):
         raise StartupError(f"{flag} works with vLLM {_TESTED}x, but {version} is installed")
 

@@ -12,13 +12,13 @@ from common.errors import StartupError
 from common.identity import ModelId
 from common.node.metrics import NodeMetrics
 from common.node.publisher import Publisher
+from common.release import release
 from common.rpc import protocol
 from common.rpc.address import Address, is_loopback, own_host
 from common.rpc.desired_models import ModelState
 from common.rpc.inspection import inspect
 from common.rpc.listener import Listener
-from common.rpc.protocol import Message, Role
-from common.scheduling.duty import Duty
+from common.rpc.protocol import Assignment, Message, Role
 from common.supervisor.lifecycle import send_heartbeats
 from common.supervisor.models import ModelSupervisor
 from common.telemetry.families import exposition
@@ -31,9 +31,9 @@ _DRAIN_POLL_S, _IDLE_CHECKS = 0.05, 3
 
 
 class BaseNode:
-    def __init__(self, role: Role, settings: NodeSettings, duty: Duty | None = None) -> None:
+    def __init__(self, role: Role, settings: NodeSettings, assignment: Assignment | None = None) -> None:
         self.role = role
-        self._duty = duty
+        self._assignment = assignment or Assignment()
         self._settings = settings
         self._id = f"{role}-{secrets.token_hex(4)}"
         self._is_draining = False
@@ -93,6 +93,13 @@ class BaseNode:
             self._supervisor.receive(peer, message)
         elif isinstance(message, protocol.Inspect):
             self._listener.send(peer, self._inspection())
+        elif isinstance(message, protocol.Assign):
+            self._assign(message)
+
+    def _assign(self, message: protocol.Assign) -> None:
+        if message.by_operator or not self._assignment.is_pinned:
+            self._assignment = message.assignment
+            self._publisher.publish()
 
     def _inspection(self) -> protocol.Inspection:
         status, labels = self._status(), {"role": self.role.value}
@@ -144,7 +151,8 @@ class BaseNode:
             desired=self._supervisor.desired.shared,
             children=self._supervisor.children.statuses(),
             has_metrics_port=bool(self._settings.metrics_port),
-            duty=self._duty,
+            assignment=self._assignment,
+            release=release(),
         )
 
     def _state(self, usual: str) -> str:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from common.rpc.protocol import Busy, Neighbours
 from common.scheduling.aging import STARVATION_LIMITS
-from common.scheduling.cores import Demand, allot, stream_pause_s
+from common.scheduling.cores import Demand, allot, ceded_share, stream_pause_s
 from common.scheduling.tenant import Priority
 
 
@@ -27,6 +27,7 @@ class DeviceShare:
         """For so much longer its streams leave the cores to others."""
         self._send = send
         self._demand: Demand | None = None
+        self._ceded_s = self._ceded_share = self._counted_s = 0.0
         self._neighbours: dict[bytes, list[Demand]] = {}  # by the router that said so, the latest last
 
     @property
@@ -40,6 +41,16 @@ class DeviceShare:
 
     def peer_lost(self, peer: bytes) -> None:
         self._neighbours.pop(peer, None)
+
+    def take_ceded_s(self, now_s: float) -> float:
+        """The time that it has lost to its neighbours since the last call."""
+        self._count_ceded(now_s)
+        ceded_s, self._ceded_s = self._ceded_s, 0
+        return ceded_s
+
+    def _count_ceded(self, now_s: float) -> None:
+        self._ceded_s += self._ceded_share * (now_s - self._counted_s)
+        self._counted_s = now_s
 
     def update(self, urgency: Urgency | None, last_step_s: tuple[float, float], now_s: float) -> None:
         """`last_step_s` is when that began and ended."""
@@ -56,3 +67,5 @@ class DeviceShare:
         threads = allot(demand, others, self.cores) if demand and others else self.most_threads
         self.threads = threads or self.most_threads
         self.rest_ratio = STARVATION_LIMITS[demand.priority] if demand and not threads else 0
+        self._count_ceded(now_s)
+        self._ceded_share = ceded_share(demand, others, self.cores) if demand and others else 0

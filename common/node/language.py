@@ -18,6 +18,7 @@ from common.rpc.protocol import (
     NO_ADAPTERS,
     AdapterLoaded,
     Admitted,
+    Assignment,
     AttemptMessage,
     Emitted,
     FailureKind,
@@ -29,6 +30,7 @@ from common.rpc.protocol import (
     Stage,
     Work,
 )
+from common.scheduling import crossed_handoffs
 from common.scheduling.duty import Duty
 from common.scheduling.quota import Quota
 from common.scheduling.sampling_params import Logprobs
@@ -66,9 +68,9 @@ class LanguageServer(NodeServer):
         engine: type[Engine],
         config: EngineConfig,
         handlers: Iterable[type[DutyHandler]],
-        duty: Duty | None = None,
+        assignment: Assignment | None = None,
     ) -> None:
-        super().__init__(role, config.settings, duty)
+        super().__init__(role, config.settings, assignment)
         self.engine = engine(config, self)
         self.prompt_profiler = StepProfiler()
         """Of steps that have prompt tokens in them, by all their tokens."""
@@ -76,6 +78,7 @@ class LanguageServer(NodeServer):
         self._requests: dict[int, Request] = {}
         self._waiting: set[int] = set()
         self._waiting_quota = Quota()
+        self._handing_over: set[int] = set()
 
     def check(self, checkpoint: Checkpoint) -> None:
         super().check(checkpoint)
@@ -95,6 +98,8 @@ class LanguageServer(NodeServer):
         self._handlers = [handler(self) for handler in self._handler_types]
 
     def calibrate(self) -> None:
+        for profiler in (self.profiler, self.prompt_profiler):
+            profiler.meter.clear()  # an earlier calibration ran while the host's other nodes were loading
         self.engine.calibrate(self.profiler, self.prompt_profiler)
 
     def reset_profiles(self) -> None:
@@ -123,6 +128,20 @@ class LanguageServer(NodeServer):
         self._waiting.add(request.work.attempt)
         self._waiting_quota.take(request.work.tenant)
         self.engine.add(request)
+        if self.role is Role.WORKER and request.sequence.duty is Duty.DECODE:
+            self._watch_incoming(request.work.attempt)
+
+    def _watch_incoming(self, attempt: int) -> None:
+        def check() -> None:
+            if attempt in self._waiting:
+                outgoing = [self._requests[each].sequence for each in sorted(self._handing_over)]
+                admitted = [each.sequence for key, each in self._requests.items() if key not in self._waiting]
+                victims = crossed_handoffs.in_the_way(self._requests[attempt].sequence, outgoing, admitted)
+                self.report(Report(preempted=[each.attempt for each in victims]))
+                self._watch_incoming(attempt)
+
+        if attempt in self._waiting:
+            asyncio.get_running_loop().call_later(crossed_handoffs.PATIENCE_S, check)
 
     def append(self, request: Request, token: int) -> int:
         """Go on from a token, or end with it. Returns its index in the output."""
@@ -133,6 +152,7 @@ class LanguageServer(NodeServer):
             is_done = work.sampling.finish_reason(token, index + 1) is not None
         else:
             is_done = request.kv_room is None  # else it ends when its room closes
+            self._handing_over.add(work.attempt)
         if is_done:
             self.drop(work.attempt, "the request ended")
         return index
@@ -142,6 +162,7 @@ class LanguageServer(NodeServer):
             handler.drop(attempt, reason)
         if request := self._requests.pop(attempt, None):
             self._stop_waiting(request)
+            self._handing_over.discard(attempt)
             self.engine.remove(request)
 
     async def step(self) -> bool:
@@ -196,6 +217,8 @@ class LanguageServer(NodeServer):
             handoff_s=self.handoff_s,
             prompt_profile=self.prompt_profiler.profile,
             prompt_backlog=by_priority(prompts),
+            cost=self.profiler.meter.cost,
+            prompt_cost=self.prompt_profiler.meter.cost,
         )
 
     def _adapter_loaded(self, message: LoadAdapter, load: "asyncio.Future[str | None]") -> None:

@@ -9,7 +9,7 @@ from prometheus_client.metrics_core import Metric
 
 from common.rpc.protocol import Role, Stage, Status
 from common.rpc.rooms import WITHOUT_RDMA
-from common.telemetry.families import SECONDS, MetricFamily, snapshot
+from common.telemetry.families import SECONDS, MetricFamily, build_info, snapshot
 
 _ENCODING = {
     "pieces_encoded": ("encoded_pieces", "Pieces that the tower ran on."),
@@ -56,7 +56,7 @@ class NodeMetrics:
         age = GaugeMetricFamily("triptych_step_age_seconds", "How long the present step has run.", self.step_age_s)
         timed = self.queue, self.work, self.step, self.transfer, self.transfer_bytes
         collected = [metric for each in (*timed, ProcessCollector(registry=None)) for metric in each.collect()]
-        return snapshot([*_of_status(status), age, *collected])
+        return snapshot([*_of_status(status), age, build_info(), *collected])
 
 
 def _of_status(status: Status) -> Iterator[Metric]:

@@ -33,12 +33,12 @@ from common.node.base import BaseNode
 from common.node.device_share import DeviceShare, Urgency
 from common.node.servable import check_servable
 from common.node.timing import RequestTimer
+from common.node.traffic_board import TrafficBoard
 from common.node.watchdog import watching_steps
 from common.rpc import protocol
 from common.rpc.address import Address
 from common.rpc.protocol import AttemptMessage, Emitted, FailureKind, HostedModel, Load, Message, Role, SchedulerStats
 from common.rpc.rooms import Fail, RoomMessage
-from common.scheduling.duty import Duty
 from common.scheduling.step_profile import StepProfiler
 from common.supervisor.fit import aborting_on_low_memory, check_fit
 from common.supervisor.lifecycle import CHILD_MODEL_VARIABLE, send_heartbeats
@@ -74,20 +74,21 @@ class NodeServer(BaseNode, ABC):
     sharing_kernels: Kernels | None = None
     """If they follow the node's share of the cores inside a step. Else it changes only between steps."""
 
-    def __init__(self, role: Role, settings: NodeSettings, duty: Duty | None = None) -> None:
-        super().__init__(role, settings, duty)
+    def __init__(self, role: Role, settings: NodeSettings, assignment: protocol.Assignment | None = None) -> None:
+        super().__init__(role, settings, assignment)
         self.counters: Counter[str] = Counter()
         self.profiler = StepProfiler()
         self.handoff_s = 0.0
         self.share = DeviceShare(self._listener.send)
         self.timer = RequestTimer(self.metrics, self.reply)
+        self._board = TrafficBoard()
         self._outbox: Outbox | None = None
         self._model: HostedModel | None = None
         self._compute: Compute | None = None
         self._owners: dict[int, bytes] = {}
         self._must_calibrate, self._calibration_s = False, 0.0
         self._last_step_s, self._rested_s, self._is_share_due = (0.0, 0.0), 0.0, False
-        self._affinity = ""
+        self._affinity, self._phase = "", "fetching the model"
         self._changed = asyncio.Event()
         self._thread = ThreadPoolExecutor(1, "compute", prepare_compute_thread, (settings.threads, settings.nice))
 
@@ -148,6 +149,7 @@ class NodeServer(BaseNode, ABC):
             await self._idle(rest_s)
             return
         self.metrics.step_began_s = time.monotonic()
+        self.share.take_ceded_s(self.metrics.step_began_s)
         has_worked, self.metrics.step_began_s = await self.step(), None
         if not has_worked:
             self._update_share()
@@ -158,7 +160,7 @@ class NodeServer(BaseNode, ABC):
         self._last_step_s = started_s, ended_s
         self.metrics.step.observe(ended_s - started_s)
         if not (self.sharing_kernels and self._rested_s >= started_s):
-            profiler.record(size, ended_s - started_s)
+            profiler.record(size, ended_s - started_s, min(self.share.take_ceded_s(ended_s), ended_s - started_s))
 
     def _update_share(self) -> None:
         self._is_share_due = False
@@ -180,6 +182,7 @@ class NodeServer(BaseNode, ABC):
         startup.end_phase("fetching and checking")
         if not child:
             self._supervisor.begin(checkpoint.id)
+        self._begin_phase("preparing kernels")
         weights = await self.on_compute_thread(lambda: Weights(checkpoint, settings.load_format))
         self._compute = compute = await self.on_compute_thread(lambda: self.choose_compute(checkpoint))
         startup.end_phase("kernels")
@@ -193,15 +196,21 @@ class NodeServer(BaseNode, ABC):
         self.transports = self.open_transports(compute)
         self.inbox = Inbox(self.transports, settings.peer_policy)
         self.salt = msgspec.msgpack.encode((checkpoint.id, compute.precision, weights.digest))
+        self._begin_phase("loading weights")
         await self.start(checkpoint, weights, compute)
         release_freed_memory()
         startup.end_phase("weights")
+        self._begin_phase("timing steps")
         await self._calibrate()
         startup.end_phase("calibration")
         variant = f"{compute.precision} {weights.digest}"
         self._model = HostedModel(
             checkpoint.id, variant, self.max_tokens, self.kv_format, self.hands_over_kv, self.takes_adapters
         )
+
+    def _begin_phase(self, phase: str) -> None:
+        self._phase = phase
+        self._publisher.publish_soon()
 
     def _ask_for_calibration(self) -> None:
         """The first ran while the host's other nodes were loading, and could have every deadline refused."""
@@ -298,6 +307,9 @@ class NodeServer(BaseNode, ABC):
         self.end(attempt, reason)
 
     def _receive(self, peer: bytes, message: Message, frames: list[memoryview]) -> None:
+        if isinstance(message, protocol.Offered):  # it must not end an idle spell
+            self._listener.send(peer, self._board.post(peer, message, time.monotonic()))
+            return
         if isinstance(message, protocol.Neighbours):
             self.share.receive(peer, message)
         elif isinstance(message, RoomMessage):
@@ -355,7 +367,7 @@ class NodeServer(BaseNode, ABC):
     def _status(self) -> protocol.Status:
         status, compute = super()._status(), self._compute
         if not self._model or not compute:
-            return msgspec.structs.replace(status, state=self._state("loading"))
+            return msgspec.structs.replace(status, state=self._state("loading"), phase=self._phase)
         rooms = len(self.inbox) + (len(self._outbox.rooms) if self._outbox else 0)
         return msgspec.structs.replace(
             status,

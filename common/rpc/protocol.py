@@ -12,11 +12,13 @@ from common.identity import Adapter, ModelId
 from common.rpc.desired_models import ModelEntry
 from common.rpc.rooms import Ack, Ask, Confirm, Fail, Part, Ticket, Transport, Unreadable
 from common.scheduling.cores import Demand
-from common.scheduling.duty import Duty
+from common.scheduling.duty import Duty, DutyChoice
 from common.scheduling.prefix import MediaSpan, check_layout
 from common.scheduling.sampling_params import Logprobs, SamplingParams
+from common.scheduling.step_cost import StepCost
 from common.scheduling.step_profile import StepProfile
 from common.scheduling.tenant import DEFAULT_TENANT, Tenant
+from common.scheduling.traffic import Traffic
 from common.telemetry.families import MetricFamily
 from common.wire import WireError
 
@@ -116,6 +118,26 @@ class SchedulerStats(msgspec.Struct):
     """Of steps with prompt tokens, by all their tokens."""
     prompt_backlog: list[int] = []
     """By priority, the prompt tokens that wait only for this node: not cached, and not behind a missing embedding."""
+    cost: StepCost = StepCost()
+    prompt_cost: StepCost = StepCost()
+    """Of the same steps as the two profiles."""
+
+
+class Assignment(msgspec.Struct, frozen=True):
+    duty: Duty | None = None
+    """Of a worker, or of an encoder that stands by. It is advice for placement: a node does whatever it is sent."""
+    is_pinned: bool = False
+    """Whether the operator has chosen it."""
+    reason: str = ""
+    changed_ns: int = 0
+
+    @classmethod
+    def of(cls, choice: DutyChoice, reason: str = "", changed_ns: int = 0) -> "Assignment":
+        is_pinned = choice is not DutyChoice.AUTO
+        return cls(Duty(choice) if is_pinned else Duty.BOTH, is_pinned, reason, changed_ns)
+
+    def follows(self, choice: DutyChoice) -> bool:
+        return choice == (self.duty if self.is_pinned else DutyChoice.AUTO)
 
 
 class ModelProcessStatus(msgspec.Struct, frozen=True):
@@ -149,16 +171,22 @@ class Status(_Message):
     counters: dict[str, int] = {}
     stats: SchedulerStats = msgspec.field(default_factory=SchedulerStats)
     has_metrics_port: bool = False
-    duty: Duty | None = None
-    """Of a worker. It is advice for placement: a worker does whatever it is sent."""
+    assignment: Assignment = Assignment()
     workarounds: list[str] = []
     """Faults of dependencies that this node has patched. Unlike a fallback, one needs no attention."""
     affinity: str = ""
     """The cores that it runs on, if its device is the CPU."""
+    release: str = ""
+    phase: str = ""
+    """What it is doing while it loads."""
+
+    @property
+    def duty(self) -> Duty | None:
+        return self.assignment.duty
 
     @property
     def offering(self) -> object:
-        return self.state, self.models, self.desired, self.children, self.duty
+        return self.state, self.phase, self.models, self.desired, self.children, self.assignment
 
 
 class Inspect(_Message):
@@ -189,6 +217,29 @@ class Busy(_Message):
     """From a node that has had `Neighbours`, whenever its own demand changes. None when it is idle."""
 
     demand: Demand | None
+
+
+class Assign(_Message):
+    """To a node. Only the operator changes a duty that is pinned."""
+
+    assignment: Assignment
+    by_operator: bool
+
+
+class Offered(_Message):
+    """To a language node: the traffic that this router gets for its model."""
+
+    present: Traffic
+    """Since it last shifted."""
+    recent: Traffic
+    """Over several minutes."""
+
+
+class OfferedInAll(Offered):
+    """The answer: the sum over all routers."""
+
+    is_leader: bool
+    """Whether this router is the one to assign duties."""
 
 
 class AttemptMessage(_Message):
@@ -377,7 +428,7 @@ class Cancel(AttemptMessage):
 Message = (
     (Hello | Subscribe | Ping | Reset | Status | Models | Neighbours | Busy | Inspect | Inspection | Timed)
     | (Prefill | Need | Admitted | Offer | Miss | Features | Decode | Start | Tokens | Preempted | Failed | Cancel)
-    | (Handoff | LocalPrefill | Declined | LoadAdapter | AdapterLoaded)
+    | (Handoff | LocalPrefill | Declined | LoadAdapter | AdapterLoaded | Assign | Offered | OfferedInAll)
     | (Ask | Part | Unreadable | Ack | Confirm | Fail)
 )
 

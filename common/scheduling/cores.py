@@ -37,6 +37,12 @@ def allot(own: Demand, others: Sequence[Demand], cores: int) -> int:
     return min(own.threads, max(1, even_share, unwanted))
 
 
+def ceded_share(own: Demand, others: Sequence[Demand], cores: int) -> float:
+    """About how much of a step's time goes to the others."""
+    rivals = [demand for demand in others if demand.is_streaming or demand.priority >= own.priority]
+    return max(0, 1 - cores / (own.threads + sum(demand.threads for demand in rivals))) if rivals else 0
+
+
 def stream_pause_s(priority: Priority, others: Sequence[Demand], step_s: float) -> float:
     """How long a node that only streams leaves its cores to prompts and media after a step.
 

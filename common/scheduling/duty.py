@@ -9,7 +9,19 @@ class Duty(StrEnum):
     PREFILL = "prefill"
     BOTH = "both"
     DECODE = "decode"
+    STANDBY = "standby"
+    """It leaves its device to the node beside it. An encoder can have this duty too."""
 
     def __init__(self, value: str) -> None:
-        self.prefills = value != "decode"
-        self.decodes = value != "prefill"
+        self.prefills = value in ("prefill", "both")
+        self.decodes = value in ("decode", "both")
+
+
+class DutyChoice(StrEnum):
+    """What an operator may ask of a worker."""
+
+    AUTO = "auto"
+    BOTH = "both"
+    PREFILL = "prefill"
+    DECODE = "decode"
+    STANDBY = "standby"

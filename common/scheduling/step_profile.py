@@ -4,6 +4,8 @@ from bisect import bisect_left, bisect_right
 from dataclasses import dataclass
 from functools import partial
 
+from common.scheduling.step_cost import CostMeter
+
 StepProfile = list[tuple[float, float]]
 """Size and seconds, by size."""
 
@@ -30,8 +32,11 @@ class _Bucket:
 class StepProfiler:
     def __init__(self) -> None:
         self._buckets: dict[int, _Bucket] = {}
+        self.meter = CostMeter()
 
-    def record(self, size: int, elapsed_s: float) -> None:
+    def record(self, size: int, elapsed_s: float, ceded_s: float = 0) -> None:
+        """`ceded_s` is the part in which other nodes had the device."""
+        self.meter.record(size, elapsed_s - ceded_s)
         unit_s = elapsed_s / size
         bucket = self._buckets.setdefault(size.bit_length(), _Bucket(size, unit_s, unit_s, unit_s))
         bucket.size += _SMOOTHING * (size - bucket.size)

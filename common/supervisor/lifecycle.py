@@ -15,7 +15,7 @@ from typing import Any, NoReturn
 import uvloop
 
 from common.config.resources import allow_many_files
-from common.config.settings import Settings
+from common.config.settings import Settings, as_text
 from common.errors import FatalError
 from common.supervisor.child import BEAT, NO_MORE_BEATS
 from common.telemetry.logs import LOG_VARIABLE, log_handler
@@ -42,6 +42,10 @@ def set_up_process(name: str, settings: Settings) -> None:
     if LAUNCHER_VARIABLE in os.environ:
         name = os.environ[LAUNCHER_VARIABLE]
         threading.Thread(target=_end_with_stdin, daemon=True).start()
+    set_up_logs(name, settings)
+
+
+def set_up_logs(name: str, settings: Settings) -> None:
     os.environ[LOG_VARIABLE] = f"{settings.log_format} {name}"
     logging.basicConfig(level=logging.WARNING, handlers=[log_handler(name, settings.log_format)])
     logging.captureWarnings(True)
@@ -59,10 +63,10 @@ def run_to_exit(main: Callable[[], Awaitable[None]]) -> NoReturn:
             status = 0
         except FatalError as error:
             log.error("error: %s", error)
-            _tell_parent(str(error))
+            tell_parent(str(error))
         except Exception as error:
             log.exception("crashed")
-            _tell_parent(f"it crashed: {error!r}")
+            tell_parent(f"it crashed: {error!r}")
         sys.stderr.flush()
         os._exit(status)
 
@@ -91,7 +95,7 @@ def triptych_command(*arguments: str) -> list[str]:
 def with_settings(environment: dict[str, str], values: dict[str, Any]) -> dict[str, str]:
     """An environment that gives a command these settings and no others."""
     kept = {name: value for name, value in environment.items() if not name.startswith("TRIPTYCH_")}
-    return kept | {f"TRIPTYCH_{name.upper()}": str(value) for name, value in values.items() if value is not None}
+    return kept | {f"TRIPTYCH_{name.upper()}": as_text(value) for name, value in values.items() if value is not None}
 
 
 def _signal_parent(sign: bytes) -> None:
@@ -103,7 +107,7 @@ def _signal_parent(sign: bytes) -> None:
             pipe.detach()
 
 
-def _tell_parent(error: str) -> None:
+def tell_parent(error: str) -> None:
     if CHILD_MODEL_VARIABLE in os.environ:
         with suppress(OSError):
             os.write(0, error.encode(errors="replace"))

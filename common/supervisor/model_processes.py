@@ -68,7 +68,12 @@ class ModelProcesses:
         entry, name = child.entry, self._environment.get(LAUNCHER_VARIABLE, self._role)
         child.port = reserve_port(self._settings.host)
         own = {"model": entry.source, "revision": entry.model.revision, "port": child.port}
-        values = dict(self._settings) | own | dict.fromkeys(("kv_port", "metrics_port", "registry")) | entry.settings
+        values = (
+            dict(self._settings)
+            | own
+            | dict.fromkeys(("kv_port", "metrics_port", "registry", "served_model_name"))
+            | entry.settings
+        )
         environment = with_settings(self._environment, values) | {
             LAUNCHER_VARIABLE: f"{name} {entry.model}",
             CHILD_MODEL_VARIABLE: msgspec.json.encode(entry.model).decode(),

@@ -4,7 +4,10 @@ from collections.abc import Iterable
 
 import msgspec
 from prometheus_client import CollectorRegistry, generate_latest
+from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.metrics_core import Metric
+
+from common.release import release
 
 MEDIA_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 150)
@@ -16,6 +19,12 @@ class MetricFamily(msgspec.Struct, array_like=True):
     documentation: str
     type: str
     samples: list[tuple[str, dict[str, str], float]]
+
+
+def build_info() -> Metric:
+    family = GaugeMetricFamily("triptych_build_info", "The release that this process runs.", labels=["version"])
+    family.add_metric([release()], 1)
+    return family
 
 
 def snapshot(metrics: Iterable[Metric]) -> list[MetricFamily]:

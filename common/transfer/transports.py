@@ -6,6 +6,7 @@ from importlib.util import find_spec
 import torch
 
 from common.errors import StartupError
+from common.release import require_extra
 from common.rpc.address import is_loopback
 from common.rpc.rooms import Capabilities, NixlHandle, Transport
 from common.transfer.arena import memory_domain
@@ -46,8 +47,8 @@ class Transports:
             torch.cuda.set_device(device)  # or this thread's copies would also make a context on GPU 0
         if setting is Transport.SHM and memory_domain() is None:
             raise StartupError("--transport shm needs Linux")
-        if setting is Transport.NIXL and not find_spec("nixl"):
-            raise StartupError("--transport nixl needs the extra: pip install 'triptych[nixl]'")
+        if setting is Transport.NIXL:
+            require_extra("--transport nixl", "nixl", "nixl")
         if setting is Transport.NIXL or (setting is Transport.AUTO and not is_loopback(host) and find_spec("nixl")):
             self._start_nixl(host)
 

@@ -32,7 +32,6 @@ spec:
                 secretKeyRef: {name: triptych, key: hf-token, optional: true}
             - {name: HOME, value: /tmp}
             - {name: XDG_CACHE_HOME, value: /cache} # models, and compiled kernels
-            - {name: HF_HUB_DISABLE_PROGRESS_BARS, value: "1"}
           ports:
             - {name: metrics, containerPort: 9090}
           readinessProbe:

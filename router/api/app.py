@@ -8,28 +8,32 @@ from typing import Any
 from fastapi import FastAPI, Request, WebSocket
 from fastapi.openapi.docs import get_swagger_ui_html
 from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
 from starlette.responses import JSONResponse, Response
 from starlette.routing import BaseRoute, Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from common.release import release
 from common.telemetry.families import MEDIA_TYPE
 from router.api.adapters import LOAD_ROUTE, UNLOAD_ROUTE, LoadAdapter, UnloadAdapter
 from router.api.anthropic.endpoint import CountTokens, Messages
 from router.api.body_limits import BodyLimits
 from router.api.chat import ChatCompletions
 from router.api.completions import Completions
+from router.api.duties import NODE_ROUTE, SetDuty
 from router.api.endpoint import Endpoint
 from router.api.errors import error_response
 from router.api.execute import Execute
 from router.api.middleware import with_middleware
 from router.api.native import NativeConnection
 from router.api.openapi import describe_api
-from router.api.replies import ModelCard, ModelList, Probe
+from router.api.replies import ModelCard, ModelList, Probe, Version
 from router.api.responses.endpoint import Responses
 from router.api.responses.items import NO_STATE
 from router.api.tokenize import Detokenize, Tokenize
 from router.api.transcriptions import Transcriptions
 from router.auth.keys import Keyring
+from router.balance.measurements import Measurements
 from router.errors import RequestError
 from router.page import page_response
 from router.service import Service
@@ -51,6 +55,7 @@ def create_app(service: Service, keyring: Keyring, settings: ServingSettings) ->
         "/v1/audio/transcriptions": Transcriptions(service, admission, "transcribe"),
         "/v1/audio/translations": Transcriptions(service, admission, "translate"),
         LOAD_ROUTE: LoadAdapter(service, admission),
+        NODE_ROUTE: SetDuty(service, admission),
         UNLOAD_ROUTE: UnloadAdapter(service, admission),
     }
     routes: list[BaseRoute] = [Route(path, endpoint, methods=["POST"]) for path, endpoint in endpoints.items()]
@@ -85,6 +90,10 @@ def create_app(service: Service, keyring: Keyring, settings: ServingSettings) ->
         service.check_ready()
         return {"status": "ready"}
 
+    @app.get("/version")
+    async def version() -> Version:
+        return {"version": release()}
+
     @app.get("/v1/models")
     async def models() -> ModelList:
         current = catalog.current()
@@ -99,6 +108,10 @@ def create_app(service: Service, keyring: Keyring, settings: ServingSettings) ->
     @app.get("/v1/fleet")
     async def fleet() -> Response:
         return JSONResponse(await service.describe_fleet())
+
+    @app.get("/v1/fleet/measurements")
+    async def measurements() -> list[Measurements]:
+        return service.balancer.measurements()
 
     @app.get("/openapi.json")
     async def openapi() -> Response:
@@ -121,7 +134,11 @@ def create_app(service: Service, keyring: Keyring, settings: ServingSettings) ->
         is_direct = scope.get("method") == "POST" and scope["path"] in endpoints
         return (endpoints[scope["path"]] if is_direct else app)(scope, receive, send)
 
-    return with_middleware(dispatch, keyring)
+    guarded = with_middleware(dispatch, keyring)
+    if not settings.allowed_origins:
+        return guarded
+    # Outermost, because a browser's preflight has no key, and a page must be able to read a 401.
+    return CORSMiddleware(guarded, settings.allowed_origins, ["GET", "POST"], ["*"], expose_headers=["*"])
 
 
 def _no_route(path: str, known: list[str]) -> RequestError:

@@ -5,6 +5,7 @@ import logging
 import os
 import resource
 import socket
+import ssl
 import time
 from contextlib import suppress
 from functools import partial
@@ -30,7 +31,7 @@ _BACKLOG = 4096
 _ACCEPTS_PER_TURN = 512
 _MAX_HEADER_BYTES, _FIRST_READ_BYTES = 256 << 10, 16 << 10
 _DISPENSABLE_AFTER_S = 1
-_REFUSAL_TIMEOUT_S = 2
+_REFUSAL_TIMEOUT_S, _HANDSHAKE_TIMEOUT_S = 2, 10
 _SWEEP_S, _PAUSE_S = 0.5, 0.02
 
 
@@ -49,7 +50,15 @@ def _free_descriptors() -> int:
 class Acceptor:
     """uvloop's own server takes one connection in each turn of the loop, so under load a new one waits for long."""
 
-    def __init__(self, listener: socket.socket, config: uvicorn.Config, state: ServerState, timeout_s: float) -> None:
+    def __init__(
+        self,
+        listener: socket.socket,
+        config: uvicorn.Config,
+        state: ServerState,
+        timeout_s: float,
+        tls: ssl.SSLContext | None,
+    ) -> None:
+        self.tls = tls
         self.config, self.state, self.timeout_s = config, state, timeout_s
         self.idle: dict[_Connection, tuple[float, float]] = {}
         """Those with no request under way, the longest idle first: since when, and until when."""
@@ -112,7 +121,11 @@ class Acceptor:
             with suppress(StopIteration, OSError):
                 opening.send(None)
 
-        opening = self._loop.connect_accepted_socket(partial(_Connection, self, is_refused), client)
+        handshake_s = min(self.timeout_s, _HANDSHAKE_TIMEOUT_S) if self.tls else None
+        connection = partial(_Connection, self, is_refused)
+        opening = self._loop.connect_accepted_socket(
+            connection, client, ssl=self.tls, ssl_handshake_timeout=handshake_s
+        )
         try:
             opening.send(None).add_done_callback(finish)
             self._opening += 1
@@ -158,6 +171,8 @@ class _Connection(HttpToolsProtocol):
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
         self._wait(_REFUSAL_TIMEOUT_S if self._is_refused else self._acceptor.timeout_s)
+        if self._acceptor.tls:
+            return
         with suppress(OSError):  # the request is usually here already, and uvloop would need two more turns to see it
             self.data_received(os.read(transport.get_extra_info("socket").fileno(), _FIRST_READ_BYTES))
 

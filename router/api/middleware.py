@@ -6,6 +6,7 @@ from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from router.api.adapters import LOAD_ROUTE, UNLOAD_ROUTE
+from router.api.duties import NODE_ROUTE
 from router.api.errors import error_response
 from router.api.openapi import PROBES
 from router.auth.keys import Keyring
@@ -13,6 +14,8 @@ from router.errors import RequestError
 from router.page import page_response
 from router.telemetry import metrics
 from router.telemetry.record import request_id
+
+_ADMIN_ROUTES = LOAD_ROUTE, UNLOAD_ROUTE, NODE_ROUTE.removesuffix("{id}")
 
 
 def with_middleware(app: ASGIApp, keyring: Keyring) -> ASGIApp:
@@ -28,7 +31,7 @@ def with_middleware(app: ASGIApp, keyring: Keyring) -> ASGIApp:
         try:
             if scope["path"] not in PROBES:
                 scope["state"]["caller"] = keyring.caller(_authorization(headers), scope["client"])
-            if (scope["type"] == "websocket" or scope["path"] in (LOAD_ROUTE, UNLOAD_ROUTE)) and not keyring.has_keys:
+            if (scope["type"] == "websocket" or scope["path"].startswith(_ADMIN_ROUTES)) and not keyring.has_keys:
                 _check_origin(headers)
         except RequestError as error:
             if scope["type"] == "http" and scope["path"] == "/":  # a browser shows it, and it asks for the key

@@ -1,17 +1,19 @@
 """The OpenAPI document, made from the types that the routes read and write."""
 
 from collections.abc import Mapping
-from importlib.metadata import version
 from typing import Any
 
 from pydantic import TypeAdapter
 
 from common.api.fleet import FleetDescription
+from common.release import release
 from router.api.anthropic.replies import AnthropicErrorBody
+from router.api.duties import NODE_ROUTE
 from router.api.endpoint import Endpoint
 from router.api.errors import is_anthropic
 from router.api.qos import UrgencyHeaders
-from router.api.replies import ErrorBody, ModelCard, ModelList, Probe
+from router.api.replies import ErrorBody, ModelCard, ModelList, Probe, Version
+from router.balance.measurements import Measurements
 
 PROBES = ("/health", "/ready")
 
@@ -36,6 +38,8 @@ _READS: dict[str, tuple[str, object, list[int]]] = {
     "/v1/models": ("List the served models.", ModelList, [401]),
     "/v1/models/{name}": ("Describe one served model.", ModelCard, [401, 404, 503]),
     "/v1/fleet": ("Describe the models, the registry and the nodes.", FleetDescription, [401]),
+    "/v1/fleet/measurements": ("Each model's step costs and recent traffic.", list[Measurements], [401]),
+    "/version": ("The router's release.", Version, [401]),
     "/health": ("Whether the router runs.", Probe, []),
     "/ready": ("Whether a model can be served.", Probe, [503]),
 }
@@ -70,11 +74,12 @@ def describe_api(endpoints: Mapping[str, Endpoint[Any]], models: list[str], need
     for path, (summary, reply, errors) in _READS.items():
         paths[path] = {"get": operation(path, summary, {_JSON: reply}, errors)}
     paths["/metrics"] = {"get": operation("/metrics", "Metrics for Prometheus.", {"text/plain": str}, [401])}
-    name = {"name": "name", "in": "path", "required": True, "schema": {"type": "string"}}
-    paths["/v1/models/{name}"]["get"]["parameters"] = [name]
+    in_path = {"in": "path", "required": True, "schema": {"type": "string"}}
+    paths["/v1/models/{name}"]["get"]["parameters"] = [{"name": "name", **in_path}]
+    paths[NODE_ROUTE]["post"]["parameters"] = [{"name": "id", **in_path}]
     return {
         "openapi": "3.1.0",
-        "info": {"title": "Triptych", "version": version("triptych"), "description": _DESCRIPTION},
+        "info": {"title": "Triptych", "version": release(), "description": _DESCRIPTION},
         "paths": paths,
         "components": {
             "schemas": definitions["$defs"],

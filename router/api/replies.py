@@ -154,3 +154,7 @@ class ModelList(TypedDict):
 
 class Probe(TypedDict):
     status: str
+
+
+class Version(TypedDict):
+    version: str

@@ -52,7 +52,7 @@ class Caller:
 
     def check_admin(self) -> None:
         if not self.is_admin:
-            raise RequestError("only an admin key may load or unload models", status=403, code="permission_denied")
+            raise RequestError("only an admin key may change models or duties", status=403, code="permission_denied")
 
 
 class Keyring:

@@ -41,6 +41,7 @@ class Fleet:
         self._is_due = False
         self._nodes: dict[Address, Node] = {}
         self._groups: dict[ModelId, list[NodeGroup]] = {}
+        self._working: dict[ModelId, NodeGroup] | None = None
         self._warnings: dict[ModelId, list[str]] = {}
         self._unloaded: set[ModelId] = set()
         self._neighbourhoods = Neighbourhoods()
@@ -56,6 +57,14 @@ class Fleet:
     @property
     def parents(self) -> list[Node]:
         return [node for node in self.nodes if node.parent is None]
+
+    def unreachable(self) -> dict[Address, str]:
+        """The addresses and names that this router was given, at which no node answers, each with what is known."""
+        silent = (
+            each for each, node in self._nodes.items() if not node.parent and (node.lost or not node.has_answered)
+        )
+        found = {address: REFUSED if address in self._refusing else "nothing answers" for address in silent}
+        return found | {name: "the name has no address" for name, addresses in self._resolved.items() if not addresses}
 
     async def refresh(self) -> None:
         """Get the present figures of those nodes that send theirs only now and then."""
@@ -84,6 +93,14 @@ class Fleet:
         else:
             message = self._explain(model, needed_stages(needs_encoder))
         raise RequestError(message, status=503, code="no_nodes")
+
+    def working_groups(self) -> dict[ModelId, NodeGroup]:
+        """For each model that can be served, the nodes that get its requests."""
+        if self._working is None:
+            models = dict.fromkeys(hosted.id for node in self.nodes for hosted in node.status.models)
+            groups = ((model, self._group(model, True, None) or self._group(model, False, None)) for model in models)
+            self._working = {model: group for model, group in groups if group}
+        return self._working
 
     def warnings(self, model: ModelId) -> list[str]:
         self._form_groups(model)
@@ -139,9 +156,8 @@ class Fleet:
         parents = [parent for parent in self.parents if any(map(parent.status.role.can_do, missing))]
         others = [f"; {parent} {_unavailable_reason(parent, model)}" for parent in parents]
         others += [f"; {address} {REFUSED}" for address in sorted(self._refusing)]
-        silent = [address for address, node in self._nodes.items() if not node.has_answered and not node.parent]
-        silent += [name for name, addresses in self._resolved.items() if not addresses]
-        others += [f"; nothing answers at {each}" for each in silent[:_MAX_NAMED] if each not in self._refusing]
+        silent = [address for address in self.unreachable() if address not in self._refusing]
+        others += [f"; nothing answers at {each}" for each in silent[:_MAX_NAMED]]
         workers = "" if missing == [Stage.ENCODE] else ", nor a worker"
         return f"no {' or '.join(missing)} node is ready for {model}{workers}{''.join(others)}"
 
@@ -237,6 +253,7 @@ class Fleet:
 
     def note_change(self) -> None:
         self._groups.clear()
+        self._working = None
         self.changed.set()
         self.changed = asyncio.Event()
 

@@ -13,11 +13,12 @@ from router.placement.policy import Ring
 Serving = list[tuple[Node, HostedModel]]
 
 # KV moves only down this list. Two workers that handed off to each other could each fill their pool with KV that
-# the other has no room for.
+# the other has no room for. `common/scheduling/crossed_handoffs.py` covers a change of duties.
 _HANDOFF_ORDER: list[tuple[Role, Duty | None]] = [
     (Role.PREFILL, None),
     (Role.WORKER, Duty.PREFILL),
     (Role.WORKER, Duty.BOTH),
+    (Role.WORKER, Duty.STANDBY),
     (Role.WORKER, Duty.DECODE),
     (Role.DECODE, None),
 ]
@@ -43,36 +44,46 @@ class Pool:
 class NodeGroup:
     """Ready nodes that have the same weights in the same dtype, and the same engine and KV format."""
 
+    members: dict[str, Node]
     pools: dict[Stage, Pool]
-    """A worker may be in two."""
+    """A worker may be in two, and a node that stands by in none."""
     max_tokens: int
     variant: str
     hands_over_kv: bool
 
     @classmethod
     def of(cls, nodes: list[Node], max_tokens: int, variant: str, hands_over_kv: bool = True) -> "NodeGroup":
-        """A stage goes to the nodes whose duty it is. While there are none, or no KV can move, to any worker."""
+        """A stage goes to the nodes whose duty it is. While there are none, to all that are able."""
+
+        def is_on_duty(duty: Duty | None, stage: Stage) -> bool:
+            return duty in (None, Duty.BOTH, stage.value) or not (hands_over_kv or duty is Duty.STANDBY)
 
         def pool(stage: Stage) -> Pool:
             able = [node for node in nodes if node.status.role.can_do(stage)]
-            on_duty = [node for node in able if node.status.duty in (None, Duty.BOTH, stage.value)]
-            return Pool({node.status.id: node for node in (on_duty if on_duty and hands_over_kv else able)})
+            on_duty = [node for node in able if is_on_duty(node.status.duty, stage)]
+            return Pool({node.status.id: node for node in on_duty or able})
 
-        return cls({stage: pool(stage) for stage in Stage}, max_tokens, variant, hands_over_kv)
+        members = {node.status.id: node for node in nodes}
+        return cls(members, {stage: pool(stage) for stage in Stage}, max_tokens, variant, hands_over_kv)
 
     def nodes(self, stage: Stage) -> dict[str, Node]:
         return self.pools[stage].nodes
 
     @property
     def language_nodes(self) -> set[Node]:
-        return {*self.nodes(Stage.PREFILL).values(), *self.nodes(Stage.DECODE).values()}
+        return {node for node in self.members.values() if node.status.role is not Role.ENCODE}
 
     def ids_of(self, role: Role) -> set[str]:
-        return {id_ for pool in self.pools.values() for id_, node in pool.nodes.items() if node.status.role is role}
+        return {id_ for id_, node in self.members.items() if node.status.role is role}
 
     def downstream_of(self, node: Node) -> Pool:
         """The nodes that it may hand KV to."""
         return self._downstream[_HANDOFF_ORDER.index((node.status.role, node.status.duty))]
+
+    @cached_property
+    def standby_encoders(self) -> dict[str, Node]:
+        standing_by = {id_: node for id_, node in self.members.items() if node.status.duty is Duty.STANDBY}
+        return {id_: node for id_, node in standing_by.items() if node.status.role is Role.ENCODE}
 
     @cached_property
     def decode_kv_tokens(self) -> int:
@@ -88,13 +99,19 @@ class NodeGroup:
         return total
 
     def least_suspect(self, suspicions: Counter[str]) -> "NodeGroup":
-        """For each stage, the nodes that took part in the fewest of a request's faults."""
+        """For each stage, the nodes that took part in the fewest of a request's faults. Duties come second."""
 
-        def best(nodes: dict[str, Node]) -> Pool:
-            fewest = min((suspicions[id_] for id_ in nodes), default=0)
-            return Pool({id_: node for id_, node in nodes.items() if suspicions[id_] == fewest})
+        def best(stage: Stage) -> Pool:
+            able = {id_: node for id_, node in self.members.items() if node.status.role.can_do(stage)}
+            ranks = {id_: (suspicions[id_], id_ not in self.nodes(stage)) for id_ in able}
+            least = min(ranks.values(), default=None)
+            return Pool({id_: node for id_, node in able.items() if ranks[id_] == least})
 
-        return replace(self, pools={stage: best(self.nodes(stage)) for stage in Stage}) if suspicions else self
+        if not suspicions:
+            return self
+        pools = {stage: best(stage) for stage in Stage}
+        members = {id_: node for pool in pools.values() for id_, node in pool.nodes.items()}
+        return replace(self, members=members, pools=pools)
 
     @cached_property
     def _downstream(self) -> list[Pool]:
@@ -124,7 +141,7 @@ def _group(members: Serving) -> NodeGroup:
 
 def mismatches(serving: Serving, in_use: list[NodeGroup]) -> list[str]:
     """What the operator loses because these nodes differ, while the groups `in_use` get the work."""
-    working = {node for group in in_use for pool in group.pools.values() for node in pool.nodes.values()}
+    working = {node for group in in_use for node in group.members.values()}
     limits = {node: hosted.max_tokens for node, hosted in serving if node in working and hosted.max_tokens}
     if not limits:
         return []

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from common.identity import ModelId
+from common.rpc.address import Address
 from common.rpc.desired_models import ModelEntry
 from common.rpc.protocol import Role, Stage
 from router.cluster.fleet import Fleet, needed_stages
@@ -27,7 +28,11 @@ def load_progress(fleet: Fleet, entry: ModelEntry, is_open: bool, router_error: 
     parents = [parent for parent in fleet.parents if entry.has_tower or parent.status.role is not Role.ENCODE]
     ready = {node.parent or node.address for node in fleet.nodes if node.hosted(entry.model)}
     awaited = [] if is_open else ["the router"]
-    awaited += [str(parent) for parent in parents if parent.address not in ready]
+    ports = {Address(p.address.host, c.port) for p in parents for c in p.status.children if c.model == entry.model}
+    phases = {
+        node.parent: f" ({node.status.phase})" for node in fleet.nodes if node.address in ports and node.status.phase
+    }
+    awaited += [f"{parent}{phases.get(parent.address, '')}" for parent in parents if parent.address not in ready]
     done = 1 + len(parents) - len(awaited)
     awaited += [f"a node for {stage}" for stage in missing_stages(fleet, entry.has_tower)]
     errors = [f"the router: {router_error}"] if router_error else []

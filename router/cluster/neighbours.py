@@ -14,7 +14,7 @@ class Neighbourhoods:
         by_device: dict[object, list[Node]] = {}
         for node in nodes:
             if node.status.device:
-                by_device.setdefault((node.device_id, node.status.affinity), []).append(node)
+                by_device.setdefault(node.cores_id, []).append(node)
         self._by_node = {node: sharing for sharing in by_device.values() for node in sharing}
         for sharing in by_device.values():
             _tell(sharing)

@@ -14,12 +14,15 @@ from common.rpc.link import Link
 from common.rpc.peer_policy import PeerPolicy
 from common.rpc.protocol import (
     DRAINING,
+    Assign,
     AttemptMessage,
     Busy,
     HostedModel,
     Message,
     Models,
     Neighbours,
+    Offered,
+    OfferedInAll,
     Stage,
     Status,
     Subscribe,
@@ -72,6 +75,7 @@ class Node:
         self._avoid_until_s = WeakKeyDictionary[Node, float]()
         self.status_period_s = 0.0
         self._next_status: asyncio.Future[None] | None = None
+        self._next_sum: asyncio.Future[OfferedInAll] | None = None
         self.demand: Demand | None = None
         self.neighbours: Neighbours | None = None
         """What it was last told."""
@@ -93,6 +97,11 @@ class Node:
     def device_id(self) -> tuple[str, str | None]:
         """Nodes with the same one compete for a device."""
         return self.status.memory_domain or self.address.host, self.status.device
+
+    @property
+    def cores_id(self) -> tuple[tuple[str, str | None], str]:
+        """As `device_id`, but nodes that are pinned to different cores differ."""
+        return self.device_id, self.status.affinity
 
     @property
     def is_draining(self) -> bool:
@@ -119,6 +128,15 @@ class Node:
         self._next_status = self._next_status or asyncio.get_running_loop().create_future()
         return self._next_status
 
+    def assign(self, message: Assign) -> None:
+        self._link.send(message)
+
+    def post(self, offered: Offered) -> asyncio.Future[OfferedInAll]:
+        """It is never done if the node is lost, or if the next is posted first."""
+        self._link.send(offered)
+        self._next_sum = asyncio.get_running_loop().create_future()
+        return self._next_sum
+
     def tell(self, models: Models) -> None:
         if models != self._told:
             self._told = models
@@ -140,6 +158,9 @@ class Node:
         return {
             **{name: getattr(status, name) for name in fields},
             "duty": status.duty,
+            "version": status.release,
+            "phase": status.phase or None,
+            "pinned": status.assignment.is_pinned,
             "workarounds": status.workarounds,
             "address": str(self.address),
             "host": self.parent and str(self.parent),
@@ -170,6 +191,8 @@ class Node:
                 self._next_status = None
             if is_news:
                 self._on_status(self)
+        elif isinstance(message, OfferedInAll) and self._next_sum and not self._next_sum.done():
+            self._next_sum.set_result(message)
         elif isinstance(message, Busy):
             self.demand = message.demand
             self._on_busy(self)

@@ -3,13 +3,16 @@
 import asyncio
 import logging
 import secrets
+from collections import defaultdict
 from collections.abc import AsyncGenerator
 from dataclasses import dataclass, field
 from itertools import count
 
+from common.identity import ModelId
 from common.rpc.protocol import Generation
 from common.scheduling.sampling_params import SamplingParams
 from common.scheduling.tenant import Priority
+from router.balance.meter import TrafficMeter
 from router.cluster.fleet import Fleet
 from router.cluster.groups import NodeGroup
 from router.deadlines.policy import Reservation
@@ -38,7 +41,8 @@ class Answer:
 
 class Generator:
     def __init__(self, fleet: Fleet, settings: ServingSettings) -> None:
-        self.routing = Routing(settings.local_prefill_tokens)
+        self.routing = Routing(settings.local_prefill_tokens, settings.target_gap_s)
+        self.meters = defaultdict[ModelId, TrafficMeter](TrafficMeter)
         self._fleet = fleet
         self._settings = settings
         self._head_start = HeadStart()
@@ -53,7 +57,8 @@ class Generator:
         prompt, output, tenant = answer.prompt, answer.token_ids, reservation.tenant
         retries, recorder = Retries(), LatencyRecorder(tenant.priority)
         variant, is_suspect = None, False
-        with self._head_start.ending(retries):
+        meter = self.meters[prompt.model]
+        with self._head_start.ending(retries), meter.counting(prompt, reservation, output, sampling.max_tokens):
             for number in count():
                 # What has been said so far would be a stranger's words to other weights.
                 group = await self._fleet.wait_for_group(prompt.model, bool(prompt.pieces), variant if output else None)

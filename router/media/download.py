@@ -3,10 +3,13 @@
 import asyncio
 import base64
 import binascii
+import os
 import re
 import socket
+from collections.abc import Sequence
 from contextlib import aclosing, suppress
 from http.cookiejar import DefaultCookiePolicy
+from pathlib import Path
 from typing import Any
 from urllib.parse import unquote_to_bytes
 
@@ -16,8 +19,10 @@ from common.api.fields import SplitText
 from common.fair_semaphore import FairSemaphore
 from router.media.destinations import Destinations
 from router.media.files import MediaFile
+from router.media.local_files import open_local
 
 _MAX_REDIRECTS = 5
+_READ_BYTES = 1 << 20
 _MIN_BYTES_PER_S = 256 << 10
 # The type's parameters may hold commas, as in `codecs=vp8,opus`, or a file's name.
 _DATA_HEADER = re.compile(r"data:.{0,4000}?; ?base64,", re.IGNORECASE)
@@ -26,7 +31,8 @@ _PARTS_PER_TURN = 8  # about a millisecond of the event loop
 
 
 class Downloader:
-    def __init__(self, timeout_s: float, destinations: Destinations) -> None:
+    def __init__(self, timeout_s: float, destinations: Destinations, folders: Sequence[Path] = ()) -> None:
+        self._folders = folders
         self._destinations = destinations
         self._timeout_s = timeout_s
         self._connections, self._decoders = FairSemaphore(_CONNECTIONS), FairSemaphore(_DECODERS)
@@ -43,10 +49,13 @@ class Downloader:
         if first[:5].lower() == "data:":
             async with self._decoders.place(tenant):
                 return await _read_data_url(url, into)
-        if not first[:8].lower().startswith(("http://", "https://")):
+        if not first[:8].lower().startswith(("http://", "https://", "file:")):
             raise ValueError("the URL must start with data:, http:// or https://")
         if len(url.parts) > 1:
             raise ValueError("the URL is too long")
+        if first[:5].lower() == "file:":
+            async with self._decoders.place(tenant):
+                return await self._read_local(first, into)
         try:
             async with self._connections.place(tenant), asyncio.timeout(self._timeout_s) as limit:
                 await self._download(first, into, limit)
@@ -56,6 +65,13 @@ class Downloader:
         except (httpx.HTTPError, httpx.InvalidURL, OverflowError, ExceptionGroup) as error:
             socket.socket().close()  # raises OSError if the cause is that we have no descriptor left
             raise ValueError(f"the download failed: {str(error) or type(error).__name__}") from error
+
+    async def _read_local(self, url: str, into: MediaFile) -> None:
+        """It is copied, so that what is decoded is what was hashed."""
+        with await asyncio.to_thread(open_local, url, self._folders) as file:
+            into.allowance.check(os.fstat(file.fileno()).st_size)
+            while chunk := await asyncio.to_thread(file.read, _READ_BYTES):
+                into.write(chunk)
 
     async def _download(self, url: str, into: MediaFile, limit: asyncio.Timeout) -> None:
         request = self._http.build_request("GET", url)

@@ -7,7 +7,7 @@ from importlib.resources import files
 
 from starlette.responses import HTMLResponse
 
-_SCRIPTS = ("common.js", "fleet.js", "timeline.js", "playground.js")
+_SCRIPTS = ("common.js", "fleet.js", "timeline.js", "attachments.js", "answer.js", "playground.js")
 
 
 def page_response(status: int) -> HTMLResponse:

@@ -17,9 +17,19 @@ function seconds(value) {
 async function call(path, { headers, ...options } = {}) {
   const key = sessionStorage.getItem("key");
   const bytes = key && Array.from(new TextEncoder().encode(key), (byte) => String.fromCharCode(byte)).join("");
-  const response = await fetch(path, { ...options, headers: { ...headers, ...(key && { Authorization: `Bearer ${bytes}` }) } });
+  const authorized = { ...options, headers: { ...headers, ...(key && { Authorization: `Bearer ${bytes}` }) } };
+  const response = await fetch(path, authorized).catch(() => Promise.reject(new Error("The router does not answer")));
   if (response.ok) return response;
   const body = await response.json().catch(() => null);
   const message = body?.error?.message ?? `the server answered with status ${response.status}`;
   throw Object.assign(new Error(message), { status: response.status });
+}
+
+function postJson(path, body, signal) {
+  return call(path, { method: "POST", headers: { "Content-Type": "application/json" }, body: JSON.stringify(body), signal });
+}
+
+function showError(text) {
+  byId("error").textContent = text;
+  if (text) byId("error").scrollIntoView({ block: "nearest" });
 }

@@ -2,8 +2,10 @@
 
 const POLL_MS = 500;
 const PATIENCE_MS = 5000;
-let models = [];
+const cluster = { isVisible: false, models: [], trouble: "" };
+let preferredModel = "";
 let shownFleet = "";
+let shownCause = null;
 
 function pool(node) {
   const shares = [node.kv_blocks_used, node.kv_blocks_cached].map((blocks) => (100 * blocks) / node.kv_blocks_total);
@@ -12,12 +14,12 @@ function pool(node) {
 }
 
 function nodeCard(node) {
-  const facts = [node.duty && `duty: ${node.duty}`, node.engine, node.device, ...node.transports, ...node.models.map((model) => model.name)];
+  const facts = [node.duty && `duty: ${node.duty}${node.pinned ? " (pinned)" : ""}`, node.engine, node.device, ...node.transports, ...node.models.map((model) => model.name)];
   const { pieces_encoded: encoded = 0, cache_hits: hits = 0 } = node.counters;
   return element(
     "div",
     "node",
-    element("p", "spread", element("b", "", node.id), element("span", node.state === "ready" ? "good" : "quiet", node.state)),
+    element("p", "spread", element("b", "", node.id), element("span", node.state === "ready" ? "good" : "quiet", node.phase ?? node.state)),
     element("p", "quiet", [node.address, ...facts.filter(Boolean)].join(" · ")),
     element("p", "", `${node.running} running, ${node.waiting} waiting, ${node.rooms} transferring`),
     ...(node.kv_blocks_total ? pool(node) : []),
@@ -28,7 +30,8 @@ function nodeCard(node) {
 }
 
 function showFleet(fleet) {
-  models = fleet.models.filter((model) => model.current);
+  cluster.models = fleet.models.filter((model) => model.current);
+  byId("release").textContent = fleet.version;
   byId("models").replaceChildren(
     ...fleet.models.map((model) =>
       element(
@@ -39,9 +42,12 @@ function showFleet(fleet) {
         element("span", "bad", model.error ?? ""),
       ),
     ),
+    ...fleet.layouts.filter((each) => each.reason).map((each) => element("li", "quiet", `${each.model} runs as ${each.layout}. ${each.reason}`)),
     element("li", "bad", fleet.registry_error ?? ""),
+    ...fleet.unreachable.map((node) => element("li", "bad", `${node.address} is unreachable: ${node.reason}`)),
     ...fleet.warnings.map((warning) => element("li", "bad", warning)),
   );
+  if (!byId("roles").hasChildNodes()) byId("roles").append(...Object.values(roleCards));
   const hasWorkers = fleet.nodes.some((node) => node.role === "worker");
   for (const role of ROLES) {
     const cards = fleet.nodes.filter((node) => node.role === role).map(nodeCard);
@@ -49,9 +55,9 @@ function showFleet(fleet) {
     roleCards[role].hidden = !cards.length && !isExpected;
     roleCards[role].replaceChildren(element("h3", "", role), ...(cards.length ? cards : [element("p", "quiet", "No node")]));
   }
-  const [select, names] = [byId("model"), models.map((model) => model.name)];
+  const [select, names] = [byId("model"), cluster.models.map((model) => model.name)];
   if (String(names) !== String(Array.from(select.options, (option) => option.value))) {
-    select.replaceChildren(...names.map((name) => new Option(name, name, false, name === select.value)));
+    select.replaceChildren(...names.map((name) => new Option(name, name, false, name === preferredModel)));
   }
 }
 
@@ -59,7 +65,23 @@ function showState(className, text) {
   if (byId("state").textContent !== text) Object.assign(byId("state"), { className, textContent: text });
 }
 
+function chosenModel() {
+  return cluster.isVisible ? cluster.models.find((each) => each.name === byId("model").value) : undefined;
+}
+
+// `cause` is why the cluster cannot be seen, if it cannot.
+function showVisibility(cause) {
+  if (byId("error").textContent === byId("unseen").textContent) showError("");
+  cluster.isVisible = !cause;
+  shownCause = cause;
+  byId("unseen").textContent = cause && `This page cannot see the cluster. ${cause}.`;
+  if (!cause) return;
+  for (const id of ["models", "roles"]) byId(id).replaceChildren();
+  shownFleet = "";
+}
+
 async function poll() {
+  let cause = "";
   try {
     const signal = AbortSignal.timeout(PATIENCE_MS);
     const fleet = await (await call("v1/fleet", { signal })).text();
@@ -67,28 +89,31 @@ async function poll() {
     if (fleet !== shownFleet) showFleet(JSON.parse(fleet)); // or text could not be selected
     shownFleet = fleet;
     await call("ready", { signal });
+    cluster.trouble = "";
     showState("good", "Ready");
   } catch (error) {
-    if (error.status !== 503) {
-      showFleet({ models: [], nodes: [], warnings: [] });
-      shownFleet = "";
-    }
+    const keyTrouble = sessionStorage.getItem("key") ? "The key is wrong" : "This cluster needs a key";
+    cluster.trouble = error.status === 401 ? keyTrouble : error.message;
+    cause = error.status === 503 && shownFleet ? "" : cluster.trouble;
+    showState("bad", cause || `Not ready: ${cluster.trouble}`);
     if (error.status === 401) {
+      showVisibility(cause);
       byId("login").hidden = false;
-      showState("bad", sessionStorage.getItem("key") ? "The key is wrong" : "This cluster needs a key");
-      return; // until there is a new one
+      byId("key").focus();
+      return byId("key").select(); // polling goes on once there is a new one
     }
-    showState("bad", error.status ? `Not ready: ${error.message}` : "The router does not answer");
   }
+  if (cause !== shownCause) showVisibility(cause);
   setTimeout(poll, document.hidden ? 10 * POLL_MS : POLL_MS);
 }
 
 const roleCards = Object.fromEntries(ROLES.map((role) => [role, element("div", `card ${role}`)]));
-byId("roles").append(...Object.values(roleCards));
+byId("model").addEventListener("change", ({ target }) => (preferredModel = target.value));
 byId("login").addEventListener("submit", (event) => {
   event.preventDefault();
   sessionStorage.setItem("key", byId("key").value.trim());
   byId("login").hidden = true;
+  byId("prompt").focus();
   poll();
 });
 poll();

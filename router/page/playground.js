@@ -1,126 +1,84 @@
-// Sends one question with its files, and shows the answer as it comes.
+// The conversation: its turns, and the controls that add one.
 
-const PREVIEWS = { image: "img", video: "video", audio: "audio" };
-const attachments = new Set();
+let turns = []; // each has a message for the API, and the attachments in it
 let asking = null;
 
-function attach(file) {
-  const type = file.type.split("/")[0];
-  const kind = Object.hasOwn(PREVIEWS, type) ? type : /\.(mkv|ts|m2ts|flv)$/i.test(file.name) ? "video" : "image";
-  const attachment = { file, kind };
-  const preview = Object.assign(element(PREVIEWS[kind], ""), { src: URL.createObjectURL(file), controls: true, alt: "" });
-  const remove = Object.assign(element("button", "", "×"), { type: "button", ariaLabel: `Remove ${file.name}` });
-  const item = element("li", "quiet", preview, file.name, remove);
-  remove.onclick = () => {
-    attachments.delete(attachment);
-    URL.revokeObjectURL(preview.src);
-    item.remove();
-  };
-  attachments.add(attachment);
-  byId("attachments").append(item);
-}
-
-function contentPart({ file, kind }) {
-  return new Promise((resolve, reject) => {
-    const reader = new FileReader();
-    reader.onload = () => resolve({ type: `${kind}_url`, [`${kind}_url`]: { url: reader.result } });
-    reader.onerror = () => reject(new Error(`${file.name}: ${reader.error.message}`));
-    reader.readAsDataURL(file);
-  });
-}
-
-async function startChat(fields, signal) {
-  const text = byId("prompt").value;
-  const content = [...(await Promise.all([...attachments].map(contentPart))), ...(text ? [{ type: "text", text }] : [])];
-  if (!content.length) throw new Error("Type a question, or add a file.");
+async function startChat(question, text, fields, signal) {
+  const content = [...(await Promise.all(question.files.map(contentPart))), ...(text ? [{ type: "text", text }] : [])];
+  question.message = { role: "user", content };
   const options = { max_tokens: byId("max-tokens").valueAsNumber, stream_options: { include_usage: true } };
-  const body = JSON.stringify({ ...fields, ...options, messages: [{ role: "user", content }] });
-  return call("v1/chat/completions", { method: "POST", headers: { "Content-Type": "application/json" }, body, signal });
+  const messages = [...turns, question].map((turn) => turn.message);
+  return postJson("v1/chat/completions", { ...fields, ...options, messages }, signal);
 }
 
-function startTranscription(fields, signal) {
-  if (attachments.size !== 1) throw new Error(`${fields.model} transcribes speech. Add one sound or video.`);
+function startTranscription(question, text, fields, signal) {
+  if (question.files.length !== 1) throw new Error(`${fields.model} transcribes speech. Add one sound or video.`);
   const body = new FormData();
-  for (const field of Object.entries({ ...fields, file: [...attachments][0].file })) body.append(...field);
+  for (const field of Object.entries({ ...fields, ...(text && { prompt: text }), file: question.files[0].file })) body.append(...field);
   return call("v1/audio/transcriptions", { method: "POST", body, signal });
 }
 
-async function* events(response) {
-  const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
-  for (let rest = "", read = await reader.read(); !read.done; read = await reader.read()) {
-    const whole = (rest + read.value).split("\n\n");
-    rest = whole.pop();
-    for (const data of whole.map((event) => event.slice("data: ".length))) {
-      if (data === "[DONE]") return;
-      yield JSON.parse(data);
-    }
-  }
-  throw new Error("The connection closed before the answer ended.");
-}
-
-async function ask(signal) {
-  const model = models.find((each) => each.name === byId("model").value);
-  if (!model) throw new Error("No model is being served.");
+// A question that gets no answer goes back into the box. A transcript is shown, but is no part of the chat.
+async function ask(model, signal) {
+  const [text, question, answer] = [byId("prompt").value, { files: takeAttachments() }, new Answer()];
+  const asked = element("li", "user", element("ul", "files", ...question.files.map(previewOf)), element("p", "", text));
+  byId("prompt").value = "";
+  byId("turns").append(asked, answer.item);
+  byId("turns").scrollTop = byId("turns").scrollHeight;
+  byId("playground").scrollIntoView({ block: "nearest" });
   const fields = { model: model.name, temperature: byId("temperature").valueAsNumber, stream: true, return_timeline: true };
-  const startedMs = performance.now();
-  const response = await (model.transcribes ? startTranscription : startChat)(fields, signal);
-  const firstMs = performance.now();
-  const figures = [`First token after ${seconds((firstMs - startedMs) / 1000)}`];
-  const showFigures = () => (byId("figures").textContent = [...figures, `request ${response.headers.get("X-Request-Id")}`].join(" · "));
-  showFigures();
-  for await (const event of events(response)) {
-    if (event.timeline) showTimeline(event.timeline);
-    if (event.error) throw new Error(event.error.message);
-    const text = event.delta ?? event.choices?.[0]?.delta.content;
-    const shown = byId("answer").hasChildNodes() ? text : text?.trimStart();
-    if (shown) byId("answer").append(shown);
-    if (event.choices?.[0]?.finish_reason === "length") figures.push("cut at the token limit");
-    if (event.usage) {
-      const { prompt_tokens: input, completion_tokens: output, prompt_tokens_details: details } = event.usage;
-      figures.push(`${input} tokens in (${details.cached_tokens} cached), ${output} out`);
-      if (output > 1) figures.push(`${((1000 * (output - 1)) / (performance.now() - firstMs)).toFixed(0)} tokens/s`);
+  try {
+    await answer.read(await (model.transcribes ? startTranscription : startChat)(question, text, fields, signal));
+  } catch (error) {
+    if (signal.aborted) answer.note("stopped");
+    else showError(withFileNames(error.message, [...turns, question].map((turn) => turn.files)));
+    if (answer.isEmpty) {
+      asked.remove();
+      answer.item.remove();
+      byId("prompt").value = [text, byId("prompt").value].filter(Boolean).join("\n");
+      question.files.forEach(listAttachment);
+      return;
     }
+  } finally {
+    answer.end();
   }
-  showFigures();
+  if (question.message) turns.push(question, { message: answer.message, files: [] });
 }
 
 function setAsking(controller) {
   asking = controller;
-  byId("send").hidden = Boolean(controller);
-  byId("stop").hidden = !controller;
-  byId("answer").dataset.hint = controller ? "Waiting for the first token…" : "";
+  byId("prompt").focus({ preventScroll: true });
+  byId("send").disabled = byId("restart").disabled = Boolean(controller);
+  byId("stop").disabled = !controller;
 }
 
 byId("ask").addEventListener("submit", async (event) => {
   event.preventDefault();
+  const model = chosenModel();
   if (asking) return;
-  for (const id of ["answer", "error", "figures"]) byId(id).replaceChildren();
+  if (!model) return showError(cluster.isVisible ? "No model is being served." : byId("unseen").textContent);
+  if (!byId("prompt").value.trim() && !attachments.size) return showError("Type a question, or add a file.");
+  showError("");
   byId("timeline-section").hidden = true;
   setAsking(new AbortController());
-  try {
-    await ask(asking.signal);
-  } catch (error) {
-    byId("error").textContent = asking.signal.aborted ? "Stopped." : error.message;
-  }
+  await ask(model, asking.signal);
   setAsking(null);
 });
-byId("stop").addEventListener("click", () => asking.abort());
+byId("send").addEventListener("click", (event) => event.detail > 1 && event.preventDefault()); // a double click
+byId("actions").addEventListener("mousedown", (event) => event.preventDefault()); // the box keeps the focus
+byId("stop").addEventListener("click", () => asking?.abort());
+addEventListener("keydown", (event) => event.key === "Escape" && !event.isComposing && asking?.abort());
+byId("restart").addEventListener("click", () => {
+  for (const { url } of turns.flatMap((turn) => turn.files)) URL.revokeObjectURL(url);
+  turns = [];
+  byId("turns").replaceChildren();
+  byId("timeline-section").hidden = true;
+  showError("");
+  byId("prompt").focus();
+});
 byId("prompt").addEventListener("keydown", (event) => {
   if (event.key === "Enter" && !event.shiftKey && !event.isComposing) {
     event.preventDefault();
     byId("ask").requestSubmit();
   }
 });
-byId("files").addEventListener("change", ({ target }) => {
-  [...target.files].forEach(attach);
-  target.value = ""; // or the same file could not be chosen again
-});
-addEventListener("paste", (event) => [...event.clipboardData.files].forEach(attach));
-for (const type of ["dragover", "dragleave", "drop"]) {
-  addEventListener(type, (event) => {
-    if (!event.dataTransfer.types.includes("Files")) return;
-    event.preventDefault();
-    document.body.classList.toggle("dragging", type === "dragover");
-    if (type === "drop") [...event.dataTransfer.files].forEach(attach);
-  });
-}

@@ -9,7 +9,7 @@ from blake3 import blake3
 
 from common.rpc.protocol import Role, Stage
 from common.scheduling.prefix import reusable_blocks
-from common.scheduling.step_profile import seconds
+from common.scheduling.step_profile import prefill_budget_tokens, seconds
 from router.cluster.groups import NodeGroup
 from router.cluster.node import Node
 from router.placement.cache_index import CacheIndex, prefix_keys
@@ -46,8 +46,9 @@ class _Query:
 
 
 class Routing:
-    def __init__(self, max_local_tokens: int) -> None:
+    def __init__(self, max_local_tokens: int, gap_s: float) -> None:
         self.max_local_tokens = max_local_tokens
+        self._gap_s = gap_s
         self._known = {stage: CacheIndex() for stage in Stage}
 
     def route(self, group: NodeGroup, prompt: Prompt, output: list[int], has_decode: bool, may_be_local: bool) -> Route:
@@ -60,14 +61,13 @@ class Routing:
         if has_decode:
             decode, own = self._decode(group, query, prefill)
             is_short_text = decode is not prefill and own <= min(self.max_local_tokens, tokens - prompt.media_end)
-            local = own if may_be_local and is_short_text and _is_cheaper(decode, own, prefill, lacking) else None
+            if may_be_local and is_short_text and _step_s(decode, own) <= self._gap_s:
+                local = own if _is_cheaper(decode, own, prefill, lacking) else None
         return Route(prefill, lacking, decode, self._encoders(group, prompt, prefill), local)
 
     def uncached(self, group: NodeGroup, prompt: Prompt) -> tuple[int, int]:
         """The rows and tokens that are new, as far as this router can tell."""
-        holders = self._known[Stage.ENCODE].holders(
-            (piece.key for _, piece in prompt.pieces), group.nodes(Stage.ENCODE)
-        )
+        holders = self._known[Stage.ENCODE].holders((piece.key for _, piece in prompt.pieces), group.members)
         cached = self._known[Stage.PREFILL].cached_tokens(prompt.prefix_keys, group.nodes(Stage.PREFILL))
         rows = sum(piece.rows for _, piece in prompt.pieces if piece.key not in holders)
         return rows, max(1, len(prompt.token_ids) - max(cached.values(), default=0))
@@ -118,8 +118,17 @@ class Routing:
             return []
         keys, pool = [piece.key for _, piece in prompt.pieces], group.pools[Stage.ENCODE].within_reach_of(prefill)
         pool = pool if pool.nodes else group.pools[Stage.ENCODE]
-        holders = self._known[Stage.ENCODE].holders(keys, pool.nodes)
-        return [pool.nodes[id_] for id_ in place_pieces(keys, holders, pool.ring, lambda id_: pool.nodes[id_].load)]
+        standing_by = prefill.reachable(group.standby_encoders)  # what they have cached costs their devices no step
+        nodes = pool.nodes | standing_by if standing_by else pool.nodes
+        holders = self._known[Stage.ENCODE].holders(keys, nodes)
+        return [nodes[id_] for id_ in place_pieces(keys, holders, pool.ring, lambda id_: nodes[id_].load)]
+
+
+def _step_s(decode: Node, prompt_tokens: int) -> float:
+    """What its streams would wait for a token while it computes a prompt."""
+    stats, streams = decode.status.stats, decode.load
+    chunk = min(prompt_tokens, prefill_budget_tokens(stats.prompt_profile))
+    return stats.cost.seconds(streams) + chunk * stats.prompt_cost.unit_s if streams else 0
 
 
 def _is_cheaper(decode: Node, own_tokens: int, prefill: Node, remote_tokens: int) -> bool:

@@ -15,6 +15,7 @@ from router.errors import RequestError, refusal
 from router.prompt.builder import PART_EFFORT, PromptBuilder
 from router.prompt.generation_config import sampling_defaults
 from router.prompt.output_grammar import OutputGrammar
+from router.prompt.own_template import read_template
 from router.prompt.reasoning import Reasoning
 from router.prompt.template import ChatTemplate
 from router.request import ChatRequest, Prompt
@@ -43,7 +44,11 @@ class ChatModel:
             tokenizer = processor.reference.tokenizer
         else:
             tokenizer = checkpoint.load_tokenizer()
-        self._template = ChatTemplate(tokenizer, processor, settings.tool_call_parser, settings.reasoning_parser)
+        is_own = not checkpoint.id.label  # and not one of the registry's
+        source = read_template(settings.chat_template) if settings.chat_template and is_own else None
+        self._template = ChatTemplate(
+            tokenizer, processor, settings.tool_call_parser, settings.reasoning_parser, source
+        )
         self.prompts = PromptBuilder(checkpoint, tokenizer, processor, self._template, settings, resources)
         self.tokenizer = tokenizer.backend_tokenizer
         self.tokenizer.no_truncation()

@@ -43,12 +43,17 @@ class RenderedChat(NamedTuple):
 
 class ChatTemplate:
     def __init__(
-        self, tokenizer: Any, processor: Processor | None = None, tools: str = "auto", reasoning: str = "auto"
+        self,
+        tokenizer: Any,
+        processor: Processor | None = None,
+        tools: str = "auto",
+        reasoning: str = "auto",
+        source: str | None = None,
     ) -> None:
-        """`tools` and `reasoning` name a format, in place of the template's."""
+        """`tools` and `reasoning` name a format, in place of the template's. `source` replaces the model's template."""
         self._renderer, self._processor = tokenizer, processor
-        self._template = processor and processor.reference.chat_template  # if None, the tokenizer has it
-        self._video_template = (processor and processor.video_template) or self._template
+        self._template = source or (processor and processor.reference.chat_template)  # if None, the tokenizer has it
+        self._video_template = source or (processor and processor.video_template) or self._template
         self._source = str(self._template or tokenizer.chat_template or "")
         self._markers = dict(processor.markers) if processor else {}
         self._adds_special_tokens = bool(processor and processor.markers and processor.adds_special_tokens)

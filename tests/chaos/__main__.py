@@ -24,6 +24,8 @@ async def play(fleet, options):
     traffic, deck = Traffic(fleet, random.Random(options.seed), options.kinds), []
     await fleet.start(*fleet.nodes, *fleet.routers)
     await traffic.learn_answers()
+    duties = Counter()
+    changing = asyncio.create_task(fleet.change_duties(random.Random(options.seed), duties))
     for part in range(1, options.parts + 1):
         async with traffic.running():
             while not traffic.problems and (
@@ -44,6 +46,9 @@ async def play(fleet, options):
     async with traffic.running():
         await faults.restart_all(fleet)
     await fleet.settle()
+    if not changing.cancel():
+        changing.result()
+    print(f"{duties.total()} times, a worker's duty was set: {dict(duties)}")
     print(f"{suffered.total()} faults: {dict(suffered)}, then a rolling restart of all. Transports: {transports}")
     print(f"{traffic.tally.total()} requests: {dict(traffic.tally)}. The slowest took {traffic.longest_s:.1f} s")
     print(f"{fleet.cluster.log().count('resuming a request')} times, a request was resumed")

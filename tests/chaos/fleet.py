@@ -11,6 +11,7 @@ from itertools import cycle
 import httpx
 import psutil
 
+from common.scheduling.duty import DutyChoice
 from support import tiny
 from support.cluster import HELD
 
@@ -122,6 +123,20 @@ class Fleet:
             anonymous = sum(region.anonymous for region in regions) / 2**20
             measured[member.role] = round(anonymous), sum(each.num_fds() for each in family), pools
         return measured
+
+    async def change_duties(self, rng, tally):
+        """For ever. A worker or router that a fault has struck may not answer."""
+        while True:
+            await asyncio.sleep(rng.uniform(0.02, 0.4))
+            url = f"http://{rng.choice(self.routers).address}/v1/fleet"
+            with suppress(httpx.TransportError):
+                if workers := [
+                    node for node in (await self._http.get(url)).json()["nodes"] if node["role"] == "worker"
+                ]:
+                    duty = rng.choice(list(DutyChoice))
+                    reply = await self._http.post(f"{url}/nodes/{rng.choice(workers)['id']}", json={"duty": duty})
+                    assert reply.status_code in (200, 404, 503), reply.text
+                    tally[duty.value] += reply.is_success
 
     async def transports(self):
         return sorted({name for view in await self._views() for node in view for name in node["transports"]})

@@ -33,6 +33,7 @@ revisions.v1.source = "{folder}/v1"
 revisions.v2.source = "{folder}/v2"
 revisions.huge = {{source = "{folder}/v1", kv-cache-size = "100TiB"}}
 revisions.broken.source = "{folder}/broken"
+revisions.typo = {{source = "{folder}/v1", quantization = "int9"}}
 revisions.missing.source = "{folder}/missing"
 
 [models.eyes.revisions.v1]
@@ -136,12 +137,13 @@ def test_a_load_that_fails_leaves_the_fleet_as_it_was(configure, tiny_vlm):
     with Cluster(tiny_vlm, api_key="admin") as cluster:
         cluster.start_roles([("prefill", *flags), ("decode", *flags)], *flags, "--node-wait-s", 1)
         before, ids = cluster.tokens(HELLO), [node["id"] for node in cluster.nodes()]
-        for revision, cause in {"missing": "missing", "huge": "does not fit", "broken": "safetensors"}.items():
+        causes = {"missing": "missing", "huge": "does not fit", "broken": "safetensors", "typo": "has only int8"}
+        for revision, cause in causes.items():
             with pytest.raises(TriptychError, match=cause):
                 call(cluster, "load_model", "poet", revision)
             assert [node["id"] for node in cluster.nodes()] == ids and cluster.tokens(HELLO) == before
-        assert [model.state for model in call(cluster, "describe_fleet").models] == ["serving", "failed", "failed"]
-        for revision in ("huge", "broken"):
+        assert [model.state for model in call(cluster, "describe_fleet").models] == ["serving", *["failed"] * 3]
+        for revision in ("huge", "broken", "typo"):
             call(cluster, "unload_model", "poet", revision)
         assert [model.state for model in call(cluster, "describe_fleet").models] == ["serving"]
         short = f"{cluster.model}@{cluster.node('decode')['models'][0]['revision'][:12]}"

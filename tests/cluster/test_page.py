@@ -2,10 +2,11 @@
 
 import pytest
 
-from support import tiny
+from support import tiny, tools
 from support.browser import ask, expect, opened
 from support.clips import moving, video, video_part
 from support.cluster import Cluster, frozen
+from support.documents import document_part, numbered
 from support.media import picture, saved, user
 from support.terminal import run
 
@@ -32,24 +33,83 @@ def test_dropped_media_gives_the_apis_answer_and_its_timeline(cluster):
         shown = ask(page, "What is this?")
         expected = cluster.chat(user(picture(720), video_part(clip), "What is this?"), 12)
         assert shown == expected["choices"][0]["message"]["content"].lstrip()
-        expect(page.locator("#figures")).to_contain_text(f"{expected['usage']['prompt_tokens']} tokens in")
+        expect(page.locator(".figures")).to_contain_text(f"{expected['usage']['prompt_tokens']} tokens in")
         counts = {name: page.locator(f".span.{name}").count() for name in ("encode", "transfer", "prefill", "decode")}
         assert counts["transfer"] == counts["encode"] + 1 > 8 and counts["prefill"] > 1 and counts["decode"] == 1
         page.locator(".span.decode").hover()
         expect(page.locator("#detail")).to_contain_text("tokens: 11")
 
-        for name in ("<b>photo.png", "clip.mp4"):
-            page.get_by_label(f"Remove {name}").click()
+        page.get_by_role("button", name="New chat").click()
+        page.get_by_label("Prompt").fill("Go on")
         with frozen(cluster.node("decode")):
-            page.get_by_role("button", name="Send").click()
-            expect(page.locator("#answer")).not_to_be_empty()  # the first token, while the others cannot come
+            page.get_by_role("button", name="Send").dblclick()
+            expect(page.locator(".answer")).not_to_be_empty()  # the first token, while the others cannot come
             expect(page.locator(".card.prefill")).to_contain_text("1 running")
-            page.get_by_role("button", name="Stop").click()
+            expect(page.locator(".waiting")).to_have_text("Waiting for the next token…")
+            page.get_by_role("button", name="Stop").dblclick()
+            expect(page.locator(".card.prefill")).to_contain_text("0 running")
+            expect(page.locator(".figures")).to_contain_text(["stopped"])
+            page.keyboard.type("And then?\n")  # the box has the focus again
+            expect(page.locator(".card.prefill")).to_contain_text("1 running")
+            page.keyboard.press("Escape")
             expect(page.locator(".card.prefill")).to_contain_text("0 running")
 
-        page.locator("#files").set_input_files({"name": "a.png", "mimeType": "image/png", "buffer": b"no picture"})
-        ask(page, "And this?")
-        expect(page.get_by_role("alert")).to_contain_text("messages[0].content[0]")
+        for name, kind in (("a.png", "image/png"), ("a.zip", "application/zip")):
+            page.locator("#files").set_input_files({"name": name, "mimeType": kind, "buffer": b"no picture"})
+            expect(page.get_by_role("alert")).to_contain_text(name)
+            expect(page.locator("#attachments li")).to_have_count(0)
+
+
+@pytest.mark.parametrize("engine", ["torch"], indirect=True)
+def test_on_a_phone_a_conversation_about_a_pdf_stays_in_view(cluster):
+    document = numbered(1)
+    with opened(cluster.url, viewport={"width": 390, "height": 720}) as page:
+        expect(page.get_by_role("status")).to_have_text("Ready")
+        expect(page.get_by_role("button", name="Send")).to_be_in_viewport()
+        page.locator("#files").set_input_files({"name": "a.pdf", "mimeType": "application/pdf", "buffer": document})
+        page.get_by_label("Tokens").fill("200")
+        first = ask(page, "Read it.")
+        expect(page.get_by_label("Prompt")).to_be_empty()
+        second = ask(page, "Again.")
+        messages = [
+            *user(document_part(document), "Read it."),
+            {"role": "assistant", "content": first},
+            *user("Again."),
+        ]
+        assert second == cluster.chat(messages, 200)["choices"][0]["message"]["content"].lstrip()
+        expect(page.locator("#turns > li")).to_have_count(4)
+        expect(page.locator(".figures").last).to_be_in_viewport()
+        page.get_by_label("Tokens").fill("999999")
+        ask(page, "Too much.")
+        expect(page.get_by_role("alert")).to_be_in_viewport()
+        expect(page.get_by_label("Prompt")).to_have_value("Too much.")
+        assert page.evaluate("document.documentElement.scrollWidth") == 390
+
+
+def test_reasoning_stands_apart_and_the_chosen_model_outlasts_a_failed_poll(tmp_path):
+    tables = {"poet": tiny.save_reciter(tmp_path / "poet", ["A poem"]), "agent": tools.save_agent(tmp_path / "agent")}
+    (config := tmp_path / "a.toml").write_text(
+        "".join(f'[models.{name}]\nsource = "{path}"\nload = true\n' for name, path in tables.items())
+    )
+    with Cluster(None) as cluster:
+        cluster.up("--config", config, "--workers", 1, "--device", "cpu", "--kv-cache-size", "8MiB", forked=True)
+        rows = [line for line in run(cluster, "status").stdout.splitlines() if line.startswith("worker-")]
+        assert len(rows) == 1 and "poet@default" in rows[0] and "agent@default" in rows[0]
+        with opened(cluster.url) as page:
+            page.get_by_label("Model").select_option(index=1)
+            chosen = page.get_by_label("Model").input_value()
+            page.route("**/v1/fleet", lambda route: route.abort())
+            expect(page.locator("#unseen")).to_have_text(
+                "This page cannot see the cluster. The router does not answer."
+            )
+            ask(page, "Hi")
+            expect(page.get_by_role("alert")).to_contain_text("cannot see the cluster")
+            page.unroute("**/v1/fleet")
+            expect(page.locator("#error")).to_be_empty()
+            expect(page.get_by_label("Model")).to_have_value(chosen)
+            page.get_by_label("Model").select_option("agent")
+            assert tools.THOUGHT not in ask(page, "Will it rain?")
+            expect(page.locator(".reasoning p")).to_have_text(tools.THOUGHT)
 
 
 @pytest.mark.parametrize("engine", ["torch"], indirect=True)
@@ -74,11 +134,16 @@ def test_an_answer_stays_text_and_the_page_asks_for_the_key(tmp_path):
                 page.get_by_label("API key").fill(key)
                 page.get_by_role("button", name="Use key").click()
                 expect(page.get_by_role("status")).to_have_text(state)
-            assert ask(page, "Hi") == "".join(script) and page.locator("#answer *").count() == 0
+            assert ask(page, "Hi") == "".join(script) and page.locator(".answer *").count() == 0
             expect(page.locator("#models")).to_contain_text("<i>model")
             cluster.processes[1].terminate()
             expect(page.get_by_role("status")).to_contain_text("no decode node")
             result = run(cluster, "status", "--api-key", "key")
             assert result.exit_code == 1 and "Not ready: no decode node" in result.stdout
+            assert result.stdout.count("unreachable: nothing answers") == 1
+            page.get_by_label("Prompt").fill("Anybody?")
+            page.keyboard.press("Enter")
+            expect(page.locator(".waiting")).to_contain_text("no decode node")
+            page.keyboard.press("Escape")
             cluster.processes[2].terminate()
             expect(page.get_by_role("status")).to_have_text("The router does not answer")

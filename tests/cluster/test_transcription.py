@@ -1,6 +1,8 @@
 """Whisper's published weights, through the three roles and the `openai` client."""
 
+import json
 import socket
+import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from copy import copy
 from dataclasses import astuple
@@ -16,7 +18,7 @@ from router.media.voice_activity import has_pitch
 from support import recordings, tiny
 from support.browser import ask, expect, opened
 from support.clips import RATE, audio, espeak, samples, speech
-from support.cluster import Cluster, eventually, frozen
+from support.cluster import Cluster, eventually, frozen, triptych
 from support.decoding import read_audio
 from support.media import user
 from support.terminal import run
@@ -215,7 +217,7 @@ def test_the_wrong_route_or_body_is_named(cluster):
         assert response.status_code == 400 and cause in response.json()["error"]["message"]
 
 
-def test_the_terminal_and_the_page_transcribe(cluster, tmp_path):
+def test_the_terminal_the_page_and_a_batch_transcribe(cluster, tmp_path):
     (path := tmp_path / "talk.wav").write_bytes(audio(speech(SENTENCES[0])))
     text = cluster.openai.audio.transcriptions.create(model=cluster.model, file=path).text
     assert "to the park" in text and run(cluster, "chat", "--audio", path).stdout == text + "\n"
@@ -223,3 +225,7 @@ def test_the_terminal_and_the_page_transcribe(cluster, tmp_path):
         expect(page.get_by_role("status")).to_have_text("Ready")
         page.locator("#files").set_input_files(path)
         assert ask(page, "") == text and page.locator(".span.decode").count() == 1
+    subprocess.run(
+        triptych("batch", "--url", cluster.url, "-i", tmp_path, "-o", output := tmp_path / "out.jsonl"), check=True
+    )
+    assert json.loads(output.read_text())["response"]["body"]["text"] == text

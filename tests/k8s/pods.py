@@ -5,6 +5,7 @@ image. A shared hosts file stands in for the cluster's DNS.
 """
 
 import os
+import shutil
 import subprocess
 import sys
 from contextlib import suppress
@@ -14,10 +15,22 @@ import httpx
 import psutil
 
 from k8s.tools import ROOT, TOOLS, environment, of_kind, selects
+from support import tiny
 
 SECRET = {"cluster-secret": "known to the whole cluster", "api-key": "key", "admin-key": "admin"}
 MODELS = "/models"
 _SYSTEM = ("/usr", "/bin", "/lib", "/lib64", "/sys", "/etc/alternatives", "/etc/ld.so.cache", "/etc/ssl")
+
+
+def tiny_models(objects, tiny_vlm, folder):
+    """Fills the folder, and has these objects serve its `vlm`."""
+    shutil.copytree(tiny_vlm, folder / "vlm")
+    tiny.save_reciter(folder / "poet", ["I am ", "a poet"])
+    for path in (folder, *folder.rglob("*")):
+        path.chmod(0o755)
+    (settings,) = (each["data"] for name, each in of_kind(objects, "ConfigMap").items() if "settings" in name)
+    settings |= {"TRIPTYCH_MODEL": f"{MODELS}/vlm", "TRIPTYCH_DTYPE": "float32"}
+    return folder
 
 
 class Namespace:

@@ -7,7 +7,18 @@ import pytest
 import typer
 import yaml
 
-from k8s.tools import COMPONENTS, OVERLAYS, TOOLS, environment, of_kind, render, running, selects
+from k8s.tools import (
+    OVERLAYS,
+    TOOLS,
+    chart_flags,
+    components_for,
+    environment,
+    of_kind,
+    render,
+    render_chart,
+    running,
+    selects,
+)
 from router.settings import RouterSettings
 from support.cluster import eventually
 from support.hosts import network
@@ -78,15 +89,23 @@ def apply(tmp_path_factory):
         yield apply
 
 
-@pytest.mark.parametrize("components", [[], COMPONENTS], ids=["alone", "with-components"])
+@pytest.mark.parametrize("has_components", [False, True], ids=["alone", "with-components"])
 @pytest.mark.parametrize("overlay", OVERLAYS)
-def test_the_server_takes_it_at_the_restricted_level(apply, overlay, components):
-    objects = render(overlay, components)
+def test_the_server_takes_it_at_the_restricted_level(apply, overlay, has_components):
+    objects = render(overlay, components_for(overlay) if has_components else [])
     assert (
         of_kind(objects, "Namespace")["triptych"]["metadata"]["labels"]["pod-security.kubernetes.io/warn"]
         == "restricted"
     )
     assert apply(objects) is None
+
+
+@pytest.mark.parametrize("overlay", ["cpu-pool", "gpu-rdma"])
+def test_the_server_takes_the_chart_at_the_restricted_level(apply, overlay):
+    objects = render_chart(*chart_flags(overlay, has_components=True), release="eyes")
+    for each in objects:
+        each["metadata"]["namespace"] = "triptych"
+    assert apply([*of_kind(render("cpu"), "Namespace").values(), *objects]) is None
 
 
 @pytest.mark.parametrize(
@@ -115,19 +134,23 @@ def test_every_command_takes_its_arguments_and_variables(overlay, monkeypatch):
             for name, value in variables.items():
                 patch.setenv(name, value)
             settings = load_settings(
-                UpSettings, {k: v for k, v in context.params.items() if k not in ("node", "config")}, None
+                UpSettings,
+                {k: v for k, v in context.params.items() if k not in ("node", "config", "encode_port")},
+                None,
             )
         named = {name.removeprefix("TRIPTYCH_").lower() for name in variables if name.startswith("TRIPTYCH_")}
         assert not context.args and named <= UpSettings.model_fields.keys() | RouterSettings.model_fields.keys()
         ports = {port["containerPort"] for port in container["ports"]}
-        assert ports == {settings.port, settings.metrics_port}
+        encoders = {context.params["encode_port"], settings.metrics_port + 1} if role == "device" else set()
+        assert ports == {settings.port, settings.metrics_port, *encoders}
         pause_s = container.get("lifecycle", {}).get("preStop", {}).get("sleep", {}).get("seconds", 0)
         drain_s = settings.drain_timeout_s if role == "router" else settings.handover_after_s
         assert deployment["spec"]["template"]["spec"]["terminationGracePeriodSeconds"] > pause_s + drain_s
 
 
-def test_the_policies_open_only_the_api_to_strangers():
-    objects = render("cpu", COMPONENTS)
+@pytest.mark.parametrize("overlay", ["cpu", "cpu-pool"])
+def test_the_policies_open_only_the_api_to_strangers(overlay):
+    objects = render(overlay, components_for(overlay))
     pods = {
         name.removeprefix("triptych-"): each["spec"]["template"]
         for name, each in of_kind(objects, "Deployment").items()
@@ -153,14 +176,15 @@ def test_the_policies_open_only_the_api_to_strangers():
             == open_ports(role, "other", pods["router"]["metadata"]["labels"])
             == public
         )
-        assert open_ports(role, "monitoring", {}) == public | {"metrics"}
+        assert open_ports(role, "monitoring", {}) == public | {"metrics", "encode-metrics"}
         assert all(
             open_ports(role, "triptych", pod["metadata"]["labels"]) == (public or {"any"}) for pod in pods.values()
         )
 
 
-def test_each_role_has_its_budget_and_each_node_role_its_scaler():
-    objects = render("cpu", COMPONENTS)
+@pytest.mark.parametrize("overlay", ["cpu", "cpu-pool"])
+def test_each_role_has_its_budget_and_each_node_role_its_scaler(overlay):
+    objects = render(overlay, components_for(overlay))
     pods = {
         name: each["spec"]["template"]["metadata"]["labels"] for name, each in of_kind(objects, "Deployment").items()
     }

@@ -3,7 +3,6 @@
 import asyncio
 import json
 import re
-import shutil
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
@@ -13,9 +12,8 @@ import httpx
 import pytest
 import yaml
 
-from k8s.pods import MODELS, SECRET, Namespace
-from k8s.tools import COMPONENTS, TOOLS, of_kind, render, running
-from support import tiny
+from k8s.pods import MODELS, SECRET, Namespace, tiny_models
+from k8s.tools import TOOLS, components_for, of_kind, render, running
 from support.cluster import eventually
 from support.hosts import network
 from support.media import picture, user
@@ -29,13 +27,8 @@ MODEL, HELLO = f"{MODELS}/vlm", user("Hello")
 
 @pytest.fixture(scope="module")
 def fleet(tiny_vlm, tmp_path_factory):
-    objects, models = render("cpu", COMPONENTS), tmp_path_factory.mktemp("models")
-    shutil.copytree(tiny_vlm, models / "vlm")
-    tiny.save_reciter(models / "poet", ["I am ", "a poet"])
-    for path in (models, *models.rglob("*")):
-        path.chmod(0o755)
-    (settings,) = (each["data"] for name, each in of_kind(objects, "ConfigMap").items() if "settings" in name)
-    settings |= {"TRIPTYCH_MODEL": MODEL, "TRIPTYCH_DTYPE": "float32"}
+    objects = render("cpu", components_for("cpu"))
+    models = tiny_models(objects, tiny_vlm, tmp_path_factory.mktemp("models"))
     deployments = of_kind(objects, "Deployment").items()
     roles = [
         name.removeprefix("triptych-") for name, each in deployments for _ in range(each["spec"].get("replicas", 1))

@@ -11,7 +11,11 @@ import yaml
 ROOT = Path(__file__).parents[2]
 TOOLS = ROOT / ".tools/bin"
 OVERLAYS = sorted(path.name for path in (ROOT / "k8s/overlays").iterdir())
-COMPONENTS = sorted(path.name for path in (ROOT / "k8s/components").iterdir())
+CHART = ROOT / "k8s/chart"
+
+
+def components_for(overlay):
+    return ["keda-pool" if overlay.endswith("-pool") else "keda", "monitoring", "shared-cache"]
 
 
 def render(overlay, components=()):
@@ -21,6 +25,19 @@ def render(overlay, components=()):
         own = {"resources": [f"{k8s}/overlays/{overlay}"], "components": [f"{k8s}/components/{c}" for c in components]}
         Path(folder, "kustomization.yaml").write_text(yaml.safe_dump({"namespace": "triptych", **own}))
         return list(yaml.safe_load_all(subprocess.check_output([TOOLS / "kubectl", "kustomize", folder])))
+
+
+def chart_flags(overlay, has_components):
+    """What asks the chart for the same as that overlay."""
+    flags = [f"--set=layout={'pool' if overlay.endswith('-pool') else 'split'}"]
+    flags += [f"--values={CHART}/values-gpu.yaml"] * overlay.startswith("gpu")
+    parts = ["rdma"] * overlay.endswith("-rdma") + ["autoscaling", "monitoring", "sharedCache"] * has_components
+    return flags + [f"--set={part}.enabled=true" for part in parts]
+
+
+def render_chart(*flags, release="triptych"):
+    command = [TOOLS / "helm", "template", release, CHART, "--namespace=triptych", "--kube-version=1.34", *flags]
+    return [each for each in yaml.safe_load_all(subprocess.check_output(command)) if each]
 
 
 def of_kind(objects, kind):

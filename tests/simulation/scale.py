@@ -52,7 +52,11 @@ async def measure(world, census, rate, duration_s):
     idle, count, started_s = census.take(), rate * duration_s, world.loop.time()
     times_s = await asyncio.gather(*(request(world, rng, number, number / rate) for number in range(count)))
     busy, elapsed_s = census.take(), world.loop.time() - started_s
-    work = sum(n for (side, kind), n in busy.items() if side == "router" and kind not in ("Ping", "Status", "Tokens"))
+    work = sum(
+        n
+        for (side, kind), n in busy.items()
+        if side == "router" and kind not in ("Ping", "Status", "Tokens", "OfferedInAll")
+    )
     dials = sum(world.network.dialled.values()) - nodes * routers
     return {
         "Heartbeats to a router, per second": f"{idle['router', 'Ping'] / _IDLE_S / routers:,.0f}",
@@ -67,7 +71,7 @@ async def measure(world, census, rate, duration_s):
 
 def run(nodes, options):
     counts, census = [nodes - 2 * (nodes // 3), nodes // 3, nodes // 3], Census()
-    world = World(0, counts, options.routers, kv_cache_size=400, embedding_cache_size=64 * 200, encode_batch=8)
+    world = World(0, counts, routers=options.routers, kv_cache_size=400, embedding_cache_size=64 * 200, encode_batch=8)
     own_hosts = patch("common.node.base.memory_domain", lambda: current_process().name)
     with own_hosts, patch.object(Socket, "deliver", lambda socket, frames: census.deliver(socket, frames)):
         return world.run(measure(world, census, options.rate, options.seconds))

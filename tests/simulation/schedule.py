@@ -5,6 +5,8 @@ import math
 import random
 from collections import Counter
 
+from common.rpc.protocol import Assign, Assignment
+from common.scheduling.duty import DutyChoice
 from common.scheduling.tenant import Priority, Tenant
 from router.errors import RequestError
 from router.request import Prompt
@@ -15,6 +17,7 @@ from simulation.world import World
 _TRAFFIC_S, _PATIENCE_S, _QUIET_S = 2, 600, 12
 _FLOOD_REQUESTS = 16
 _FAULTS = ["kill", "kill", "drain", "freeze", "isolate", "cut", "reset", "kill router"]
+_DUTIES = [*DutyChoice, DutyChoice.PREFILL, DutyChoice.DECODE]
 
 
 class Schedule:
@@ -48,6 +51,8 @@ class Schedule:
             local_prefill_tokens=rng.choice([0, 20, 256]),
             handover_after_s=rng.choice([0, 0.3, 10]),
         )
+        self._duty_rng = random.Random(f"{seed} duties")
+        self._changes_duties = len(workers) > 1 and self._duty_rng.random() < 0.7
         self._faulty, self._closings, self._turns = set(), 0, []
 
     def run(self):
@@ -60,6 +65,7 @@ class Schedule:
         parts = [self._request(random.Random(rng.random())) for _ in range(rng.randint(3, 12))]
         parts += self._flood(random.Random(rng.random())) if self._has_flood else []
         parts += [self._fault(kind, random.Random(rng.random())) for kind in faults]
+        parts += [self._change_duties(self._duty_rng)] if self._changes_duties else []
         async with asyncio.timeout(_PATIENCE_S):
             await asyncio.gather(*parts)
             # Loading is several steps, and each may be slow. After faults, the quiet time allows for that.
@@ -134,6 +140,16 @@ class Schedule:
         if error and not (is_blamed and self._closings > 1):
             raise error
         self.tally["blamed" if error else "answered" if task.done() and not task.cancelled() else "cancelled"] += 1
+
+    async def _change_duties(self, rng):
+        world = self.world
+        for _ in range(rng.choice([3, 20])):
+            await asyncio.sleep(_TRAFFIC_S * rng.random() ** 3 / 2)
+            workers = [node for node in world.processes[world.routers[0]].fleet.nodes if node.status.duty]
+            if workers and not world.processes[world.routers[0]].is_dead:
+                message = Assign(Assignment.of(rng.choice(_DUTIES)), by_operator=True)
+                world.processes[world.routers[0]].context.copy().run(rng.choice(workers).assign, message)
+                self.tally["duty changes"] += 1
 
     async def _fault(self, kind, rng):
         world = self.world

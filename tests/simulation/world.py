@@ -12,8 +12,10 @@ from common.errors import FatalError
 from common.rpc.address import Address
 from common.rpc.protocol import Role
 from common.rpc.rooms import Transport
+from common.scheduling.duty import DutyChoice
 from common.scheduling.sampling_params import SamplingParams
 from common.scheduling.tenant import DEFAULT_TENANT
+from router.balance.balancer import Balancer
 from router.cluster.fleet import Fleet
 from router.deadlines.policy import Reservation
 from router.generation.retry_loop import Answer, Generator
@@ -22,7 +24,7 @@ from simulation.loop import Loop, Process, current_process
 from simulation.network import Network, Socket
 from simulation.stalls import StallCheck
 from triptych.nodes import SERVERS
-from triptych.settings import DutyChoice, UpSettings
+from triptych.settings import UpSettings
 
 _SETTINGS = UpSettings.model_construct(transport=Transport.TCP, kv_cache_size=20, embedding_cache_size=12 * 64)
 
@@ -30,13 +32,23 @@ _SETTINGS = UpSettings.model_construct(transport=Transport.TCP, kv_cache_size=20
 class World(logging.Handler):
     """`counts` are of encode, prefill and decode nodes, and `workers` are duties. `kv_cache_size` counts blocks."""
 
-    def __init__(self, seed, counts, workers=(), routers=1, delay_s=lambda _: 0.001, step_s=lambda _: 0.01, **settings):
+    def __init__(
+        self,
+        seed,
+        counts,
+        workers=(),
+        routers=1,
+        delay_s=lambda _: 0.001,
+        step_s=lambda _: 0.01,
+        balances=True,
+        **settings,
+    ):
         super().__init__()
         self.loop, self.network = Loop(step_s), Network(seed, delay_s)
         self.log, self.errors = [], []
         self.stalls = StallCheck(self.errors)
         self.processes = {}
-        self.weights_digest = ""
+        self.weights_digest, self.balances = "", balances
         self.settings = _SETTINGS.model_copy(update=settings)
         self._duties = {f"worker-{number}": DutyChoice(duty) for number, duty in enumerate(workers)}
         roles = zip(("encode", "prefill", "decode"), counts, strict=True)
@@ -89,11 +101,15 @@ class World(logging.Handler):
     def spawn(self, name, coroutine):
         return self.loop.create_task(coroutine, context=self.processes[name].context.copy())
 
+    def tokens(self, prompt, max_tokens, tenant=DEFAULT_TENANT, due_s=None):
+        """Call this in a router."""
+        rows, arrival_ns = sum(piece.rows for _, piece in prompt.pieces), int(self.loop.time() * 1e9)
+        reservation = Reservation(tenant, due_s, rows, len(prompt.token_ids), max_tokens)
+        return current_process().generator.tokens(Answer(prompt), SamplingParams(max_tokens), arrival_ns, reservation)
+
     async def ask(self, prompt, max_tokens, output, tenant=DEFAULT_TENANT, pause_s=0, due_s=None):
         """Run this in a router."""
-        sampling, reservation = SamplingParams(max_tokens), Reservation(tenant, due_s, 0, 0, 0)
-        tokens = current_process().generator.tokens(Answer(prompt), sampling, int(self.loop.time() * 1e9), reservation)
-        async with aclosing(tokens):
+        async with aclosing(self.tokens(prompt, max_tokens, tenant, due_s)) as tokens:
             while len(output) < max_tokens:
                 output.append((await anext(tokens))[0])
                 await asyncio.sleep(pause_s)
@@ -124,11 +140,17 @@ class World(logging.Handler):
         if record.levelno >= logging.ERROR:
             self.errors.append(self.format(record))
 
+    def nodes_of(self, router):
+        return self.nodes
+
     def _boot(self, process):
         if process.name in self.routers:
-            addresses = [Address("127.0.0.1", 1 + index) for index in range(len(self.nodes))]
+            addresses = [Address("127.0.0.1", 1 + self.nodes.index(name)) for name in self.nodes_of(process.name)]
             process.fleet = Fleet(addresses, self.settings.node_wait_s)
             process.generator, work = Generator(process.fleet, self.settings), process.fleet.discover()
+            process.balancer = Balancer(process.fleet, process.generator.meters, self.settings.targets)
+            if self.balances:
+                self._chores.append(self.spawn(process.name, process.balancer.run()))
         else:
             own = {"port": 1 + self.nodes.index(process.name), "duty": self._duties.get(process.name)}
             settings = self.settings.model_copy(update=own)
@@ -155,8 +177,14 @@ class World(logging.Handler):
 
     @contextmanager
     def _wired_in(self):
+        with ExitStack() as stack:
+            for target, new in self.replacements().items():
+                stack.enter_context(patch(target, new))
+            yield
+
+    def replacements(self):
         sockets = {"new_socket": lambda *_: Socket(self.network), "Channel": Socket.opened}
-        replacements = {
+        return {
             **{f"common.rpc.{side}.{name}": new for side in ("link", "listener") for name, new in sockets.items()},
             "common.engine.torch.engine.ModelRunner": partial(
                 model.ModelRunner, lambda: self.kill(current_process().name)
@@ -172,11 +200,8 @@ class World(logging.Handler):
             **self.stalls.replacements(),
             "gc.freeze": lambda: None,
             "time.monotonic": self.loop.time,
+            "time.time_ns": lambda: int(self.loop.time() * 1e9),
             "secrets.randbits": lambda bits: current_process().rng.getrandbits(bits),
             "secrets.token_hex": lambda size: current_process().rng.randbytes(size).hex(),
             "logging.root.handlers": [self],
         }
-        with ExitStack() as stack:
-            for target, new in replacements.items():
-                stack.enter_context(patch(target, new))
-            yield

@@ -125,15 +125,15 @@ class Cluster:
         self._log.close()
         self.http.close()
 
-    def start(self, command, *flags, forked=True, host=None):
-        """`forked=False` starts a new interpreter, which takes seconds longer."""
-        engine_flags = self.engine_flags if command in ("prefill", "decode", "worker") else []
+    def start(self, command, *flags, forked=True, host=None, **options):
+        """`forked=False` starts a new interpreter, which takes seconds longer. Then `options` are Popen's."""
+        engine_flags = self.engine_flags if command in ("prefill", "decode", "worker", "device") else []
         arguments = [command, *self._model_flags, *map(str, flags), *engine_flags]
         engine = "vllm" if "vllm" in arguments else "torch"
         host = host or (self._hosts and self._hosts[command])
         if "--cluster-secret" in arguments:
             self._secret = arguments[arguments.index("--cluster-secret") + 1]
-        self._run(arguments, engine, forked, host)
+        self._run(arguments, engine, forked, host, **options)
 
     def up(self, *flags, forked=False, **options):
         """With `forked`, the launcher and each of its children skip the slow imports. Else `options` are Popen's."""

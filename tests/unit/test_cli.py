@@ -6,12 +6,16 @@ import sys
 from pathlib import Path
 
 import pytest
+from typer.testing import CliRunner
 
 from common.errors import StartupError
+from common.release import release
 from common.rpc.address import reserve_port
 from router.settings import RouterSettings
-from triptych.options import flag, load_settings
-from triptych.plan import plan_cluster
+from triptych.children import plan_cluster
+from triptych.cli import app
+from triptych.flag_names import flag
+from triptych.options import load_settings
 from triptych.settings import UpSettings
 
 
@@ -84,3 +88,45 @@ def test_a_node_listens_beyond_loopback_only_with_a_secret_or_when_told():
     flags = {"cluster_secret": "as an editor saves it\n", "media_networks": ["10.0.0.1/8", "::1"]}
     settings = load_settings(UpSettings, flags, None)
     assert (settings.cluster_secret, settings.media_networks) == ("as an editor saves it", "10.0.0.0/8,::1/128")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "advice"),
+    [
+        (["serve", "a", "--max-modle-len=9"], "Did you mean --max-model-len?"),
+        (["up", "--max_num_seqs", "9"], "Did you mean --max-num-seqs?"),
+        (["up", "a/model"], "triptych serve MODEL"),
+        (["serve", "a", "--model", "b"], "name the model once"),
+        (["up", "--kv-cache-size", "8"], "Write 8GiB or 8MiB"),
+        (["up", "--allowed-origins", "example.com"], "is not an origin"),
+        (["up", "--allowed-local-media-path", "/no/such"], "is not a folder"),
+        (["router", "--nod", "a:1"], "--node"),
+    ],
+)
+def test_a_mistake_gets_advice_before_anything_starts(arguments, advice):
+    result = CliRunner().invoke(app, arguments)
+    assert result.exit_code and advice in result.output
+
+
+def test_a_missing_extra_is_refused_with_a_command_that_installs_it():
+    assert re.search(
+        r"pip install 'nixl[<>=,.\d]+' 'vllm[<>=,.\d]+'", refusal("up", "--engine", "vllm", "--port", reserve_port())
+    )
+
+
+def test_vllms_names_and_values_work_in_a_file_and_a_near_miss_is_named(tmp_path):
+    (config := tmp_path / "a.toml").write_text(
+        'max-num-seqs = 7\nmax_model_len = "1.5k"\ndtype = "half"\nmax-body-size = "1KiB"'
+    )
+    settings = load_settings(UpSettings, {"device": "cpu"}, config)
+    assert (settings.max_batch, settings.max_model_len, settings.dtype) == (7, 1500, "float16")
+    assert "--max-body-size=1024B" in plan_cluster(settings, None)[0].arguments
+    config.write_text("kv_cache_sise = 1")
+    with pytest.raises(StartupError, match="did you mean kv_cache_size"):
+        load_settings(UpSettings, {}, config)
+
+
+def test_help_begins_with_what_most_people_need():
+    assert CliRunner().invoke(app, ["--version"]).output == f"triptych {release()}\n"
+    first_screen = "\n".join(CliRunner().invoke(app, ["up", "-h"]).output.splitlines()[:40])
+    assert all(each in first_screen for each in ("--model", "--served-model-name", "--port", "--api-key"))

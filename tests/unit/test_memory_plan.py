@@ -18,9 +18,9 @@ from common.engine.vllm.options import ranks_first
 from common.errors import StartupError
 from common.rpc.protocol import Role
 from support.published import GIB, card, checkpoint_of, footprint_of, qwen3_vl, smolvlm2_256m
+from triptych.children import plan_cluster, plan_gpus
 from triptych.memory_plan import Gpu, plan_memory
 from triptych.memory_report import check_plan, describe_plan
-from triptych.plan import plan_cluster, plan_gpus
 from triptych.settings import UpSettings
 
 ROOT = Path(__file__).parents[2]
@@ -105,13 +105,16 @@ def test_a_worker_that_measures_what_was_estimated_comes_to_the_planned_kv(model
     ("gpus", "flags", "expected"),
     [
         (["H100"], {"prefill": 1}, "encode@0 prefill@0 decode@0"),
-        (["H100"] * 2, {}, "encode@0 prefill@0 decode@1"),
-        (["H100"] * 3, {}, "encode@2 prefill@0 decode@1"),
-        (["H100"] * 2, {"workers": 2}, "encode@0 worker@0 worker@1"),
+        (["H100"] * 2, {"prefill": 1}, "encode@0 prefill@0 decode@1"),
+        (["H100"] * 3, {"prefill": 1}, "encode@2 prefill@0 decode@1"),
+        (["H100"] * 3, {}, "encode@0 encode@1 encode@2 worker@0 worker@1 worker@2"),
+        (["H100"] * 2, {"workers": 2}, "encode@0 encode@1 worker@0 worker@1"),
+        (["H100"] * 2, {"workers": 2, "encode": 1}, "encode@0 worker@0 worker@1"),
+        (["H100"] * 3, {"workers": 1}, "encode@1 worker@0"),
         (["H100"] * 3, {"workers": 1, "prefill": 1, "decode": 1}, "encode@0 prefill@0 worker@1 decode@2"),
-        (["H100"] * 4, {"engine": "vllm", "tensor_parallel_size": 2}, "encode@0 prefill@0,1 decode@2,3"),
+        (["H100"] * 4, {"engine": "vllm", "tensor_parallel_size": 2}, "encode@0 encode@2 worker@0,1 worker@2,3"),
         (["T4"] * 2, {"engine": "vllm", "tensor_parallel_size": 2}, "encode@0 worker@0,1"),
-        (["L4"] * 2, {}, "encode@1 worker@0"),  # beside an encoder, prefill would hold no photo
+        (["L4"] * 2, {}, "encode@1 worker@0"),  # beside an encoder, a worker would hold no photo
         (["T4", "A100"], {}, "encode@0 worker@1"),
         (["4 GB", "A100"], {}, "encode@1 worker@1"),
         ([card("H100", used_gib=75), "H100"], {}, "encode@1 worker@1"),
@@ -127,9 +130,9 @@ def test_a_gpu_keeps_room_for_the_context_of_each_node_that_reads_from_it(models
         return [card("H100").free_bytes - sum(sum(n.memory) for n in nodes if n.gpus[0].index == i) for i in (0, 1)]
 
     context = process_bytes(card("H100").total_bytes)
-    of_prefill, of_decode = unplanned_bytes()
+    of_prefill, of_decode = unplanned_bytes(prefill=1)
     assert of_prefill - of_decode > context
-    assert min(unplanned_bytes(workers=2)) > context > max(unplanned_bytes(transport="tcp"))
+    assert min(unplanned_bytes(workers=2)) > context > max(unplanned_bytes(prefill=1, transport="tcp"))
 
 
 def test_what_the_operator_sets_is_kept(models):
@@ -143,7 +146,9 @@ def test_what_the_operator_sets_is_kept(models):
 
 def test_the_plan_needs_no_weights_and_becomes_the_nodes_flags(tmp_path, monkeypatch):
     """An encoder on the T4 would take float16, and the worker bfloat16."""
-    monkeypatch.setattr("triptych.plan.find_gpus", lambda *_: [card("L4"), replace(card("T4", 1), has_bfloat16=False)])
+    monkeypatch.setattr(
+        "triptych.children.find_gpus", lambda *_: [card("L4"), replace(card("T4", 1), has_bfloat16=False)]
+    )
     checkpoint = checkpoint_of(qwen3_vl("8B"), tmp_path)
     plan, _ = plan_gpus(UpSettings(), checkpoint)
     _, encoder, worker = plan_cluster(UpSettings(), checkpoint, plan)

@@ -204,7 +204,7 @@ def test_a_background_prompt_takes_a_quarter_of_the_budget_beside_a_stream():
     assert run_step(scheduler, prefill_budget=40) == [stream, background] and background.computed == 10
 
 
-@pytest.mark.parametrize("duty", list(Duty))
+@pytest.mark.parametrize("duty", [Duty.PREFILL, Duty.BOTH, Duty.DECODE])
 @pytest.mark.parametrize(
     ("of_stream", "of_prompt", "gives_way"),
     [

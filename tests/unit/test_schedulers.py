@@ -133,7 +133,9 @@ class Traffic:
 
 
 @seeds
-@pytest.mark.parametrize("duties", [[Duty.PREFILL], [Duty.DECODE], [Duty.BOTH], list(Duty)], ids="+".join)
+@pytest.mark.parametrize(
+    "duties", [[Duty.PREFILL], [Duty.DECODE], [Duty.BOTH], [Duty.PREFILL, Duty.BOTH, Duty.DECODE]], ids="+".join
+)
 @pytest.mark.parametrize("layers", [{}, {"state_blocks": 2}, {"whole_runs": [IMAGE]}], ids="".join)
 def test_every_sequence_is_computed_on_its_own_history_in_a_small_pool(seed, duties, layers, monkeypatch):
     monkeypatch.setattr("common.scheduling.snapshots._LEAST_GAIN_TOKENS", BLOCK_TOKENS)

@@ -68,13 +68,13 @@ class Client:
         deadline_s: float | None = None,
         earlier: Sequence[list[str]] = (),
     ) -> Timing:
-        """Send a user message after `earlier` ones and their answers. A part that is a data URL is an image."""
+        """Send a user message after `earlier` ones and their answers. A part that is a data URL is media."""
         headers = {"X-Triptych-Priority": priority} if priority else {}  # other servers ignore these
         headers |= {"X-Triptych-Deadline-S": str(deadline_s)} if deadline_s else {}
         body = {
             "model": self.model,
             "messages": [
-                {"role": role, "content": [_content_part(part) for part in message]}
+                {"role": role, "content": [content_part(part) for part in message]}
                 for role, message in zip(cycle(("user", "assistant")), [*earlier, parts])
             ],
             "max_tokens": max_tokens,
@@ -107,7 +107,9 @@ class Client:
         return Timing(sent_s, arrivals_s, perf_counter(), usage["prompt_tokens"], max_tokens, text)
 
 
-def _content_part(part: str) -> dict[str, Any]:
+def content_part(part: str) -> dict[str, Any]:
+    if part.startswith("data:video/"):
+        return {"type": "video_url", "video_url": {"url": part}}
     if part.startswith("data:"):
         return {"type": "image_url", "image_url": {"url": part}}
     return {"type": "text", "text": part}

@@ -3,8 +3,8 @@
 import asyncio
 import math
 import secrets
+from dataclasses import replace
 from enum import StrEnum
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -12,7 +12,11 @@ import typer
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress, TimeElapsedColumn
 
-from triptych.bench.plan import DEFAULT_SWEEP, Sweep, Targets
+from common.scheduling.traffic import Targets
+from triptych.bench.inputs import BenchError
+from triptych.bench.outputs import check_outputs
+from triptych.bench.plan import DEFAULT_SWEEP, Sweep
+from triptych.bench.trace import read_trace
 
 
 class WorkloadName(StrEnum):
@@ -25,10 +29,12 @@ class WorkloadName(StrEnum):
     DEADLINE = "deadline"
     SWEEP = "sweep"
     FLOOD = "flood"
+    VIDEO = "video"
+    REPLAY = "replay"
 
 
 _SWEEP = "Sweep"
-_PLOT_ENDINGS = (".png", ".svg", ".pdf")
+_USUAL = [name for name in WorkloadName if name not in (WorkloadName.VIDEO, WorkloadName.REPLAY)]
 
 
 def _positive(help_: str, show_default: bool | str = True) -> Any:
@@ -45,7 +51,11 @@ def bench(
         ),
     ] = None,
     workload: Annotated[
-        list[WorkloadName] | None, typer.Option(help="Workload to run. Repeatable.", show_default="all")
+        list[WorkloadName] | None,
+        typer.Option(help="Workload to run. Repeatable. video and replay must be named.", show_default="all"),
+    ] = None,
+    traffic: Annotated[
+        Path | None, typer.Option(dir_okay=False, help="JSONL file of requests: replayed, or drawn from in a sweep.")
     ] = None,
     compare: Annotated[
         list[Path] | None, typer.Option(help="JSON of an earlier run to show beside this one. Repeatable.")
@@ -63,13 +73,12 @@ def bench(
     photo_share: Annotated[
         float, typer.Option(min=0, max=1, help="Share of the requests that bring a new photo.", rich_help_panel=_SWEEP)
     ] = Sweep.photo_share,
-    chat_ttft_s: Annotated[float, _positive("Target for a chat's first token.")] = Targets.chat_ttft_s,
-    photo_ttft_s: Annotated[float, _positive("Target for a photo's first token.")] = Targets.photo_ttft_s,
+    chat_ttft_s: Annotated[float, _positive("Target for a chat's first token.")] = Targets.ttft_s,
+    photo_ttft_s: Annotated[float, _positive("The same with a photo or video.")] = Targets.media_ttft_s,
     gap_s: Annotated[float, _positive("Target for every gap between tokens.")] = Targets.gap_s,
 ) -> None:
     """Measure any OpenAI-compatible server."""
     from common.config.resources import allow_many_files
-    from triptych.bench.inputs import BenchError
     from triptych.bench.report import differences, read, sweep_table, table, write
     from triptych.bench.run import measure
 
@@ -77,21 +86,15 @@ def bench(
     errors = Console(stderr=True, markup=False)
     seed = secrets.randbits(32) if seed is None else seed
     columns = (*Progress.get_default_columns()[:2], MofNCompleteColumn(), TimeElapsedColumn())
-    results, workloads = [], [name.value for name in workload or WorkloadName]
+    results, workloads = [], [name.value for name in workload or ([WorkloadName.REPLAY] if traffic else _USUAL)]
     plan = Sweep(rate or (), photo_share, rate_duration_s, Targets(chat_ttft_s, photo_ttft_s, gap_s))
     try:
         earlier = [result for path in compare or [] for result in read(path)]
         if math.isnan(sum([*plan.rates, photo_share, rate_duration_s, chat_ttft_s, photo_ttft_s, gap_s])):
             raise BenchError("the sweep's options must be numbers")
-        if plot and (WorkloadName.SWEEP not in workloads or plot.suffix not in _PLOT_ENDINGS):
-            raise BenchError(f"--plot needs the sweep workload, and a file that ends in {' or '.join(_PLOT_ENDINGS)}")
-        if plan != DEFAULT_SWEEP and WorkloadName.SWEEP not in workloads:
-            raise BenchError("the sweep's options need --workload sweep")
-        if plot and not find_spec("matplotlib"):
-            raise BenchError("--plot needs matplotlib: install it, or Triptych's `bench` extra")
-        for path in filter(None, (json, plot)):
-            if not path.parent.is_dir():
-                raise BenchError(f"there is no folder {path.parent} to write {path.name} in")
+        _check_workloads(workloads, plan, has_plot=bool(plot), has_traffic=bool(traffic))
+        check_outputs(json, plot)
+        plan = replace(plan, trace=read_trace(traffic) if traffic else ())
         with Progress(*columns, console=errors, refresh_per_second=1) as progress:
             for target in url or ["http://127.0.0.1:8000"]:
                 label, _, address = target.rpartition("=")
@@ -119,3 +122,15 @@ def bench(
     except (BenchError, OSError) as error:
         errors.print(f"error: {error}")
         raise typer.Exit(1) from error
+
+
+def _check_workloads(workloads: list[str], plan: Sweep, has_plot: bool, has_traffic: bool) -> None:
+    sweeps, replays = WorkloadName.SWEEP in workloads, WorkloadName.REPLAY in workloads
+    if has_plot and not sweeps:
+        raise BenchError("--plot needs the sweep workload")
+    if not sweeps and (replace(plan, targets=Targets()) if replays else plan) != DEFAULT_SWEEP:
+        raise BenchError("the sweep's options need --workload sweep")
+    if has_traffic != replays and not (has_traffic and sweeps):
+        raise BenchError("--workload replay needs --traffic, and --traffic needs that workload or the sweep")
+    if has_traffic and plan.photo_share != DEFAULT_SWEEP.photo_share:
+        raise BenchError("with --traffic, the file says which requests have photos; leave out --photo-share")

@@ -1,21 +1,19 @@
 """The sweep of the request rate, which finds how many requests a server keeps within latency targets."""
 
-import asyncio
 from operator import attrgetter
 from typing import Annotated
 
-import httpx
 import msgspec
 
+from common.scheduling.traffic import ATTAINMENT
 from triptych.bench.client import Client
-from triptych.bench.inputs import BenchError, Inputs
+from triptych.bench.inputs import Inputs
+from triptych.bench.open_loop import Send, offer, traced_send
 from triptych.bench.plan import Sweep
 
 CHAT_TOKENS, PHOTO_TOKENS = 96, 32
-ATTAINMENT = 0.9
 _DOUBLING_RATES = tuple(2.0**power for power in range(-2, 9))
 _HOPELESS = 0.5
-_PATIENCE_S = 60  # after the last request's target for its first token
 
 
 class Point(msgspec.Struct):
@@ -62,27 +60,26 @@ def figures(points: list[Point]) -> dict[str, float]:
 
 
 async def _offer(client: Client, inputs: Inputs, plan: Sweep, rate: float) -> Point:
-    """Arrivals are a Poisson process with the expected count, and the photos lie evenly among the requests."""
+    """Arrivals are a Poisson process with the expected count."""
+    count = max(1, round(rate * plan.duration_s))
+    times_s = sorted(inputs.random.uniform(0, count / rate) for _ in range(count))
+    outcomes = await offer(client, (_traced if plan.trace else _mixed)(inputs, plan, times_s), plan.targets)
+    photos, errors = [each for each in outcomes if each.has_media], [each.error for each in outcomes if each.error]
+    good, good_photos = (sum(each.is_good for each in kind) for kind in (outcomes, photos))
+    return Point(rate, count, good, len(photos), good_photos, len(errors), next(iter(errors), ""))
 
-    async def is_good(delay_s: float, parts: list[str], is_photo: bool) -> bool:
-        await asyncio.sleep(delay_s)
-        try:
-            async with asyncio.timeout_at(end_s):
-                timing = await client.stream(parts, PHOTO_TOKENS if is_photo else CHAT_TOKENS)
-                return plan.targets.are_met(timing.ttft_s, timing.worst_gap_s, is_photo)
-        except (BenchError, httpx.HTTPError) as error:  # overload may break a request in any way
-            errors.append(repr(error))
-        except TimeoutError:
-            pass
-        return False
 
-    errors: list[str] = []
-    count, sends, photos = max(1, round(rate * plan.duration_s)), [], []
-    for number, delay_s in enumerate(sorted(inputs.random.uniform(0, count / rate) for _ in range(count))):
+def _mixed(inputs: Inputs, plan: Sweep, times_s: list[float]) -> list[Send]:
+    """The photos lie evenly among the requests."""
+    sends = []
+    for number, at_s in enumerate(times_s):
         is_photo = int((number + 1) * plan.photo_share + 0.5) > int(number * plan.photo_share + 0.5)
-        photos += [number] * is_photo
-        sends.append(is_good(delay_s, [inputs.photo(), inputs.question()] if is_photo else [inputs.chat()], is_photo))
-    end_s = asyncio.get_running_loop().time() + count / rate + plan.targets.photo_ttft_s + _PATIENCE_S
-    good = await asyncio.gather(*sends)
-    good_photos = sum(good[number] for number in photos)
-    return Point(rate, count, sum(good), len(photos), good_photos, len(errors), next(iter(errors), ""))
+        parts = [inputs.photo(), inputs.question()] if is_photo else [inputs.chat()]
+        sends.append(Send(at_s, parts.copy, PHOTO_TOKENS if is_photo else CHAT_TOKENS, is_photo))
+    return sends
+
+
+def _traced(inputs: Inputs, plan: Sweep, times_s: list[float]) -> list[Send]:
+    """From the file's beginning, and from there again with other texts if it is too short."""
+    salt, length = inputs.random.random(), len(plan.trace)
+    return [traced_send(plan.trace[n % length], at_s, inputs, salt + n // length) for n, at_s in enumerate(times_s)]

@@ -5,7 +5,7 @@ from pathlib import Path
 from matplotlib.figure import Figure
 from matplotlib.ticker import FormatStrFormatter, NullLocator, PercentFormatter
 
-from triptych.bench.goodput import ATTAINMENT
+from common.scheduling.traffic import ATTAINMENT
 from triptych.bench.report import Result
 
 

@@ -11,6 +11,7 @@ from triptych.bench.client import Client
 from triptych.bench.goodput import figures, sweep
 from triptych.bench.inputs import BenchError, Inputs
 from triptych.bench.plan import DEFAULT_SWEEP, Sweep
+from triptych.bench.replay import replay
 from triptych.bench.report import Result
 from triptych.bench.workloads import WORKLOADS, warm_up
 
@@ -41,8 +42,9 @@ async def measure(
     try:
         async with http:
             model = model or (await http.get("/v1/models")).raise_for_status().json()["data"][0]["id"]
-            client = Client(http, model, _added_tokens(tokenizer or model))
-            has_images = (plan.photo_share > 0 if name == "sweep" else WORKLOADS[name].has_images for name in workloads)
+            client = Client(http, model, added_tokens(tokenizer or model))
+            plans_media = any(each.has_media for each in plan.trace) if plan.trace else plan.photo_share > 0
+            has_images = (WORKLOADS[name].has_images if name in WORKLOADS else plans_media for name in workloads)
             await warm_up(client, inputs, any(has_images))
             result = Result(label, model, seed, {})
             for name in workloads:
@@ -50,6 +52,8 @@ async def measure(
                 if name == "sweep":
                     result.sweep, result.sweep_plan = await sweep(client, inputs, plan), str(plan)
                     result.figures |= figures(result.sweep)
+                elif name == "replay":
+                    result.figures |= await replay(client, inputs, list(plan.trace), plan.targets)
                 else:
                     result.figures |= await WORKLOADS[name].run(client, inputs)
                 progress.advance(task)
@@ -58,7 +62,7 @@ async def measure(
         raise BenchError(f"{url}: {error!r}") from error
 
 
-def _added_tokens(source: str) -> list[int]:
+def added_tokens(source: str) -> list[int]:
     try:
         path = f"{source}/tokenizer.json" if Path(source).is_dir() else hf_hub_download(source, "tokenizer.json")
         return sorted(Tokenizer.from_file(path).get_added_tokens_decoder())

@@ -5,14 +5,15 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from statistics import median
 
+from common.scheduling.traffic import Targets
 from triptych.bench import urgency
 from triptych.bench.client import Client, Timing
 from triptych.bench.flood import flood
 from triptych.bench.goodput import CHAT_TOKENS, PHOTO_TOKENS
 from triptych.bench.inputs import Inputs
-from triptych.bench.plan import Targets
 
 _PHOTOS = 3
+_CLIP_S = 4
 _CHANGES = 5
 _TURNS, _DOCUMENT_WORDS, _ANSWER_TOKENS = 5, 600, 64
 _STREAMS = 16
@@ -42,6 +43,17 @@ async def _images(client: Client, inputs: Inputs) -> Figures:
         "seen_image_ttft_s": median(timing.ttft_s for timing in seen),
         "follow_up_ttft_s": median(timing.ttft_s for timing in follow_up),
         "photo_prompt_tokens": median(timing.prompt_tokens for timing in cold),
+    }
+
+
+async def _video(client: Client, inputs: Inputs) -> Figures:
+    clips = [inputs.video(_CLIP_S) for _ in range(_PHOTOS)]
+    cold = [await client.stream([clip, inputs.question()], PHOTO_TOKENS) for clip in clips]
+    follow_up = [await client.stream([clip, inputs.question()], PHOTO_TOKENS) for clip in clips]
+    return {
+        "cold_video_ttft_s": median(timing.ttft_s for timing in cold),
+        "video_follow_up_ttft_s": median(timing.ttft_s for timing in follow_up),
+        "video_prompt_tokens": median(timing.prompt_tokens for timing in cold),
     }
 
 
@@ -99,6 +111,7 @@ class Workload:
 
 WORKLOADS = {
     "images": Workload(_images, has_images=True),
+    "video": Workload(_video, has_images=True),
     "screenshot": Workload(_screenshot, has_images=True),
     "turns": Workload(_turns, has_images=True),
     "decode": Workload(_decode, has_images=False),

@@ -10,21 +10,17 @@ from rich.table import Table
 
 from triptych.client import Client, Progress, TriptychError
 from triptych.options import fail
-from triptych.terminal.remote import DEFAULT_URL, UNWRAPPED, Url
+from triptych.terminal.remote import DEFAULT_URL, UNWRAPPED, AdminKey, Url
 
 T = TypeVar("T")
 
 app = typer.Typer(help="List, load and unload the models of a running cluster.", no_args_is_help=True)
 
-_Key = Annotated[
-    str | None,
-    typer.Option(envvar=["TRIPTYCH_ADMIN_KEY", "TRIPTYCH_API_KEY"], help="Loading and unloading need an admin key."),
-]
 _Model = Annotated[str, typer.Argument(metavar="NAME[@REVISION]")]
 
 
 @app.command("list")
-def list_models(url: Url = DEFAULT_URL, api_key: _Key = None) -> None:
+def list_models(url: Url = DEFAULT_URL, api_key: AdminKey = None) -> None:
     """Show what is loaded, and what else the registry has."""
     fleet = _run(url, api_key, Client.describe_fleet)
     rows = {(entry.name, revision): "not loaded" for entry in fleet.registry for revision in entry.revisions}
@@ -42,7 +38,7 @@ def list_models(url: Url = DEFAULT_URL, api_key: _Key = None) -> None:
 
 
 @app.command()
-def load(model: _Model, url: Url = DEFAULT_URL, api_key: _Key = None) -> None:
+def load(model: _Model, url: Url = DEFAULT_URL, api_key: AdminKey = None) -> None:
     """Load a revision from the registry, and make it the current one. Ctrl-C takes the load back."""
 
     def show(progress: Progress) -> None:
@@ -53,7 +49,7 @@ def load(model: _Model, url: Url = DEFAULT_URL, api_key: _Key = None) -> None:
 
 
 @app.command()
-def unload(model: _Model, url: Url = DEFAULT_URL, api_key: _Key = None) -> None:
+def unload(model: _Model, url: Url = DEFAULT_URL, api_key: AdminKey = None) -> None:
     """Let a revision's requests finish, then free its memory."""
     _run(url, api_key, lambda client: client.unload_model(*_split(model)))
     typer.echo(f"unloaded {model}")

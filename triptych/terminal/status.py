@@ -11,7 +11,7 @@ from rich.live import Live
 from rich.table import Table
 from rich.text import Text
 
-from common.api.fleet import FleetDescription, NodeDescription
+from common.api.fleet import FleetDescription, LayoutDescription, NodeDescription
 from common.rpc.protocol import Role
 from triptych.client import TriptychError
 from triptych.options import fail
@@ -77,9 +77,17 @@ def _report(fleet: FleetDescription, readiness_error: str | None, rates: dict[st
     for model in fleet.models:
         state = f"{model.state}: {model.error}" if model.error else model.state
         head.append(_line(f"{model.name}@{model.revision[:12]}: {state}", "red" if model.error else ""))
+    head += [_line(_layout(each), "") for each in fleet.layouts if each.reason]
     head += [_line(fleet.registry_error, "red")] if fleet.registry_error else []
     nodes = sorted(fleet.nodes, key=lambda node: list(Role).index(Role(node.role)))
-    rows = [_row(node, rates, len(fleet.models) > 1) for node in nodes]
+    addresses = {node.address for node in nodes}
+    families = {node.address: [node] for node in nodes if node.host not in addresses}
+    for node in nodes:
+        if node.host in families:
+            families[node.host].append(node)
+    rows = [_row(family, rates, len(fleet.models) > 1) for family in families.values()]
+    blank = dict.fromkeys(rows[0] if rows else ("NODE", "ADDRESS", "STATE"), "-")
+    rows += [blank | {"ADDRESS": each.address, "STATE": f"unreachable: {each.reason}"} for each in fleet.unreachable]
     table = Table(*(rows[0] if rows else ()), box=None, pad_edge=False, padding=(0, 1, 0, 0))
     for column in table.columns:
         column.overflow = "fold"
@@ -87,26 +95,44 @@ def _report(fleet: FleetDescription, readiness_error: str | None, rates: dict[st
         table.add_row(*map(printable, row.values()))
     fallbacks = [_line(f"{node.id} is using {fallback}", "yellow") for node in nodes for fallback in node.fallbacks]
     workarounds = [_line(f"{node.id} is using {each}", "dim") for node in nodes for each in node.workarounds]
+    if releases := sorted({node.version for node in nodes} - {fleet.version}):
+        head.append(_line(f"The router runs {fleet.version}, but nodes run {', '.join(releases)}", "yellow"))
     warnings = [_line(warning, "yellow") for warning in fleet.warnings]
     return Group(*head, "", table if rows else "No node answers.", *warnings, *fallbacks, *workarounds)
 
 
-def _row(node: NodeDescription, rates: dict[str, float] | None, with_model: bool) -> dict[str, str]:
+def _layout(layout: LayoutDescription) -> str:
+    since = time.strftime("%X", time.localtime(layout.changed_at))
+    return f"{layout.model} has run as {layout.layout} since {since}. {layout.reason}"
+
+
+def _state(family: list[NodeDescription]) -> str:
+    """A node without a model of its own is as its models' processes are."""
+    states = []
+    for node in [each for each in family if each.state != "empty"] or family:
+        duty = f", pinned to {node.duty}" if node.pinned else f", {node.duty} duty" * (node.duty not in (None, "both"))
+        states.append((node.phase or node.state) + duty)
+    return "; ".join(dict.fromkeys(states))
+
+
+def _row(family: list[NodeDescription], rates: dict[str, float] | None, with_model: bool) -> dict[str, str]:
+    """For a node and the processes of its further models. KV is that of the fullest pool."""
+    node, pools = family[0], [each.kv_blocks_used / each.kv_blocks_total for each in family if each.kv_blocks_total]
     row = {
         "NODE": node.id,
         "ADDRESS": node.address,
-        "STATE": f"{node.state}, {node.duty} duty" if node.duty not in (None, "both") else node.state,
-        "DEVICE": node.device or "-",
-        "VIA": ",".join(node.transports) or "-",
-        "RUN": str(node.running),
-        "WAIT": str(node.waiting),
-        "KV": f"{node.kv_blocks_used / node.kv_blocks_total:.0%}" if node.kv_blocks_total else "-",
+        "STATE": _state(family),
+        "DEVICE": ",".join(dict.fromkeys(each.device for each in family if each.device)) or "-",
+        "VIA": ",".join(sorted({name for each in family for name in each.transports})) or "-",
+        "RUN": str(sum(each.running for each in family)),
+        "WAIT": str(sum(each.waiting for each in family)),
+        "KV": f"{max(pools):.0%}" if pools else "-",
     }
     if rates is not None:
         unit = "pieces/s" if node.role == Role.ENCODE else "tok/s"
-        row["RATE"] = f"{rates[node.id]:.1f} {unit}" if node.id in rates else "-"
+        row["RATE"] = f"{sum(rates.get(each.id, 0) for each in family):.1f} {unit}" if node.id in rates else "-"
     if with_model:
-        row["MODEL"] = ",".join(f"{model.name}@{model.revision[:12]}" for model in node.models) or "-"
+        row["MODELS"] = ",".join(f"{m.name}@{m.revision[:12]}" for each in family for m in each.models) or "-"
     return row
 
 

@@ -68,6 +68,7 @@ class ModelRunner:
             self.kv_format = f"with the model's own module{kernels}"  # no node converts the blocks of a state
         else:
             self._layout = BlockLayout([KvShape(shape.layers, shape.kv_heads, shape.head_dim)])
+        context = settings.context_within(shape.context)
         self.state_blocks = self._layout.state_blocks(compute.dtype)
         self._graphs: DecodeGraphs | None = None
         block_bytes, for_states = self._layout.block_bytes(compute.dtype), 2 * self.state_blocks  # one is a snapshot
@@ -76,13 +77,16 @@ class ModelRunner:
         else:
             profile_run = partial(self._profile_run, chunk_tokens, max_batch)
             room_bytes = measure_room_bytes(compute.device, settings.gpu_memory_share, profile_run)
-            self.blocks = pools.kv_tokens(room_bytes, block_bytes // BLOCK_TOKENS, shape.context) // BLOCK_TOKENS
+            self.blocks = pools.kv_tokens(room_bytes, block_bytes // BLOCK_TOKENS, context) // BLOCK_TOKENS
         if self.blocks < 2 + for_states:
             lack = f"leaves less than the {(2 + for_states) * block_bytes} bytes that KV needs"
             raise StartupError(
                 f"--kv-cache-size {lack}" if settings.kv_cache_size else f"--gpu-memory-share {lack}. {ADVICE}"
             )
-        self.max_tokens = min(shape.context, (self.blocks - for_states) * BLOCK_TOKENS)
+        self.max_tokens = min(context, (self.blocks - for_states) * BLOCK_TOKENS)
+        if (asked := settings.max_model_len) and asked > self.max_tokens:
+            limits = f"the context has {shape.context} tokens, and --kv-cache-size holds {self.blocks * BLOCK_TOKENS}"
+            raise StartupError(f"--max-model-len is {asked}, but {limits}")
         try:
             self.kv = KvPool(self.blocks + 1, self._layout, self._kv_compute, shared=shares_kv)  # and one for padding
         except (OSError, torch.OutOfMemoryError) as error:

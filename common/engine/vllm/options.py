@@ -110,7 +110,7 @@ def engine_config(node: EngineConfig, checkpoint: Checkpoint, compute: Compute) 
         or (host_pool_bytes() if compute.device.type == "cpu" else None),
         "gpu_memory_utilization": settings.gpu_memory_share,
         "seed": secrets.randbits(31),  # or every node would draw the same numbers for unseeded requests
-        "max_model_len": -1,  # the model's context, or what the pool holds
+        "max_model_len": settings.max_model_len or -1,  # -1: the model's context, or what the pool holds
         "max_loras": _ADAPTERS_IN_A_STEP,
         "block_size": 32 if compute.device.type == "cpu" else None,
     }

@@ -6,6 +6,7 @@ spec:
     matchLabels: {app.kubernetes.io/name: triptych}
   podMetricsEndpoints:
     - {port: metrics, interval: 10s}
+    - {port: encode-metrics, interval: 10s} # of a pod with two nodes
 ---
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
@@ -18,4 +19,4 @@ spec:
     - from:
         - namespaceSelector:
             matchLabels: {kubernetes.io/metadata.name: monitoring}
-      ports: [{port: metrics}]
+      ports: [{port: metrics}, {port: encode-metrics}]

@@ -97,5 +97,5 @@ def _results(router: socket.socket, file: BinaryIO) -> Iterator[Message | NDArra
 
 
 if __name__ == "__main__":
-    with suppress(ConnectionError):
+    with suppress(ConnectionError, KeyboardInterrupt):  # Ctrl-C reaches all of a router's processes
         serve(float(sys.argv[1]))

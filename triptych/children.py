@@ -1,24 +1,25 @@
 """Works out the processes of a local cluster: their ports, and their shares of cores and memory."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from common.config.checkpoint import Checkpoint
 from common.config.registry import read_registry
 from common.config.resources import usable_cores, usable_memory_bytes
-from common.config.settings import INT8, INT8_NEEDS_CPU, Dtype, Settings
+from common.config.settings import INT8, INT8_NEEDS_CPU, Dtype, Settings, as_text
 from common.errors import StartupError
 from common.rpc.address import Address, reserve_port
 from common.rpc.protocol import Role
+from common.scheduling.duty import DutyChoice
 from decode_node.settings import DecodeSettings
 from encode_node.settings import EncodeSettings
 from prefill_node.settings import PrefillSettings
 from router.settings import RouterSettings
+from triptych.flag_names import flag
 from triptych.gpus import find_gpus
 from triptych.memory_plan import MemoryPlan, plan_memory
 from triptych.memory_report import check_plan, describe_plan
-from triptych.options import flag
-from triptych.settings import DutyChoice, UpSettings, WorkerSettings
+from triptych.settings import DeviceSettings, UpSettings, WorkerSettings
 
 _LOOPBACK = "127.0.0.1"
 _KV_MEMORY_SHARE = 0.25
@@ -37,10 +38,12 @@ class Child:
     arguments: list[str]
 
 
-def plan_gpus(settings: UpSettings, checkpoint: Checkpoint | None) -> tuple[MemoryPlan, str] | None:
-    """The plan and its description, or None on a CPU. It needs no weights."""
+def plan_gpus(
+    settings: UpSettings, checkpoint: Checkpoint | None, most: int | None = None
+) -> tuple[MemoryPlan, str] | None:
+    """The plan for the first `most` GPUs and its description, or None on a CPU. It needs no weights."""
     encoders = _node_counts(settings, checkpoint)[Role.ENCODE]
-    gpus = find_gpus(settings.device, settings.tensor_parallel_size)
+    gpus = find_gpus(settings.device, settings.tensor_parallel_size)[:most]
     if not gpus:
         return None
     if settings.quantization == INT8:
@@ -53,6 +56,7 @@ def plan_gpus(settings: UpSettings, checkpoint: Checkpoint | None) -> tuple[Memo
         from triptych.measure import measure_footprint
 
         model = measure_footprint(checkpoint, gpu_dtype(settings.dtype, checkpoint, has_bfloat16), settings.engine)
+        model = model and replace(model, context=settings.context_within(model.context))
     plan = plan_memory(model, gpus, settings, encoders)
     check_plan(plan, model, gpus, settings, encoders)
     return plan, describe_plan(plan, model)
@@ -88,6 +92,19 @@ def plan_cluster(settings: UpSettings, checkpoint: Checkpoint | None, memory: Me
     return children
 
 
+def plan_device(settings: DeviceSettings, checkpoint: Checkpoint | None, memory: MemoryPlan | None) -> list[Child]:
+    """A worker, and an encoder unless none can ever be needed."""
+    shared = dict(settings) | {"cluster_secret": None}
+    shared |= {"revision": checkpoint.id.revision} if checkpoint else {"model": ""}
+    roles: dict[Role, dict[str, Any]] = {Role.WORKER: {}}
+    if settings.registry or (checkpoint and checkpoint.has_tower):
+        metrics_port = settings.metrics_port and settings.metrics_port + 1
+        roles[Role.ENCODE] = {"port": settings.encode_port, "metrics_port": metrics_port}
+    for node in memory.nodes if memory else ():
+        roles[node.role] |= {"device": f"cuda:{node.gpus[0].index}", **node.flags}
+    return [Child(role, [role, *_flags(_ROLES[role], shared | own)]) for role, own in roles.items()]
+
+
 def _node_counts(settings: UpSettings, checkpoint: Checkpoint | None) -> dict[Role, int]:
     has_tower = bool(checkpoint and checkpoint.has_tower)
     if has_tower and settings.encode == 0:
@@ -105,7 +122,7 @@ def _node_counts(settings: UpSettings, checkpoint: Checkpoint | None) -> dict[Ro
 
 def _flags(kind: type[Settings], values: dict[str, Any]) -> list[str]:
     return [
-        flag(name) if value is True else f"{flag(name)}={value}"
+        flag(name) if value is True else f"{flag(name)}={as_text(value)}"
         for name, field in kind.model_fields.items()
         if values[name] is not None and (values[name] != field.default or name == "model")
         for value in (values[name] if isinstance(values[name], list) else [values[name]])

@@ -1,0 +1,48 @@
+"""What a step costs on a device that the node has to itself. Unlike a step profile, it holds beyond measured sizes."""
+
+from dataclasses import dataclass
+
+_SMOOTHING = 0.05
+_MUCH_FASTER = 0.7  # than a first step, which warms caches up
+
+
+@dataclass(frozen=True)
+class StepCost:
+    fixed_s: float = 0
+    """For reading the weights."""
+    unit_s: float = 0
+    """For each row, token or stream."""
+    largest: int = 0
+    """The largest step that was measured."""
+
+    def seconds(self, size: float) -> float:
+        return self.fixed_s + size * self.unit_s
+
+
+class CostMeter:
+    """Fits a line through the first size that it is given, which should be the smallest, and the recent steps."""
+
+    def __init__(self) -> None:
+        self.clear()
+
+    def clear(self) -> None:
+        self._least: int | None = None
+        self._least_s = self._unit_s = self._weight = 0.0
+        self._largest = 0
+
+    def record(self, size: int, elapsed_s: float) -> None:
+        self._largest = max(self._largest, size)
+        if self._least is None:
+            self._least, self._least_s = size, elapsed_s
+        elif size == self._least:
+            share = 1 if elapsed_s < _MUCH_FASTER * self._least_s else _SMOOTHING
+            self._least_s += share * (elapsed_s - self._least_s)
+        elif (extra := size - self._least) > 0:
+            weight = extra**2  # a step that is hardly larger shows more noise than slope
+            self._weight = min(self._weight + weight, (self._largest - self._least) ** 2 / _SMOOTHING)
+            self._unit_s += weight / self._weight * ((elapsed_s - self._least_s) / extra - self._unit_s)
+
+    @property
+    def cost(self) -> StepCost:
+        unit_s = max(0, self._unit_s)
+        return StepCost(max(0, self._least_s - unit_s * (self._least or 0)), unit_s, self._largest)

@@ -1,0 +1,1 @@
+"""Which stages each device serves, and how many devices the traffic needs."""

@@ -1,0 +1,47 @@
+"""The traffic files of `triptych plan` and `triptych bench`."""
+
+import pytest
+
+from triptych.bench.inputs import BenchError, Inputs
+from triptych.bench.open_loop import traced_send
+from triptych.bench.trace import TracedRequest, rate_of, read_trace
+
+LINES = [
+    '{"timestamp": 2000, "input_length": 20, "output_length": 5, "images": 2, "image_size": [64, 48]}',
+    '{"timestamp": 0, "input_length": 700, "output_length": 9, "hash_ids": [0, 1], "session_id": "a"}',
+]
+
+
+@pytest.mark.parametrize(("encoding", "end"), [("utf-8", "\n"), ("utf-8-sig", "\r\n\r\n")])
+def test_a_file_is_read_in_order_of_arrival_however_it_was_saved(tmp_path, caplog, encoding, end):
+    (path := tmp_path / "a.jsonl").write_bytes(end.join([*LINES, ""]).encode(encoding))
+    trace = read_trace(path)
+    assert trace == [TracedRequest(700, 9, 0, (0, 1)), TracedRequest(20, 5, 2000, images=2, image_size=(64, 48))]
+    assert rate_of(trace) == 0.5 and "have no effect: 'session_id'" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        (b"", "has no requests"),
+        (LINES[0].encode("utf-16"), "as UTF-8"),
+        (f"{LINES[0]}\n{{".encode(), "line 2"),
+        (b'{"input_length": 3}', "line 1: .*output_length"),
+        (b'{"input_length": 3, "output_length": 0}', "line 1: .*output_length"),
+        (b"[1]", "line 1"),
+    ],
+)
+def test_a_bad_file_is_refused_with_the_cause(tmp_path, content, cause):
+    (path := tmp_path / "a.jsonl").write_bytes(content)
+    with pytest.raises(BenchError, match=cause):
+        read_trace(path)
+
+
+def test_requests_share_just_the_prefix_that_their_ids_do():
+    def words(hash_ids, salt=0):
+        return traced_send(TracedRequest(1200, 1, hash_ids=hash_ids), 0, inputs, salt).parts()[0].split()
+
+    inputs = Inputs(0)
+    first, second = words((0, 1, 2)), words((0, 3))
+    assert len(first) == len(second) == 1192
+    assert first[:512] == second[:512] != words((0, 1), salt=1)[:512] and first[512:530] != second[512:530]

@@ -1,0 +1,1 @@
+"""`triptych batch`: many requests from a file or a folder, at Background priority."""

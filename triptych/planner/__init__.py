@@ -1,0 +1,1 @@
+"""`triptych plan`: how many devices a traffic needs, and in which layout."""
