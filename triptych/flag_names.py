@@ -32,8 +32,9 @@ VLLM_NAMES = {
     "otlp_traces_endpoint": "otlp_endpoint",
 }
 SHORT_FLAGS = {"tensor_parallel_size": "-tp", "quantization": "-q"}
-ALWAYS_ON = "--enable-auto-tool-choice", "--enable-prefix-caching", "--enable-chunked-prefill"
-"""vLLM's switches for what Triptych does in any case."""
+ENGINE_SWITCHES = "--enable-prefix-caching", "--enable-chunked-prefill"
+ALWAYS_ON = "--enable-auto-tool-choice", *ENGINE_SWITCHES
+"""vLLM's switches for what Triptych does in any case. The vLLM engine still gets those that are its own."""
 
 
 def flag(field: str) -> str:

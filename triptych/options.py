@@ -18,7 +18,7 @@ from common.config.settings import INT8, LEAST_BARE_BYTES, Dtype, EngineName, Kv
 from common.errors import StartupError
 from common.supervisor.lifecycle import tell_parent
 from router.settings import RouterSettings
-from triptych.flag_names import ALWAYS_ON, GROUP_OF, VLLM_NAMES, flag, nearest_field, spellings
+from triptych.flag_names import ALWAYS_ON, ENGINE_SWITCHES, GROUP_OF, VLLM_NAMES, flag, nearest_field, spellings
 from triptych.settings import DeviceSettings, UpSettings
 
 S = TypeVar("S", bound=Settings)
@@ -89,10 +89,11 @@ def with_engine_args(settings: S, extra: list[str]) -> S:
     if isinstance(settings, KvSettings) and settings.quantization not in (None, INT8):
         extra = [*extra, f"--quantization={settings.quantization}"]
         settings = settings.model_copy(update={"quantization": None})
-    extra = [each for each in extra if each not in ALWAYS_ON]
+    is_vllm = isinstance(settings, KvSettings) and settings.engine is EngineName.VLLM
+    extra = [each for each in extra if each not in ALWAYS_ON or (is_vllm and each in ENGINE_SWITCHES)]
     if not extra:
         return settings
-    if not isinstance(settings, KvSettings) or settings.engine is not EngineName.VLLM:
+    if not isinstance(settings, KvSettings) or not is_vllm:
         raise StartupError(_no_such_option(extra[0].partition("=")[0], type(settings)))
     return settings.model_copy(update={"engine_args": f"{settings.engine_args} {shlex.join(extra)}".strip()})
 

@@ -65,7 +65,12 @@ byId("ask").addEventListener("submit", async (event) => {
   setAsking(null);
 });
 byId("send").addEventListener("click", (event) => event.detail > 1 && event.preventDefault()); // a double click
-byId("actions").addEventListener("mousedown", (event) => event.preventDefault()); // the box keeps the focus
+// The box keeps the focus, also when the buttons have moved away under a double click.
+let isOnActions = false;
+addEventListener("mousedown", (event) => {
+  if (event.detail < 2) isOnActions = byId("actions").contains(event.target);
+  if (isOnActions) event.preventDefault();
+});
 byId("stop").addEventListener("click", () => asking?.abort());
 addEventListener("keydown", (event) => event.key === "Escape" && !event.isComposing && asking?.abort());
 byId("restart").addEventListener("click", () => {
