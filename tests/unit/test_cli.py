@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 from typer.testing import CliRunner
 
+from common.config.registry import read_registry
 from common.errors import StartupError
 from common.release import release
 from common.rpc.address import reserve_port
@@ -130,3 +131,9 @@ def test_help_begins_with_what_most_people_need():
     assert CliRunner().invoke(app, ["--version"]).output == f"triptych {release()}\n"
     first_screen = "\n".join(CliRunner().invoke(app, ["up", "-h"]).output.splitlines()[:40])
     assert all(each in first_screen for each in ("--model", "--served-model-name", "--port", "--api-key"))
+
+
+def test_a_registrys_model_can_do_without_its_nodes_quantization(tmp_path):
+    (config := tmp_path / "a.toml").write_text('[models.a]\nsource = "b"\nquantization = "none"')
+    own = read_registry(config)["a"].revisions["default"].node_settings
+    assert load_settings(UpSettings, {"quantization": "int8"} | own, None).quantization is None
