@@ -7,6 +7,7 @@ from starlette.requests import Request
 from starlette.responses import PlainTextResponse
 from starlette.types import Send
 
+from common.config.settings import MODEL_NAME
 from router.api.endpoint import Endpoint
 
 LOAD_ROUTE, UNLOAD_ROUTE = "/v1/load_lora_adapter", "/v1/unload_lora_adapter"
@@ -15,7 +16,7 @@ LOAD_ROUTE, UNLOAD_ROUTE = "/v1/load_lora_adapter", "/v1/unload_lora_adapter"
 class UnloadAdapterBody(BaseModel):
     model_config = ConfigDict(extra="forbid", use_attribute_docstrings=True)
 
-    lora_name: Annotated[str, Field(min_length=1, max_length=200, pattern=r"^[^@\x00-\x1f]+$")]
+    lora_name: Annotated[str, Field(min_length=1, max_length=200, pattern=MODEL_NAME)]
     lora_int_id: int | None = None
     """vLLM takes it and ignores it."""
 

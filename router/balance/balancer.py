@@ -81,8 +81,7 @@ class Balancer:
                 model=model.name,
                 revision=model.public_revision,
                 device=next(iter(group.nodes(Stage.DECODE).values())).status.device or "",
-                devices=len({node.cores_id for node in group.members.values()}),
-                layout=_present_layout(sites_of(group)),
+                devices=group.devices,
                 has_tower=bool(group.nodes(Stage.ENCODE)),
                 costs=costs_of(group),
                 traffic=self._states[model].offered.recent,
@@ -120,7 +119,7 @@ class Balancer:
             return
         sites = sites_of(group)
         devices = [site.device for site in sites]
-        if len({node.cores_id for node in group.members.values()}) > 1 and any(map(_is_adjustable, sites)):
+        if group.devices > 1 and any(map(_is_adjustable, sites)):
             change = await asyncio.to_thread(decide, self._model(model, group, len(sites)), devices, changes_ago_s)
         else:
             change = Change(together(devices), "There is nothing to divide.")
@@ -137,9 +136,10 @@ class Balancer:
         return [now_s - at_s for at_s in state.changes_s]
 
     def _model(self, model: ModelId, group: NodeGroup, devices: int) -> CapacityModel | None:
-        traffic, costs = self._states[model].offered.present, costs_of(group)
+        traffic = self._states[model].offered.present
         if not traffic:
             return None
+        costs = costs_of(group)
         return CapacityModel(costs, traffic, self._targets, backlog_of(group, costs, traffic), lenient_for=devices)
 
 
@@ -158,10 +158,10 @@ def _is_adjustable(site: Site) -> bool:
 
 def _devices_needed(model: CapacityModel | None, sites: list[Site]) -> int:
     """Where no number of devices would meet the targets, more would be wasted, and the present number stands."""
-    workers = [site.device for site in sites if _is_adjustable(site)]
-    fixed = [site.device for site in sites if not _is_adjustable(site)]
     if model is None:
         return 1
+    workers = [site.device for site in sites if _is_adjustable(site)]
+    fixed = [site.device for site in sites if not _is_adjustable(site)]
     has_encoder = any(each.has_encoder for each in workers)
 
     def headroom(count: int) -> float:

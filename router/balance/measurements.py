@@ -26,7 +26,6 @@ class Measurements:
     revision: str
     device: str
     devices: int
-    layout: str
     has_tower: bool
     costs: Costs
     traffic: Traffic

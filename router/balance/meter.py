@@ -16,7 +16,7 @@ TICK_S = 0.5
 _PRESENT_TICKS = 120
 _RECENT_MINUTES = 10
 _SHIFT_TICKS = 16  # how far back a shift is looked for
-_SHIFT_EVIDENCE, _EVIDENCE_PER_CLASS = 20, 2  # of the G-test. Steady random traffic passes it a few times an hour.
+_SHIFT_EVIDENCE, _EVIDENCE_PER_CLASS = 20, 2  # of the G-test
 _USUAL_LENGTH, _LENGTHS_KEPT = 256, 64
 
 
@@ -33,11 +33,8 @@ class TrafficMeter:
     @contextmanager
     def counting(self, prompt: Prompt, reservation: Reservation, output: list[int], max_tokens: int) -> Iterator[None]:
         """Around a sequence's whole life. Its reservation knows what is cached, but may be for several sequences."""
-        has_media, all_rows, tokens = (
-            bool(prompt.pieces),
-            sum(each.rows for _, each in prompt.pieces),
-            len(prompt.token_ids),
-        )
+        has_media, tokens = bool(prompt.pieces), len(prompt.token_ids)
+        all_rows = sum(piece.rows for _, piece in prompt.pieces)
         rows = min(all_rows, reservation.rows)
         pieces = len(prompt.pieces) * rows / all_rows if has_media else 0
         sizes = rows, pieces, max(1, min(tokens, reservation.prompt_tokens)), tokens

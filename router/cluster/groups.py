@@ -81,6 +81,10 @@ class NodeGroup:
         return self._downstream[_HANDOFF_ORDER.index((node.status.role, node.status.duty))]
 
     @cached_property
+    def devices(self) -> int:
+        return len({node.cores_id for node in self.members.values()})
+
+    @cached_property
     def standby_encoders(self) -> dict[str, Node]:
         standing_by = {id_: node for id_, node in self.members.items() if node.status.duty is Duty.STANDBY}
         return {id_: node for id_, node in standing_by.items() if node.status.role is Role.ENCODE}

@@ -168,9 +168,9 @@ def _progress(written: results.Results, total: int) -> Iterator[Callable[[str], 
 
         def show(obstacle: str) -> None:
             nonlocal logged_s
-            notes = [f"{written.failed} failed"] * bool(written.failed) + [f"waiting: {printable(obstacle)}"] * bool(
-                obstacle
-            )
+            notes = [f"{failed} failed"] if (failed := written.failed) else []
+            if obstacle:
+                notes.append(f"waiting: {printable(obstacle)}")
             progress.update(task, completed=len(written.done), description=", ".join(notes))
             if not console.is_terminal and time.monotonic() - logged_s > _LOG_PERIOD_S:
                 logged_s = time.monotonic()

@@ -85,8 +85,10 @@ def folder_jobs(
             yield Job(_id(name, fields), name, TRANSCRIPTIONS, partial(_upload, path, fields))
             continue
         pages = _page_count(path) if each_page and path.suffix.lower() == ".pdf" else 0
-        sources = {f"{name}#page={index + 1}": partial(_page, path, index) for index in range(pages)}
-        for custom_id, read in (sources or {name: partial(path.read_bytes)}).items():
+        sources: dict[str, Callable[[], bytes]] = {
+            f"{name}#page={index + 1}": partial(_page, path, index) for index in range(pages)
+        }
+        for custom_id, read in (sources or {name: path.read_bytes}).items():
             yield Job(
                 _id(custom_id, prompt, fields), custom_id, CHAT, partial(_chat, _part_type(path), read, prompt, fields)
             )
