@@ -10,7 +10,7 @@ from collections import Counter
 from pathlib import Path
 
 from chaos import faults
-from chaos.fleet import HOSTS, LAYOUTS, Fleet
+from chaos.fleet import HOSTS, LAYOUTS, Fleet, until
 from chaos.traffic import Traffic
 from support import tiny
 from support.cluster import Cluster
@@ -39,6 +39,8 @@ async def play(fleet, options):
                     print(time.strftime("%X"), fault.__name__, traffic.tally["right"], flush=True)
                 await fault(fleet, rng)
                 await fleet.complete()
+            await until(fleet.steady_nodes_have_met, "the steady nodes to have pulled from each other")
+        await faults.renew_host(fleet)
         await fleet.settle()
         footprints.append(fleet.footprint())
         print(f"after {traffic.tally['right']} answers, (MiB, descriptors, pools): {footprints[-1]}", flush=True)

@@ -46,6 +46,11 @@ async def part_hosts(fleet, rng):
         await asyncio.sleep(duration_s)
 
 
+async def renew_host(fleet):
+    """Its new nodes have met nobody, so all that others still hold for that host has leaked."""
+    await _restart(fleet, signal.SIGTERM, *fleet.shaky)
+
+
 async def restart_all(fleet):
     for member in (*fleet.nodes, *fleet.routers):
         await _restart(fleet, signal.SIGTERM, member)

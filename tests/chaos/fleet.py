@@ -23,6 +23,7 @@ LAYOUTS = {
 }
 """The nodes of each of the two hosts."""
 _PORTS = {"router": 8000, "encode": 9101, "prefill": 9102, "decode": 9103, "worker": 9104}
+_PULLS_FROM = {"encode": [], "prefill": ["encode"], "decode": ["prefill", "worker"], "worker": ["encode", "prefill"]}
 _PATIENCE_S = 300
 
 
@@ -112,8 +113,22 @@ class Fleet:
         await until(is_whole, "every pool to be whole")
         await until(is_swept, "/dev/shm to be empty")
 
+    async def steady_nodes_have_met(self):
+        """Whether each is connected to all those on its host that it may pull from."""
+        addresses = {member.role: member.address for member in self.steady}
+        for member in self.steady:
+            with member.host.entered():
+                connections = psutil.Process(member.process.pid).net_connections("tcp")
+            peers = {f"{each.raddr.ip}:{each.raddr.port}" for each in connections if each.raddr}
+            if any(addresses[role] not in peers for role in _PULLS_FROM[member.role] if role in addresses):
+                return False
+        return True
+
     def footprint(self):
-        """Of each process that lives through the run: MiB of memory but for files, descriptors, and mapped pools."""
+        """Of each process that lives through the run: MiB of memory but for files, descriptors, and mapped pools.
+
+        Nodes connect when they first need to. So two footprints compare only if the same nodes have met.
+        """
         measured = {}
         for member in (self.routers[0], *self.steady):
             process = psutil.Process(member.process.pid)
