@@ -15,7 +15,6 @@ TICK_S = 0.5
 
 _PRESENT_TICKS = 120
 _RECENT_MINUTES = 10
-_SHIFT_TICKS = 16  # how far back a shift is looked for
 _SHIFT_EVIDENCE, _EVIDENCE_PER_CLASS = 20, 2  # of the G-test
 _USUAL_LENGTH, _LENGTHS_KEPT = 256, 64
 
@@ -98,7 +97,7 @@ def _ticks_before_shift(ticks: list[Traffic]) -> int:
     for each in chain(*ticks):
         totals[each.key] += round(each.rate)
     strongest, found = _SHIFT_EVIDENCE + _EVIDENCE_PER_CLASS * float(len(totals)), 0
-    for start in reversed(range(max(1, len(ticks) - _SHIFT_TICKS), len(ticks) if totals else 0)):
+    for start in reversed(range(1, len(ticks) if totals else 0)):
         for each in ticks[start]:
             later[each.key] += round(each.rate)
         share = 1 - start / len(ticks)
