@@ -33,6 +33,7 @@ from common.scheduling.blocks import BLOCK_TOKENS, blocks_for
 from common.scheduling.sampling_params import Logprobs, SamplingParams
 from common.scheduling.step_profile import StepProfiler
 
+_NOISY_TRIES = 3
 _USUAL_SAMPLING = SamplingParams(1, top_p=0.9)
 
 
@@ -124,10 +125,14 @@ class ModelRunner:
 
     def calibrate(self, profiler: StepProfiler, steps: list[tuple[int, int]]) -> None:
         """Time steps of so many sequences with so many tokens each. They write only to the padding block."""
-        for count, tokens in (steps[0], *steps):  # the very first is slow
-            spans, started_s = self._dummies(count, tokens, self.blocks, _USUAL_SAMPLING), time.monotonic()
-            self.step(spans)
-            profiler.record(sum(span.end - span.start for span in spans), time.monotonic() - started_s)
+        for number, (count, tokens) in enumerate(steps):
+            is_noisy = number == 0 or tokens == 1  # the very first is slow, and noise would hide what a stream adds
+            times_s = []
+            for _ in range(_NOISY_TRIES if is_noisy else 1):
+                spans, started_s = self._dummies(count, tokens, self.blocks, _USUAL_SAMPLING), time.monotonic()
+                self.step(spans)
+                times_s.append(time.monotonic() - started_s)
+            profiler.record(sum(span.end - span.start for span in spans), min(times_s))
 
     def _profile_run(self, chunk_tokens: int, max_batch: int) -> None:
         """A step as large as any, on a pool of one block."""
