@@ -22,6 +22,7 @@ from triptych.batch.jobs import Job, file_jobs, folder_jobs, media_files, read_s
 from triptych.batch.run import Runner
 from triptych.client import TriptychError
 from triptych.options import fail
+from triptych.terminal.questions import default_model, transcribes
 from triptych.terminal.remote import DEFAULT_URL, Key, Remote, Url, printable
 
 _LOG_PERIOD_S = 10
@@ -78,16 +79,8 @@ def batch(
         if not wanted:
             raise StartupError(f"{source} has nothing to ask")
         with results.opened(output, wanted, retry_failed) as written, _progress(written, len(wanted)) as show:
-            asyncio.run(
-                _run(
-                    remote,
-                    (job for job in jobs() if job.id not in written.done),
-                    written,
-                    concurrency,
-                    patience_s,
-                    show,
-                )
-            )
+            open_jobs = (job for job in jobs() if job.id not in written.done)
+            asyncio.run(_run(remote, open_jobs, written, concurrency, patience_s, show))
     except TriptychError as error:
         fail(printable(error.message))
     except (StartupError, OSError, UnicodeError) as error:
@@ -115,19 +108,20 @@ def _fields(extra_body: str | None, schema: Path | None, max_tokens: int | None)
 def _media_jobs(
     source: Path, fleet: FleetDescription, name: str | None, prompt: str | None, fields: dict[str, Any], each_page: bool
 ) -> Jobs:
-    served = {each.name: each.transcribes for each in fleet.models if each.current}
-    name = name or min(served, key=lambda each: served[each] != (prompt is None), default="")
-    transcribes = served.get(name, served.get(name.rpartition("@")[0], False))
-    if transcribes != (prompt is None):
-        raise StartupError(
-            f"{name} transcribes, and takes no --prompt" if transcribes else "say what to ask, with --prompt"
-        )
+    name = name or default_model(fleet, prefers_speech=prompt is None)
+    if name is None:
+        raise StartupError("no model is being served")
+    is_speech = transcribes(fleet, name)
+    if is_speech and prompt is not None:
+        raise StartupError(f"{name} transcribes, and takes no --prompt")
+    if not is_speech and prompt is None:
+        raise StartupError("say what to ask, with --prompt")
     files, others = media_files(source)
     if others:
         typer.echo(
             printable(f"Leaving out {len(others)} file(s) that are no media, such as {others[0].name!r}"), err=True
         )
-    fields = {"model": name} | ({} if transcribes else {"max_tokens": _MAX_TOKENS}) | fields
+    fields = {"model": name} | ({} if is_speech else {"max_tokens": _MAX_TOKENS}) | fields
     return partial(folder_jobs, source if source.is_dir() else source.parent, files, prompt, fields, each_page)
 
 

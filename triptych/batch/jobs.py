@@ -1,6 +1,5 @@
 """The requests of a batch, from a file in OpenAI's batch format or from a folder of media."""
 
-import base64
 import io
 import json
 from collections.abc import Callable, Iterator
@@ -14,6 +13,7 @@ import pypdfium2
 from blake3 import blake3
 
 from common.errors import StartupError
+from triptych.terminal.questions import data_url
 
 CHAT, TRANSCRIPTIONS = "/v1/chat/completions", "/v1/audio/transcriptions"
 _ROUTES = CHAT, "/v1/completions", "/v1/responses", "/v1/messages"
@@ -126,7 +126,7 @@ def _page(path: Path, index: int) -> bytes:
 
 
 def _chat(part_type: str, read: Callable[[], bytes], prompt: str, fields: dict[str, Any]) -> dict[str, Any]:
-    media = {"type": part_type, part_type: {"url": f"data:;base64,{base64.b64encode(read()).decode()}"}}
+    media = {"type": part_type, part_type: {"url": data_url(read())}}
     return _json(fields | {"messages": [{"role": "user", "content": [media, {"type": "text", "text": prompt}]}]})
 
 

@@ -1,6 +1,5 @@
 """`triptych chat`."""
 
-import base64
 import json
 import sys
 from collections.abc import Iterator
@@ -11,10 +10,10 @@ from typing import Annotated, Any
 import httpx
 import typer
 
-from common.api.fleet import ModelDescription
 from common.api.native import Failure
 from triptych.client import TriptychError
 from triptych.options import fail
+from triptych.terminal.questions import data_url, default_model, transcribes
 from triptych.terminal.remote import DEFAULT_URL, Key, Remote, Url, printable
 
 _PART_TYPES = {"file": "image_url", "image": "image_url", "video": "video_url", "audio": "audio_url"}
@@ -44,9 +43,11 @@ def chat(
     """Ask a running cluster, and watch the answer come. A speech model transcribes each --audio or --video."""
     remote = Remote(url, api_key)
     try:
-        models = [each for each in remote.fleet().models if each.current]
-        name = model or _default_model(models, has_only_sound=bool(audio) and prompt is None)
-        if any(each.transcribes and each.name == name.partition("@")[0] for each in models):
+        fleet = remote.fleet()
+        name = model or default_model(fleet, prefers_speech=bool(audio) and prompt is None)
+        if name is None:
+            raise _error("no model is being served")
+        if transcribes(fleet, name):
             return _transcribe(remote, name, [*(audio or ()), *(video or ())])
         given = zip(_PART_TYPES, (file, image, video, audio), strict=True)
         parts = [_media(kind, source) for kind, sources in given for source in sources or ()]
@@ -123,15 +124,9 @@ def _transcribe(remote: Remote, model: str, sources: list[str]) -> None:
                 _show(event.get("delta", ""))
 
 
-def _default_model(models: list[ModelDescription], has_only_sound: bool) -> str:
-    if not models:
-        raise _error("no model is being served")
-    return min(models, key=lambda model: model.transcribes != has_only_sound).name
-
-
 def _media(kind: str, source: str) -> _Part:
     is_url = source.startswith(("http://", "https://", "data:"))
-    url = source if is_url else f"data:;base64,{base64.b64encode(_read(source)).decode()}"  # the content tells its type
+    url = source if is_url else data_url(_read(source))
     return {"type": _PART_TYPES[kind], _PART_TYPES[kind]: {"url": url}}
 
 
