@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from transformers import WhisperForConditionalGeneration
 
-from common.config.architecture import GENERAL, VLLM
+from common.config.architecture import DEFAULT_CONTEXT, GENERAL, VLLM
 from common.config.checkpoint import Checkpoint
 from common.config.settings import ENCODE_BATCH_ROWS, EngineName
 from common.errors import summary
@@ -20,7 +20,6 @@ from triptych.footprint import Footprint, TowerFootprint
 
 log = logging.getLogger(__name__)
 
-_DEFAULT_CONTEXT = 1 << 17
 _USUAL_PATCHES = 1024  # of a tile, if the config does not say
 _ITEM_PATCHES = 16_384  # of all the tiles of a picture
 _LEAN_FAMILIES = "qwen2_5_vl", "qwen3_vl"  # whose towers run as `LeanVision`
@@ -57,7 +56,7 @@ def _measure(checkpoint: Checkpoint, model: Any, itemsize: int, is_vllm: bool) -
         layers, heads = _growing_layers(text, is_vllm), _first(text, "num_attention_heads") or 1
         kv_heads = _first(text, "num_key_value_heads") or heads
         head_dim = _first(text, "qk_head_dim", "head_dim") or text.hidden_size // heads
-        inner, context = _inner_width(text), _first(text, "max_position_embeddings") or _DEFAULT_CONTEXT
+        inner, context = _inner_width(text), _first(text, "max_position_embeddings") or DEFAULT_CONTEXT
     kv_width = 2 * kv_heads * head_dim
     if is_vllm and (latent := _first(text, "kv_lora_rank")):  # it keeps this compressed, and whole on each rank
         kv_width, kv_heads = latent + _first(text, "qk_rope_head_dim"), 1

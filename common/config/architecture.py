@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, Self
 
+DEFAULT_CONTEXT = 1 << 17  # of a model with no positions
 GENERAL, VLLM = "general", "vllm"
 
 _ADAPTERS = {  # by `model_type`, the module in `common.models`

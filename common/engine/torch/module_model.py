@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from common.config.architecture import DEFAULT_CONTEXT
 from common.device.compute import Compute
 from common.device.copies import upload
 from common.engine.torch.kv_pool import BlockLayout, KvPool
@@ -21,8 +22,6 @@ from common.errors import UnsupportedModelError
 from common.models.general_tower import placeholder_types
 from common.models.pretrained import rope_index_of
 from common.private_names import require_names
-
-_DEFAULT_CONTEXT = 1 << 17  # of a model with no positions
 
 
 @dataclass(frozen=True)
@@ -172,4 +171,4 @@ def _context(config: Any) -> int:
     rope = getattr(config, "rope_parameters", None) or {}
     if rope.get("rope_type") == "longrope":
         return int(rope["original_max_position_embeddings"])
-    return int(getattr(config, "max_position_embeddings", None) or _DEFAULT_CONTEXT)
+    return int(getattr(config, "max_position_embeddings", None) or DEFAULT_CONTEXT)
