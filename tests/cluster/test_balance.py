@@ -125,6 +125,22 @@ def test_a_plan_comes_from_recent_requests_or_from_a_file(cluster, tmp_path):
     assert [figures[f"replay_{name}"] for name in ("sent", "failed", "on_target", "media_on_target")] == [5, 0, 0.2, 1]
 
 
+def test_a_longer_video_counts_as_more_work_and_the_benchmark_sends_videos(cluster, tmp_path):
+    def rows(video_s):
+        (path := tmp_path / "a.jsonl").write_text(
+            json.dumps({"input_length": 9, "output_length": 9, "video_s": video_s})
+        )
+        plan = run(cluster, "plan", "--api-key", "user", "--traffic", path, "--rate", 1, "--json")
+        (videos,) = json.loads(plan.stdout)["traffic"]
+        return videos["rows"]
+
+    assert 0 < rows(1) < rows(4)
+    command = triptych("bench", "--url", cluster.url, "--api-key", "user", "--workload", "video")
+    subprocess.run([*command, "--json", tmp_path / "video.json"], check=True)
+    figures = json.loads((tmp_path / "video.json").read_text())[0]["figures"]
+    assert figures["video_prompt_tokens"] > rows(4) and figures["cold_video_ttft_s"] > 0
+
+
 def test_a_device_restarts_its_nodes_and_drains_them_when_it_is_told_to_end(cluster):
     lost, children = cluster.nodes("encode")[0], psutil.Process(cluster.processes[0].pid).children(recursive=True)
     psutil.Process(lost["pid"]).kill()
