@@ -43,9 +43,8 @@ INLINE long int8_row_bytes(long depth) { /* an odd number of cache lines, so tha
 /* The Hadamard transform of MIXED values. */
 INLINE void mix(floats v[MIXED / LANES]) {
     UNROLL for (int step = 1; step < LANES; step *= 2) {
-        ints partners;
-        floats signs;
-        UNROLL for (int i = 0; i < LANES; i++) partners[i] = i ^ step, signs[i] = i & step ? -1 : 1;
+        ints partners = lane_numbers() ^ step;
+        floats signs = __builtin_convertvector(((lane_numbers() & step) != 0) | 1, floats);
         UNROLL for (int n = 0; n < MIXED / LANES; n++) v[n] = permuted(v[n], partners) + v[n] * signs;
     }
     UNROLL for (int step = 1; step < MIXED / LANES; step *= 2) {
@@ -60,9 +59,11 @@ INLINE void mix(floats v[MIXED / LANES]) {
 INLINE void store_levels(level_t *to, ints levels) {
     typedef level_t narrow __attribute__((vector_size(sizeof(level_t) * LANES), aligned(1), may_alias));
 #if !AMX && !QUAD_DOT /* in the order and at the size that `add_products` takes */
-    ints order, shifts;
-    UNROLL for (int i = 0; i < LANES; i++) order[i] = (i & ~3) | (i >> 1 & 1) | (i & 1) << 1, shifts[i] = i & 2 ? 8 : 0;
+    ints i = lane_numbers(), order = (i & ~3) | (i >> 1 & 1) | (i & 1) << 1, shifts = (i & 2) * 4;
     levels = (ints)((words)permuted((floats)levels, order) << (words)shifts);
+#elif LANES == 16 && defined(__AVX512F__) /* gcc would narrow each lane by itself */
+    *(narrow *)to = (narrow)_mm512_cvtepi32_epi8((__m512i)levels);
+    return;
 #endif
     *(narrow *)to = __builtin_convertvector(levels, narrow);
 }

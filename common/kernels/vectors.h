@@ -48,6 +48,12 @@ typedef uint32_t __attribute__((aligned(2), may_alias)) word;
 
 INLINE floats splat(float x) { return x - (floats){0}; }
 
+/* 0, 1, 2 and so on. Of a vector that is filled lane by lane, gcc makes an instruction for each lane. */
+INLINE ints lane_numbers(void) {
+    static const uint32_t numbers[16] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+    return (ints)*(const words *)numbers;
+}
+
 INLINE floats larger(floats a, floats b) { /* b if either is NaN */
 #if LANES == 16 && defined(__AVX512F__)
     return _mm512_max_ps(a, b);
@@ -137,7 +143,13 @@ INLINE void store_inputs(input_t *to, floats v) {
     *(halves *)to = __builtin_convertvector(ROUND_TO_BFLOAT16((words)v), halves);
 #endif
 }
-INLINE floats load_inputs(const input_t *from) { return (floats)(__builtin_convertvector(*(halves *)from, words) << 16); }
+INLINE floats load_inputs(const input_t *from) {
+#if defined(__AVX512F__) && LANES == 16
+    return (floats)((words)_mm512_cvtepu16_epi32((__m256i)*(halves *)from) << 16);
+#else
+    return (floats)(__builtin_convertvector(*(halves *)from, words) << 16);
+#endif
+}
 INLINE floats paired_dot(floats sum, words a, words b) {
 #if defined(__AVX512BF16__) && LANES == 16
     return _mm512_dpbf16_ps(sum, (__m512bh)a, (__m512bh)b);
