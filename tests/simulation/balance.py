@@ -1,13 +1,14 @@
 """`make simulate-balance`: a fleet that follows its traffic, against fixed layouts and colocated replicas.
 
-A fixed layout gets each phase on an idle fleet, which favours it.
+A fixed layout gets each phase on an idle fleet, which favours it. The start of the next phase follows, since that
+disturbs the last streams of any layout.
 """
 
 import argparse
 import gc
 import multiprocessing
 from functools import partial
-from itertools import product
+from itertools import chain, product
 
 from router.balance.layout import assign, describe, identical_devices, layout_of, together
 from router.balance.search import Kind, best_of_kind, split_of
@@ -16,6 +17,7 @@ from simulation.shifts import MODELS, PHASES, TARGETS, capacity, phase_at, play
 
 _POOLS = {Kind.COLOCATED: 1, Kind.E_PD: 2, Kind.EP_D: 2, Kind.E_P_D: 3}
 _GRID = 8
+_NEAR_SHIFT_S = 10
 
 
 def fixed_layouts(count):
@@ -50,50 +52,51 @@ def _hardship(model, layout):
     return model.rate * (1 - min(1, model.headroom(layout)))
 
 
-def _call(work):
-    return work()
+def phase_misses(costs, count, seed, phases, index, jobs, replicas=False):
+    phase, following = phases[index], [each._replace(duration_s=_NEAR_SHIFT_S) for each in phases[index + 1 :][:1]]
+    return run(costs, count, seed, [phase, *following], jobs, replicas).missed[phase.name]
+
+
+def likely_layouts(costs, phase, count, kinds):
+    """The best of each kind by the queueing model, for the best so many kinds."""
+    found = (best_of_kind(capacity(costs, phase), identical_devices(count), kind) for kind in Kind)
+    return [each.jobs for each in sorted(found, key=lambda each: -each.headroom)[:kinds]]
+
+
+def automatic_cells(tally, phase):
+    sent, late_s = tally.sent[phase.name], phase.duration_s - _NEAR_SHIFT_S
+    misses_s = [at_s for each, at_s in tally.misses if each == phase.name]
+    layouts = [f"{layout} at {at_s:.1f} s" for each, at_s, layout in tally.layouts if each == phase.name]
+    late = f"{sum(at_s > late_s for at_s in misses_s)} of {len(misses_s)}"
+    return [phase.name, f"{sent / phase.duration_s:.1f}", f"{1 - len(misses_s) / sent:.1%}", late, ", ".join(layouts)]
 
 
 def compare(pool, model, count, options):
-    costs, devices = MODELS[model], identical_devices(count)
+    costs, colocated = MODELS[model], together(identical_devices(count))
     phases = [phase_at(each, options.load, costs, count, options.seconds) for each in PHASES]
-    once, likely = partial(run, costs, count, options.seed), {}
-    for phase in phases:
-        found = (best_of_kind(capacity(costs, phase), devices, kind) for kind in Kind)
-        likely[phase] = [each.jobs for each in sorted(found, key=lambda each: -each.headroom)[: options.rivals]]
-    works = [partial(once, phases)]
-    works += [partial(once, [phase], jobs) for phase in phases for jobs in likely[phase]]
-    works += [partial(once, [phase], together(devices), True) for phase in phases if options.rivals]
-    automatic, *others = pool.map(_call, works, 1)
+    likely = [likely_layouts(costs, phase, count, options.rivals) for phase in phases]
+    automatic = pool.apply_async(run, (costs, count, options.seed, phases))
+    start = partial(pool.apply_async, partial(phase_misses, costs, count, options.seed, phases))
+    rivals = [{name(jobs): start((index, jobs)) for jobs in each} for index, each in enumerate(likely)]
+    replicas = [start((index, colocated, True)) for index in range(len(phases)) if options.rivals]
+    tally = automatic.get()
     print(f"\n{model}, {count} devices: {costs}\n{TARGETS}")
-    print("| Phase | Requests/s | Automatic | Its layouts | Best fixed | Replicas |\n" + "|---" * 6 + "|")
+    print(f"| Phase | Requests/s | Automatic | Misses in the last {_NEAR_SHIFT_S} s | Its layouts | Fixed | Replicas |")
+    print("|---" * 7 + "|")
     for index, phase in enumerate(phases):
-        sent, rivals = automatic.sent[phase.name], others[index * options.rivals :][: options.rivals]
-        layouts = ", ".join(
-            f"{layout} at {at_s:.1f} s" for each, at_s, layout in automatic.layouts if each == phase.name
-        )
-        cells = [
-            phase.name,
-            f"{sent / phase.duration_s:.1f}",
-            f"{1 - automatic.missed[phase.name] / sent:.1%}",
-            layouts,
-        ]
-        if rivals:
-            missed, best = min(
-                (each.missed.total(), name(jobs)) for each, jobs in zip(rivals, likely[phase], strict=True)
-            )
-            cells += [
-                f"{1 - missed / sent:.1%} as {best}",
-                f"{1 - others[index - len(phases)].missed.total() / sent:.1%}",
-            ]
+        cells, sent = automatic_cells(tally, phase), tally.sent[phase.name]
+        if options.rivals:
+            ranked = sorted((each.get(), layout) for layout, each in rivals[index].items())
+            cells.append(", ".join(f"{1 - missed / sent:.1%} as {layout}" for missed, layout in ranked))
+            cells.append(f"{1 - replicas[index].get() / sent:.1%}")
         print("|", " | ".join(cells), "|", flush=True)
-    missed = automatic.missed.total()
-    print(f"Automatic: {missed} of {automatic.sent.total()} missed.", flush=True)
+    missed = tally.missed.total()
+    print(f"Automatic: {missed} of {tally.sent.total()} missed.", flush=True)
     if options.rivals:
-        layouts = {name(jobs): jobs for jobs in (*fixed_layouts(count), *(j for each in likely.values() for j in each))}
+        print(f"Replicas: {sum(each.get() for each in replicas)} missed.", flush=True)
+        layouts = {name(jobs): jobs for jobs in chain(fixed_layouts(count), *likely)}
         verdicts = pool.map(partial(misses_more, costs, options.seed, phases, missed), layouts.values(), 1)
         better = [each for each, is_worse in zip(layouts, verdicts, strict=True) if not is_worse]
-        print(f"Replicas: {sum(each.missed.total() for each in others[-len(phases) :])} missed.")
         print(f"Of {len(layouts)} fixed layouts, these missed no more over all phases: {better or 'none'}", flush=True)
 
 
