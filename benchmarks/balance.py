@@ -34,10 +34,10 @@ from triptych.bench.workloads import warm_up
 
 TARGETS = Targets(ttft_s=4, media_ttft_s=15, gap_s=0.2)
 _CHAT, _PHOTO, _LONG = TracedRequest(60, 48), TracedRequest(16, 32, images=1), TracedRequest(500, 32)
-PHASES = {  # requests in a second, and what they are in turn
-    "text": (3, [_CHAT]),
-    "photos": (1.25, [_CHAT] * 4 + [_PHOTO]),
-    "long prompts": (1.2, [_CHAT] * 2 + [_LONG]),
+PHASES = {  # what the requests are in turn
+    "text": [_CHAT],
+    "photos": [_CHAT] * 4 + [_PHOTO],
+    "long prompts": [_CHAT] * 2 + [_LONG],
 }
 LAYOUTS = {  # the command on each core
     "automatic": (["device"], ["device"]),
@@ -46,7 +46,8 @@ LAYOUTS = {  # the command on each core
     "EP+D": (["device", "--duty=prefill"], ["decode"]),
 }
 _PLANNED = "colocated", "E+PD"
-_RUNG, _MOST_RUNGS = 1.2, 4
+_RUNG, _MOST_RUNGS = 1.1, 5
+_WARMING_RATE, _WARMING_S = 1, 10
 _TRIPTYCH = [sys.executable, "-m", "triptych"]
 
 
@@ -83,10 +84,10 @@ async def warm_client(url, model, inputs):
         yield client
 
 
-async def shifting_traffic(url, model, duration_s):
+async def shifting_traffic(url, model, rates, duration_s):
     """The share of each phase's requests that were on target."""
     inputs, rng, sends, phases = Inputs(1), random.Random(1), [], []
-    for index, (name, (rate, kinds)) in enumerate(PHASES.items()):
+    for index, ((name, kinds), rate) in enumerate(zip(PHASES.items(), rates, strict=True)):
         times_s = sorted(rng.uniform(index, index + 1) * duration_s for _ in range(round(rate * duration_s)))
         sends += [traced_send(kinds[number % len(kinds)], at_s, inputs, 0) for number, at_s in enumerate(times_s)]
         phases += [name] * len(times_s)
@@ -95,12 +96,20 @@ async def shifting_traffic(url, model, duration_s):
     return [sum(each.is_good for phase, each in outcomes if phase == name) / phases.count(name) for name in PHASES]
 
 
-def predicted_rate(url, kind, trace, folder):
-    (path := folder / "photos.jsonl").write_bytes(msgspec.json.Encoder().encode_lines(trace))
+def predicted_rates(url, phase, folder, label):
+    """What `triptych plan` says that each kind of layout sustains of that phase's mix."""
+    (path := folder / f"{phase}.jsonl").write_bytes(msgspec.json.Encoder().encode_lines(PHASES[phase]))
     command = [*_TRIPTYCH, "plan", f"--url={url}", f"--traffic={path}", "--rate=1", "--devices=2", "--json"]
     plan = json.loads(subprocess.check_output(command))
-    (folder / f"plan {kind}.json").write_text(json.dumps(plan, indent=2))
-    return next(each["given"]["rate"] for each in plan["layouts"] if each["kind"] == kind)
+    (folder / f"plan {label}, {phase}.json").write_text(json.dumps(plan, indent=2))
+    return {each["kind"]: each["given"]["rate"] for each in plan["layouts"]}
+
+
+def rates_for_host(model, load, folder):
+    """A fixed rate would be light for every layout on one processor, and too much for all on another."""
+    with (folder / "rates.log").open("w") as log, cluster(model, LAYOUTS["colocated"], log) as url:
+        asyncio.run(shifting_traffic(url, model, [_WARMING_RATE] * len(PHASES), _WARMING_S))
+        return [load * max(predicted_rates(url, phase, folder, "first").values()) for phase in PHASES]
 
 
 async def sweep_around(url, model, rate, trace, duration_s):
@@ -117,28 +126,31 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--into", type=Path, default=Path("build/balance"), help="folder for logs and plans")
     parser.add_argument("--seconds", type=float, default=60, help="of each phase")
-    parser.add_argument("--sweep-seconds", type=float, default=100, help="at each rate; 0 leaves the plan's check out")
+    parser.add_argument("--load", type=float, default=0.8, help="share of each phase's best predicted rate")
+    parser.add_argument("--rates", type=float, nargs=len(PHASES), help="of the phases, in place of --load")
+    parser.add_argument("--sweep-seconds", type=float, default=60, help="at each rate; 0 leaves the plan's check out")
     parser.add_argument("--only", nargs="+", default=[*LAYOUTS, "vLLM"], choices=[*LAYOUTS, "vLLM"])
     parser.add_argument("--vllm-dtype", default="bfloat16", help="float32 is faster without bfloat16 instructions")
     options = parser.parse_args()
     options.into.mkdir(parents=True, exist_ok=True)
     checks = []
-    print(f"{TARGETS}\n| Layout |", " | ".join(PHASES), "|\n" + "|---" * (1 + len(PHASES)) + "|")
     with tempfile.TemporaryDirectory() as folder:
         model = one_tile_model(Path(folder))
+        rates = options.rates or rates_for_host(model, options.load, options.into)
+        titles = (f"{name}, {rate:.3g} requests/s" for name, rate in zip(PHASES, rates, strict=True))
+        print(f"{TARGETS}\n| Layout |", " | ".join(titles), "|\n" + "|---" * (1 + len(PHASES)) + "|", flush=True)
         for name in options.only:
             with (options.into / f"{name}.log").open("w") as log, ExitStack() as stack:
                 if name == "vLLM":
                     url = stack.enter_context(serving(*vllm(options.vllm_dtype, model, model), log, model)).url
                 else:
                     url = stack.enter_context(cluster(model, LAYOUTS[name], log))
-                shares = asyncio.run(shifting_traffic(url, model, options.seconds))
+                shares = asyncio.run(shifting_traffic(url, model, rates, options.seconds))
                 print(f"| {name} |", " | ".join(f"{share:.1%}" for share in shares), "|", flush=True)
                 if name in _PLANNED and options.sweep_seconds:
-                    rate = predicted_rate(url, name, trace := PHASES["photos"][1], options.into)
-                    checks.append(
-                        (name, rate, asyncio.run(sweep_around(url, model, rate, trace, options.sweep_seconds)))
-                    )
+                    rate = predicted_rates(url, "photos", options.into, name)[name]
+                    points = asyncio.run(sweep_around(url, model, rate, PHASES["photos"], options.sweep_seconds))
+                    checks.append((name, rate, points))
     for name, rate, points in checks:
         print(f"{name}: predicted {rate:.3g} requests/s of the photo phase's mix")
         for point in points:
