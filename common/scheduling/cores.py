@@ -52,3 +52,8 @@ def stream_pause_s(priority: Priority, others: Sequence[Demand], step_s: float) 
     if not any(not demand.is_streaming and demand.priority >= priority for demand in others):
         return 0
     return max(0, min(_PAUSE_RATIO * step_s, _LONGEST_PACE_S - step_s))
+
+
+def longest_paused_step_s(gap_s: float) -> float:
+    """The longest step that, with its pause, stays within that gap."""
+    return gap_s if gap_s >= _LONGEST_PACE_S else gap_s / (1 + _PAUSE_RATIO)

@@ -7,6 +7,7 @@ cost for each stream and prompt token, and two busy nodes on one device each run
 import math
 from dataclasses import dataclass
 
+from common.scheduling.cores import longest_paused_step_s
 from common.scheduling.duty import Duty
 from common.scheduling.step_cost import StepCost
 from common.scheduling.step_profile import prefill_budget_tokens
@@ -14,7 +15,7 @@ from common.scheduling.traffic import ATTAINMENT, RequestClass, Targets, Traffic
 from router.balance.layout import Job, Layout
 
 _HALF = 0.5
-_PAUSING_STREAMS_SHARE, _PAUSE_S = 0.1, 0.08  # of a CPU beside a busy encoder, and what that adds to a gap
+_PAUSING_STREAMS_SHARE = 0.1  # of a CPU beside a busy encoder
 _CHOICES = 7  # the nodes that placement looks at
 _LEAST_SCALE, _MOST_SCALE, _PRECISION = 2**-12, 2**20, 1.005
 _LENIENCY = 2
@@ -230,7 +231,7 @@ class _Worker:
         if not model.streamed_tokens:
             return 1
         life_s = self._gap_s * model.streamed_tokens / model.rate
-        shared_gap_s = (model.gap_s - (_PAUSE_S if costs.is_cpu else 0)) / 2
+        paused_step_s = longest_paused_step_s(model.gap_s) if costs.is_cpu else model.gap_s
         plain, smooth = self._fits(model.gap_s), 1.0
         if not plain:
             return 0
@@ -244,8 +245,8 @@ class _Worker:
             )
             for meetings, step_s in (
                 (prompts, model.gap_s - chunk_s),
-                (encodes, shared_gap_s),
-                (beside_encoder, shared_gap_s - chunk_s),
+                (encodes, _HALF * paused_step_s),
+                (beside_encoder, _HALF * model.gap_s - chunk_s),
             ):
                 smooth = min(smooth, 1 + math.expm1(-meetings) * (1 - self._fits(step_s) / plain))
         if not self.job.duty.prefills:  # its first token here waits for the KV, and for the step in progress

@@ -8,10 +8,11 @@ import pytest
 import torch
 
 from common.kernels.native import Kernels
-from common.scheduling.cores import Demand, allot, stream_pause_s
+from common.scheduling.cores import Demand, allot, longest_paused_step_s, stream_pause_s
 from common.scheduling.tenant import Priority, Tenant
 from router.request import Prompt
 from simulation import model
+from simulation.loop import current_process
 from simulation.world import World
 
 BACKGROUND, NORMAL, INTERACTIVE = Priority
@@ -86,6 +87,36 @@ def test_a_stream_pauses_between_steps_for_media_as_urgent_unless_it_has_a_deadl
         assert [1, 1] in shares
 
     (world := World(0, [1, 1, 1])).run(scenario())
+
+
+def test_a_prompt_that_ends_a_pause_waits_for_the_streams_token():
+    async def next_step_tokens(counters):
+        before = counters["tokens_computed"]
+        while counters["tokens_computed"] == before:  # noqa: ASYNC110
+            await asyncio.sleep(0.001)
+        return counters["tokens_computed"] - before
+
+    async def scenario():
+        worker, photo = world.processes["worker-0"].server, Prompt(model.MODEL, [1] * 9, [(1, model.piece(0, 1))])
+        asked = [world.spawn("router-0", world.ask(Prompt(model.MODEL, [1] * 9, []), 50, []))]
+        await asyncio.sleep(0.5)
+        asked.append(world.spawn("router-0", world.ask(photo, 1, [])))
+        await asyncio.sleep(0.1)
+        await next_step_tokens(worker.counters)  # a pause begins
+        asked.append(world.spawn("router-0", world.ask(Prompt(model.MODEL, [2] * 12, []), 1, [])))
+        assert [await next_step_tokens(worker.counters) for _ in range(2)] == [1 + 1, 1 + 11]
+        await asyncio.gather(*asked)
+
+    def step_s(_):
+        return 0.5 if current_process().name == "encode-0" and world.loop.time() > 0.9 else 0.02
+
+    (world := World(0, [1, 0, 0], ["both"], step_s=step_s, chunk_tokens=64)).run(scenario())
+
+
+@pytest.mark.parametrize("gap_s", [0.05, 0.149, 0.15, 0.3])
+def test_the_longest_step_for_a_gap_fills_it(gap_s):
+    step_s = longest_paused_step_s(gap_s)
+    assert step_s + stream_pause_s(NORMAL, [Demand(NORMAL, False, 2)], step_s) == pytest.approx(gap_s)
 
 
 @pytest.mark.parametrize(("step_s", "pause_s"), [(0.01, 0.04), (0.05, 0.1), (0.2, 0)])
