@@ -31,6 +31,14 @@ VLLM_NAMES = {
     "kv_cache_memory_bytes": "kv_cache_size",
     "otlp_traces_endpoint": "otlp_endpoint",
 }
+VLLM_COUNTERPARTS = {
+    "--limit-mm-per-prompt": "Use --max-items, which counts all kinds together",
+    "--allowed-media-domains": "Use --media-hosts",
+    "--mm-processor-kwargs": "Send mm_processor_kwargs in each request",
+    "--data-parallel-size": "Every GPU is used without it, and --workers sets a number",
+    "--uvicorn-log-level": "Use --log-level",
+}
+"""For vLLM's flags whose values would mean something else here."""
 SHORT_FLAGS = {"tensor_parallel_size": "-tp", "quantization": "-q"}
 ENGINE_SWITCHES = "--enable-prefix-caching", "--enable-chunked-prefill"
 ALWAYS_ON = "--enable-auto-tool-choice", *ENGINE_SWITCHES

@@ -1,6 +1,7 @@
 """Makes a command from a settings class. A flag beats a TRIPTYCH_* variable, which beats the TOML file."""
 
 import inspect
+import os
 import re
 import shlex
 from collections.abc import Callable
@@ -16,15 +17,25 @@ from pydantic_settings import EnvSettingsSource
 from common.config.registry import read_toml
 from common.config.settings import INT8, LEAST_BARE_BYTES, Dtype, EngineName, KvSettings, Settings
 from common.errors import StartupError
-from common.supervisor.lifecycle import tell_parent
+from common.supervisor.lifecycle import LAUNCHER_VARIABLE, tell_parent
 from router.settings import RouterSettings
-from triptych.flag_names import ALWAYS_ON, ENGINE_SWITCHES, GROUP_OF, VLLM_NAMES, flag, nearest_field, spellings
+from triptych.flag_names import (
+    ALWAYS_ON,
+    ENGINE_SWITCHES,
+    GROUP_OF,
+    VLLM_COUNTERPARTS,
+    VLLM_NAMES,
+    flag,
+    nearest_field,
+    spellings,
+)
 from triptych.settings import DeviceSettings, UpSettings
 
 S = TypeVar("S", bound=Settings)
 
 _ALL_KINDS = UpSettings, RouterSettings, DeviceSettings  # one file serves every command
 _ALL_KEYS = {key for kind in _ALL_KINDS for key in kind.model_fields}
+_PREFIX = "TRIPTYCH_"
 _SECTIONS = {"models": "registry", "keys": "keys_file"}
 
 
@@ -68,7 +79,7 @@ def with_settings(kind: type[S], takes_model: bool = False) -> Callable[[Callabl
 def load_settings(kind: type[S], flags: dict[str, Any], config: Path | None) -> S:
     from_file = {key: value for key, value in _read_config(config).items() if key in kind.model_fields}
     given = {name: value for name, value in flags.items() if value is not None}
-    values = from_file | EnvSettingsSource(kind)() | given
+    values = from_file | _read_variables(kind) | given
     for name, value in values.items():
         is_size = name in kind.model_fields and _kind_of(kind.model_fields[name]) is ByteSize
         if is_size and re.fullmatch(r"\d*\.?\d+", str(value)) and 0 < float(value) < LEAST_BARE_BYTES:
@@ -100,10 +111,26 @@ def with_engine_args(settings: S, extra: list[str]) -> S:
 
 def _no_such_option(given: str, kind: type[Settings]) -> str:
     if not given.startswith("-"):
-        return f"{given!r} follows no flag. Name a model with `triptych serve MODEL`, and repeat a flag for more values"
+        return f"{given!r} follows no flag. Name a model with `triptych serve MODEL`. A flag takes one value at a time"
+    if advice := VLLM_COUNTERPARTS.get(given):
+        return f"no such option: {given}. {advice}"
     if nearest := nearest_field(given, kind):
         return f"no such option: {given}. Did you mean {flag(nearest)}? vLLM's other options need --engine vllm"
     return f"no such option: {given}. See --help; vLLM's options need --engine vllm"
+
+
+def _read_variables(kind: type[Settings]) -> dict[str, Any]:
+    """An unknown one is no error, since Kubernetes sets such variables for a Service named triptych."""
+    values = {}
+    for variable, value in os.environ.items():
+        name = variable.removeprefix(_PREFIX).lower()
+        if not variable.startswith(_PREFIX) or name in _ALL_KEYS:
+            continue
+        if VLLM_NAMES.get(name) in kind.model_fields:
+            values[VLLM_NAMES[name]] = value
+        elif (meant := nearest_field(name, *_ALL_KINDS)) not in (None, name) and LAUNCHER_VARIABLE not in os.environ:
+            typer.echo(f"warning: {variable} has no effect. Did you mean {_PREFIX}{str(meant).upper()}?", err=True)
+    return values | EnvSettingsSource(kind)()
 
 
 def _read_config(path: Path | None) -> dict[str, Any]:

@@ -10,6 +10,8 @@ class ModelDescription(BaseModel):
     current: bool
     error: str | None
     transcribes: bool = False
+    readiness_error: str | None = None
+    """Why a model that is being served cannot take a request now."""
 
 
 class RegistryEntry(BaseModel):

@@ -23,6 +23,11 @@ settings:
 # The [models] tables of what `triptych models load` may add. Routers read it at every load, so a change restarts nothing.
 registry: ""
 
+# For every pod, as in a Pod's spec: such as a volume with your model, a keys file or a certificate, or HTTPS_PROXY.
+extraVolumes: []
+extraVolumeMounts: []
+extraEnv: []
+
 router:
   replicas: 2
   settings: # A change restarts only the routers. These fit their memory limit.

@@ -15,15 +15,20 @@ async function* events(response) {
   throw new Error("The connection closed before the answer ended.");
 }
 
-// Keeps the end of the conversation in view, unless its reader has scrolled up.
+// Keeps the end of the conversation and the buttons in view, unless its reader has scrolled away.
 function following(change) {
   const turns = byId("turns");
   const isAtEnd = turns.scrollHeight - turns.scrollTop - turns.clientHeight < 40;
+  const [actions, heightBefore] = [byId("actions"), turns.clientHeight];
+  const { top, bottom } = actions.getBoundingClientRect();
   change();
   if (isAtEnd) turns.scrollTop = turns.scrollHeight;
+  const wereInView = bottom > 0 && top < innerHeight;
+  if (wereInView && turns.clientHeight > heightBefore) actions.scrollIntoView({ block: "nearest" });
 }
 
 class Answer {
+  #model;
   #text = element("p", "answer");
   #thoughts = element("p", "");
   #reasoning = Object.assign(element("details", "reasoning", element("summary", "", "Reasoning"), this.#thoughts), { hidden: true, open: true });
@@ -33,6 +38,10 @@ class Answer {
   #lastMs = performance.now();
   #timer = setInterval(() => this.#showWait(), POLL_MS);
   item = element("li", "assistant", this.#reasoning, this.#text, this.#waiting, this.#figures);
+
+  constructor(model) {
+    this.#model = model;
+  }
 
   get message() {
     const reasoning = this.#thoughts.textContent;
@@ -83,6 +92,7 @@ class Answer {
   #showWait() {
     if (performance.now() - this.#lastMs < QUIET_MS) return;
     const awaited = `Waiting for the ${this.isEmpty ? "first" : "next"} token`;
-    following(() => (this.#waiting.textContent = cluster.trouble ? `${awaited}: ${cluster.trouble}` : `${awaited}…`));
+    const cause = troubleOf(this.#model);
+    following(() => (this.#waiting.textContent = cause ? `${awaited}: ${cause}` : `${awaited}…`));
   }
 }

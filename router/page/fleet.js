@@ -39,7 +39,7 @@ function showFleet(fleet) {
         "",
         model.name,
         element("span", "quiet", ` @${model.revision.slice(0, 12)} · ${model.state} `),
-        element("span", "bad", model.error ?? ""),
+        element("span", "bad", model.error ?? model.readiness_error ?? ""),
       ),
     ),
     ...fleet.layouts.filter((each) => each.reason).map((each) => element("li", "quiet", `${each.model} runs as ${each.layout}. ${each.reason}`)),
@@ -67,6 +67,10 @@ function showState(className, text) {
 
 function chosenModel() {
   return cluster.isVisible ? cluster.models.find((each) => each.name === byId("model").value) : undefined;
+}
+
+function troubleOf(name) {
+  return cluster.isVisible ? cluster.models.find((each) => each.name === name)?.readiness_error : cluster.trouble;
 }
 
 // `cause` is why the cluster cannot be seen, if it cannot.

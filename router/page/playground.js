@@ -20,7 +20,7 @@ function startTranscription(question, text, fields, signal) {
 
 // A question that gets no answer goes back into the box. A transcript is shown, but is no part of the chat.
 async function ask(model, signal) {
-  const [text, question, answer] = [byId("prompt").value, { files: takeAttachments() }, new Answer()];
+  const [text, question, answer] = [byId("prompt").value, { files: takeAttachments() }, new Answer(model.name)];
   const asked = element("li", "user", element("ul", "files", ...question.files.map(previewOf)), element("p", "", text));
   byId("prompt").value = "";
   byId("turns").append(asked, answer.item);

@@ -101,3 +101,5 @@ def test_one_prompt_runs_over_a_folder_with_a_schema(cluster, tmp_path):
     (folder / "broken.jpg").write_bytes(saved(picture(2), "JPEG"))
     assert batch(cluster, folder.parent, output, *flags, "--retry-failed").returncode == 0 and len(results(output)) == 4
     assert "with --prompt" in batch(cluster, folder, tmp_path / "other.jsonl").stderr
+    mistyped = batch(cluster, folder, unwritten := tmp_path / "other.jsonl", "--prompt", "What?", "--model", "nobody")
+    assert "nobody" in mistyped.stderr and not unwritten.exists()

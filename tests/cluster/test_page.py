@@ -1,5 +1,6 @@
 """The page, as its user meets it."""
 
+import psutil
 import pytest
 
 from support import tiny, tools
@@ -86,6 +87,16 @@ def test_on_a_phone_a_conversation_about_a_pdf_stays_in_view(cluster):
         assert page.evaluate("document.documentElement.scrollWidth") == 390
 
 
+@pytest.mark.parametrize("engine", ["torch"], indirect=True)
+def test_on_a_laptop_the_buttons_stay_in_view_while_an_answer_grows(cluster):
+    with opened(cluster.url, viewport={"width": 800, "height": 600}) as page:
+        expect(page.get_by_role("status")).to_have_text("Ready")
+        page.get_by_label("Tokens").fill("400")
+        ask(page, "Go on and on.")
+        assert page.locator("#turns").evaluate("turns => turns.scrollHeight > turns.clientHeight")
+        expect(page.get_by_role("button", name="Stop")).to_be_in_viewport(ratio=0.9)
+
+
 def test_reasoning_stands_apart_and_the_chosen_model_outlasts_a_failed_poll(tmp_path):
     tables = {"poet": tiny.save_reciter(tmp_path / "poet", ["A poem"]), "agent": tools.save_agent(tmp_path / "agent")}
     (config := tmp_path / "a.toml").write_text(
@@ -110,6 +121,13 @@ def test_reasoning_stands_apart_and_the_chosen_model_outlasts_a_failed_poll(tmp_
             page.get_by_label("Model").select_option("agent")
             assert tools.THOUGHT not in ask(page, "Will it rain?")
             expect(page.locator(".reasoning p")).to_have_text(tools.THOUGHT)
+            nodes = cluster.nodes("worker")
+            (lost,) = (node for node in nodes if [each["name"] for each in node["models"]] == ["agent"])
+            with frozen(next(node for node in nodes if node["pid"] == psutil.Process(lost["pid"]).ppid())):
+                psutil.Process(lost["pid"]).kill()
+                page.keyboard.type("And now?\n")
+                expect(page.locator(".waiting")).to_contain_text("is ready for agent@default")
+                expect(page.get_by_role("status")).to_have_text("Ready")
 
 
 @pytest.mark.parametrize("engine", ["torch"], indirect=True)

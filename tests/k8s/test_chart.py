@@ -7,6 +7,7 @@ import subprocess
 import pytest
 
 from k8s.tools import CHART, OVERLAYS, TOOLS, chart_flags, components_for, of_kind, render, render_chart
+from triptych.flag_names import GROUP_OF, VLLM_NAMES
 
 pytestmark = pytest.mark.k8s
 
@@ -57,11 +58,31 @@ def test_settings_become_variables_and_restart_only_the_pods_that_read_them():
     assert all(before[name] != each for name, each in checksums("--set=model=other").items())
 
 
+def test_the_schema_names_every_setting():
+    schema = json.loads((CHART / "values.schema.json").read_text())
+    named = {name.replace("-", "_") for name in schema["definitions"]["settings"]["propertyNames"]["enum"]}
+    assert named == {*GROUP_OF, *VLLM_NAMES} - {"config"}
+
+
+def test_every_pod_gets_the_extra_volumes_and_variables():
+    volume, mount = {"name": "own", "secret": {"secretName": "a"}}, {"name": "own", "mountPath": "/own"}
+    variable = {"name": "HTTPS_PROXY", "value": 'a: "b"'}
+    extras = {"extraVolumes": volume, "extraVolumeMounts": mount, "extraEnv": variable}
+    objects = render_chart(*(f"--set-json={name}={json.dumps([each])}" for name, each in extras.items()))
+    pods = [each["spec"]["template"]["spec"] for each in of_kind(objects, "Deployment").values()]
+    assert len(pods) == 2
+    for pod in pods:
+        (container,) = pod["containers"]
+        assert volume in pod["volumes"] and mount in container["volumeMounts"] and variable in container["env"]
+
+
 @pytest.mark.parametrize(
     ("values", "cause"),
     [
         ("layuot=pool", "layuot"),
         ("layout=mixed", "layout"),
+        ("settings.max-model-lenn=9", "max-model-lenn"),
+        ("nodes.resources.limit.memory=1Gi", "limit"),
         ("settings.api-key=a", "belongs in the Secret"),
         ("settings.port=1", "sets port itself"),
         ("nodes.replicas.decode=2", "the layout pool has no decode"),

@@ -96,6 +96,7 @@ def test_a_node_listens_beyond_loopback_only_with_a_secret_or_when_told():
     [
         (["serve", "a", "--max-modle-len=9"], "Did you mean --max-model-len?"),
         (["up", "--max_num_seqs", "9"], "Did you mean --max-num-seqs?"),
+        (["up", "--limit-mm-per-prompt", "{}"], "Use --max-items"),
         (["up", "a/model"], "triptych serve MODEL"),
         (["serve", "a", "--model", "b"], "name the model once"),
         (["up", "--kv-cache-size", "8"], "Write 8GiB or 8MiB"),
@@ -125,6 +126,15 @@ def test_vllms_names_and_values_work_in_a_file_and_a_near_miss_is_named(tmp_path
     config.write_text("kv_cache_sise = 1")
     with pytest.raises(StartupError, match="did you mean kv_cache_size"):
         load_settings(UpSettings, {}, config)
+
+
+def test_vllms_names_work_as_variables_and_a_near_miss_gets_a_warning(monkeypatch, capsys):
+    variables = {"MAX_NUM_SEQS": "7", "MAX_MODEL_LENN": "9", "URL": "a", "SERVICE_HOST": "a", "PORT_8000_TCP": "a"}
+    for name, value in variables.items():
+        monkeypatch.setenv(f"TRIPTYCH_{name}", value)
+    assert load_settings(UpSettings, {}, None).max_batch == 7
+    warning = "warning: TRIPTYCH_MAX_MODEL_LENN has no effect. Did you mean TRIPTYCH_MAX_MODEL_LEN?\n"
+    assert capsys.readouterr().err == warning
 
 
 def test_help_begins_with_what_most_people_need():

@@ -1,7 +1,9 @@
 """PDFs and image files with pages, through a real media worker."""
 
 import asyncio
+import base64
 import io
+import json
 import tempfile
 import threading
 import zlib
@@ -19,6 +21,7 @@ from router.media.workers.pool import MediaWorkerPool
 from support.decoding import list_pages, read_image, read_pages
 from support.documents import HELVETICA, box, encrypted, numbered, pdf, scan, stream, text
 from support.media import picture, saved
+from triptych.batch.jobs import folder_jobs
 
 register_heif_opener()
 
@@ -84,18 +87,30 @@ def test_annotations_are_as_on_screen(flags, is_shown):
     assert tuple(page(page=f"/Annots [{square}]")[150, 50]) == (RED if is_shown else WHITE)
 
 
-@pytest.mark.parametrize("appearance", ["", "/AP << /N 5 0 R >>"], ids=["left to the viewer", "saved"])
-def test_a_filled_field_shows_its_value(appearance):
-    def form(value):
-        field = (
-            f"<< /Subtype /Widget /FT /Tx /T (a) /V ({value}) /Rect [0 0 200 50] /DA (/F1 20 Tf 0 g) {appearance} >>"
-        )
-        fonts = "<< /Font << /F1 3 0 R >> >>"
-        drawn = stream(text(value, 5, 15, 20), f"/Subtype /Form /BBox [0 0 200 50] /Resources {fonts}")
-        catalog = f"/AcroForm << /Fields [4 0 R] /DR {fonts} >>"
-        return page(page="/Annots [4 0 R]", catalog=catalog, objects=[field, drawn])
+APPEARANCES = pytest.mark.parametrize("appearance", ["", "/AP << /N 5 0 R >>"], ids=["left to the viewer", "saved"])
 
-    assert has_ink(form("Ada Lovelace")) and (form("") == 255).all()
+
+def form(value, appearance):
+    field = f"<< /Subtype /Widget /FT /Tx /T (a) /V ({value}) /Rect [0 0 200 50] /DA (/F1 20 Tf 0 g) {appearance} >>"
+    fonts = "<< /Font << /F1 3 0 R >> >>"
+    drawn = stream(text(value, 5, 15, 20), f"/Subtype /Form /BBox [0 0 200 50] /Resources {fonts}")
+    catalog = f"/AcroForm << /Fields [4 0 R] /DR {fonts} >>"
+    return {"page": "/Annots [4 0 R]", "catalog": catalog, "objects": [field, drawn]}
+
+
+@APPEARANCES
+def test_a_filled_field_shows_its_value(appearance):
+    assert has_ink(page(**form("Ada Lovelace", appearance))) and (page(**form("", appearance)) == 255).all()
+
+
+@APPEARANCES
+def test_a_batch_sends_each_page_of_a_form_as_it_looks_in_the_whole(appearance, tmp_path):
+    (path := tmp_path / "a.pdf").write_bytes(data := pdf("", CORNERS, size=SMALL, **form("Ada Lovelace", appearance)))
+    bodies = [json.loads(job.content()["content"]) for job in folder_jobs(tmp_path, [path], "?", {}, each_page=True)]
+    urls = [body["messages"][0]["content"][0]["image_url"]["url"] for body in bodies]
+    assert same(
+        [each for url in urls for each in read_pages(base64.b64decode(url.partition(",")[2]))], read_pages(data)
+    )
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
+from urllib.parse import quote
 
 import httpx
 import typer
@@ -67,12 +68,17 @@ def batch(
     try:
         fleet = remote.fleet()
         if source.is_dir() or media_files(source)[0]:
+            if model:
+                with remote.request("GET", f"/v1/models/{quote(model)}"):  # or a typo would fail every file
+                    pass
             fields = _fields(extra_body, schema, max_tokens)
             jobs = _media_jobs(source, fleet, model, prompt, fields, each_page)
         elif any(each is not None for each in (prompt, schema, model, max_tokens, extra_body)) or each_page:
             raise StartupError(f"{source} is read as a file of requests, which say for themselves what they ask")
         else:
             jobs = partial(file_jobs, source)
+        if output.exists() and not output.is_file():
+            raise StartupError(f"{output} must be a plain file, because it is also the record of what is done")
         if output.exists() and output.samefile(source):
             raise StartupError("the output must be another file than the input")
         wanted = {job.id for job in jobs()}
@@ -90,7 +96,7 @@ def batch(
         raise typer.Exit(_INTERRUPTED) from None
     typer.echo(f"{len(wanted) - written.failed} of {len(wanted)} succeeded. The results are in {output}", err=True)
     if written.failed:
-        first = f" The first: {printable(written.first_error)}" if written.first_error else ""
+        first = f" The first: {printable(written.first_error)}" if written.first_error else " Their lines say why."
         fail(f"{written.failed} failed, and --retry-failed would send them again.{first}")
 
 
@@ -116,11 +122,10 @@ def _media_jobs(
         raise StartupError(f"{name} transcribes, and takes no --prompt")
     if not is_speech and prompt is None:
         raise StartupError("say what to ask, with --prompt")
-    files, others = media_files(source)
+    files, others = media_files(source, only_sound=is_speech)
     if others:
-        typer.echo(
-            printable(f"Leaving out {len(others)} file(s) that are no media, such as {others[0].name!r}"), err=True
-        )
+        lack = "have no sound" if is_speech else "are no media"
+        typer.echo(printable(f"Leaving out {len(others)} file(s) that {lack}, such as {others[0].name!r}"), err=True)
     fields = {"model": name} | ({} if is_speech else {"max_tokens": _MAX_TOKENS}) | fields
     return partial(folder_jobs, source if source.is_dir() else source.parent, files, prompt, fields, each_page)
 

@@ -19,8 +19,8 @@ CHAT, TRANSCRIPTIONS = "/v1/chat/completions", "/v1/audio/transcriptions"
 _ROUTES = CHAT, "/v1/completions", "/v1/responses", "/v1/messages"
 _ENDINGS = {
     "image_url": "avif bmp gif heic heif jfif jpeg jpg pdf png tif tiff webp",
-    "video_url": "avi flv m2ts m4v mkv mov mp4 mpeg mpg ts webm wmv",
-    "audio_url": "aac aif aiff flac m4a mp3 oga ogg opus wav wma",
+    "video_url": "avi flv m2ts m4v mkv mov mp4 mpeg mpg ogv ts webm wmv",
+    "audio_url": "aac aif aiff amr caf flac m4a mp3 oga ogg opus wav wma",
 }
 _PART_TYPES = {f".{ending}": kind for kind, endings in _ENDINGS.items() for ending in endings.split()}
 
@@ -66,13 +66,15 @@ def _line_job(line: str, number: int, seen: set[str]) -> Job:
     return Job(_id(custom_id, route, body), custom_id, route, partial(_json, body))
 
 
-def media_files(folder: Path) -> tuple[list[Path], list[Path]]:
+def media_files(folder: Path, only_sound: bool = False) -> tuple[list[Path], list[Path]]:
     """Those with a known ending, and the others. Hidden files and folders are neither. `folder` may be one file."""
     visible = (
         path for path in folder.rglob("*") if not any(name.startswith(".") for name in path.relative_to(folder).parts)
     )
     files = sorted(path for path in visible if path.is_file()) if folder.is_dir() else [folder]
-    return [path for path in files if _part_type(path)], [path for path in files if not _part_type(path)]
+    unwanted = ("", "image_url") if only_sound else ("",)
+    wanted = [path for path in files if _part_type(path) not in unwanted]
+    return wanted, [path for path in files if _part_type(path) in unwanted]
 
 
 def folder_jobs(
@@ -118,8 +120,14 @@ def _page_count(path: Path) -> int:
 def _page(path: Path, index: int) -> bytes:
     try:
         with closing(pypdfium2.PdfDocument(path)) as whole, closing(pypdfium2.PdfDocument.new()) as part:
-            part.import_pages(whole, [index])
-            part.save(file := io.BytesIO())
+            if whole.get_formtype():  # what is filled in belongs to the document, and a copied page would lose it
+                for other in reversed(range(len(whole))):
+                    if other != index:
+                        whole.del_page(other)
+                whole.save(file := io.BytesIO())
+            else:
+                part.import_pages(whole, [index])
+                part.save(file := io.BytesIO())
     except pypdfium2.PdfiumError as error:
         raise ValueError(f"cannot read page {index + 1}: {error}") from error
     return file.getvalue()

@@ -87,7 +87,8 @@ class ModelRunner:
         self.max_tokens = min(context, (self.blocks - for_states) * BLOCK_TOKENS)
         if (asked := settings.max_model_len) and asked > self.max_tokens:
             limits = f"the context has {shape.context} tokens, and --kv-cache-size holds {self.blocks * BLOCK_TOKENS}"
-            raise StartupError(f"--max-model-len is {asked}, but {limits}")
+            advice = "Lower it, or give a registry's model a max_model_len of its own"
+            raise StartupError(f"--max-model-len is {asked}, but {limits}. {advice}")
         try:
             self.kv = KvPool(self.blocks + 1, self._layout, self._kv_compute, shared=shares_kv)  # and one for padding
         except (OSError, torch.OutOfMemoryError) as error:

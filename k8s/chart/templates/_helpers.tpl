@@ -36,10 +36,10 @@ decode: {node: 9103}
 {{/* Settings as their variables. Helm reads every number as a float, which JSON prints in full. */}}
 {{- define "triptych.variables" -}}
 {{- range $name, $value := . }}
-{{- if has ($name | replace "_" "-") (list "api-key" "admin-key" "cluster-secret") }}
+{{- if has $name (list "api-key" "admin-key" "cluster-secret") }}
 {{- fail (printf "%s belongs in the Secret, not among the settings" $name) }}
 {{- end }}
-{{- if has ($name | replace "_" "-") (list "host" "port" "encode-port" "metrics-port" "node" "registry" "threads") }}
+{{- if has $name (list "host" "port" "encode-port" "metrics-port" "node" "registry" "threads") }}
 {{- fail (printf "the chart sets %s itself" $name) }}
 {{- end }}
 TRIPTYCH_{{ $name | replace "-" "_" | upper }}: {{ kindIs "slice" $value | ternary (join "," $value) (kindIs "string" $value | ternary $value (toJson $value)) | quote }}
@@ -92,6 +92,9 @@ volumes:
   - {name: tmp, emptyDir: {sizeLimit: 16Gi}} # a router keeps media files here until they are decoded
   - {name: shm, emptyDir: {medium: Memory, sizeLimit: {{ last . | quote }}}}
   - {name: registry, configMap: {name: {{ $root.Release.Name }}-registry}}
+  {{- range $root.Values.extraVolumes }}
+  - {{ toJson . }}
+  {{- end }}
 {{- end }}
 
 {{/* What every container has. It ends with `env`, so that more can follow. */}}
@@ -115,7 +118,13 @@ volumeMounts:
   - {name: tmp, mountPath: /tmp}
   - {name: shm, mountPath: /dev/shm}
   - {name: registry, mountPath: /etc/triptych, readOnly: true}
+  {{- range .Values.extraVolumeMounts }}
+  - {{ toJson . }}
+  {{- end }}
 env:
+  {{- range .Values.extraEnv }}
+  - {{ toJson . }}
+  {{- end }}
   - name: TRIPTYCH_CLUSTER_SECRET
     {{- include "triptych.secretKey" (list . "cluster-secret" false) | nindent 4 }}
   - name: HF_TOKEN
