@@ -18,7 +18,7 @@ from common.scheduling.sampling_params import Logprobs, SamplingParams
 from common.scheduling.step_cost import StepCost
 from common.scheduling.step_profile import StepProfile
 from common.scheduling.tenant import DEFAULT_TENANT, Tenant
-from common.scheduling.traffic import Traffic
+from common.scheduling.traffic import Recent, Traffic
 from common.telemetry.families import MetricFamily
 from common.wire import WireError
 
@@ -231,8 +231,7 @@ class Offered(_Message):
 
     present: Traffic
     """Since it last shifted."""
-    recent: Traffic
-    """Over several minutes."""
+    recent: Recent
 
 
 class OfferedInAll(Offered):

@@ -1,10 +1,14 @@
 """A model's traffic as a few classes of similar requests, and the latency targets that they are held to."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from operator import attrgetter
 
 ATTAINMENT = 0.9
 """A rate is sustained if this share of all requests is on target, and also of those with media."""
+
+ClassKey = tuple[bool, int, int]
+"""Whether there is media, and the sizes of the encoder's and of prefill's work."""
 
 
 @dataclass(frozen=True)
@@ -35,7 +39,7 @@ class RequestClass:
     output_tokens: float
 
     @property
-    def key(self) -> tuple[bool, int, int]:
+    def key(self) -> ClassKey:
         """The requests of a class differ in their work by less than a factor of four."""
         return (
             self.has_media,
@@ -49,12 +53,39 @@ Traffic = list[RequestClass]
 _SIZES = "rows", "pieces", "new_tokens", "prompt_tokens", "output_tokens"
 
 
-def merged(classes: Iterable[RequestClass], scale: float = 1) -> Traffic:
+@dataclass(frozen=True)
+class Recent:
+    """The requests of several minutes."""
+
+    counts: Traffic = field(default_factory=list)
+    """A class's rate is a count."""
+    first_ago_s: float = 0
+    last_ago_s: float = 0
+
+    @classmethod
+    def pooled(cls, parts: Iterable["Recent"]) -> "Recent":
+        busy = [part for part in parts if part.counts]
+        first_ago_s = max((part.first_ago_s for part in busy), default=0)
+        last_ago_s = min((part.last_ago_s for part in busy), default=0)
+        return cls(merged(each for part in busy for each in part.counts), first_ago_s, last_ago_s)
+
+    @property
+    def span_s(self) -> float:
+        return self.first_ago_s - self.last_ago_s
+
+    @property
+    def traffic(self) -> Traffic:
+        return merged(self.counts, 1 / self.span_s) if self.span_s > 0 else []
+
+
+def merged(
+    classes: Iterable[RequestClass], scale: float = 1, key_of: Callable[[RequestClass], ClassKey] = attrgetter("key")
+) -> Traffic:
     """With their rates multiplied by `scale`."""
-    alike: dict[tuple[bool, int, int], Traffic] = {}
+    alike: dict[ClassKey, Traffic] = {}
     for each in classes:
         if each.rate > 0:
-            alike.setdefault(each.key, []).append(each)
+            alike.setdefault(key_of(each), []).append(each)
     traffic = []
     for key, members in sorted(alike.items()):
         rate = total_rate(members)

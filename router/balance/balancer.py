@@ -16,7 +16,7 @@ from typing import Any
 from common.identity import ModelId
 from common.rpc.protocol import Assign, Assignment, Offered, OfferedInAll, Role, Stage
 from common.scheduling.duty import Duty
-from common.scheduling.traffic import Targets
+from common.scheduling.traffic import Recent, Targets
 from router.balance.capacity import CapacityModel
 from router.balance.layout import describe, identical_devices, layout_of, together
 from router.balance.measurements import Measurements, Site, backlog_of, costs_of, sites_of
@@ -31,11 +31,12 @@ log = logging.getLogger(__name__)
 
 SPARE = 1.25
 """The devices that are needed sustain so many times the present traffic."""
+_NO_TRAFFIC = Offered([], Recent())
 
 
 @dataclass
 class _State:
-    offered: Offered = field(default_factory=lambda: Offered([], []))
+    offered: Offered = field(default_factory=lambda: _NO_TRAFFIC)
     changes_s: list[float] = field(default_factory=list)
     latest_change_ns: int | None = None
 
@@ -56,7 +57,7 @@ class Balancer:
                 groups = self._fleet.working_groups()
                 for model, meter in list(self._meters.items()):
                     meter.tick()
-                    if model not in groups and not meter.recent:
+                    if model not in groups and not meter.recent.counts:
                         del self._meters[model]
                 self._turns = {model: turn for model, turn in self._turns.items() if not turn.done()}
                 for model in self._states.keys() - groups.keys() - self._turns.keys():
@@ -84,7 +85,9 @@ class Balancer:
                 devices=group.devices,
                 has_tower=bool(group.nodes(Stage.ENCODE)),
                 costs=costs_of(group),
-                traffic=self._states[model].offered.recent,
+                max_tokens=group.max_tokens,
+                traffic=self._states[model].offered.recent.traffic,
+                traffic_s=self._states[model].offered.recent.span_s,
                 targets=self._targets,
             )
             for model, group in self._fleet.working_groups().items()
@@ -102,7 +105,7 @@ class Balancer:
 
     def _post(self, model: ModelId, group: NodeGroup) -> asyncio.Future[OfferedInAll]:
         board, meter = min(group.language_nodes, key=lambda node: node.status.id), self._meters.get(model)
-        return board.post(Offered(meter.present, meter.recent) if meter else Offered([], []))
+        return board.post(Offered(meter.present, meter.recent) if meter else _NO_TRAFFIC)
 
     async def _turn(self, model: ModelId, posted: asyncio.Future[OfferedInAll]) -> None:
         try:

@@ -6,6 +6,7 @@ cost for each stream and prompt token, and two busy nodes on one device each run
 
 import math
 from dataclasses import dataclass
+from statistics import fmean
 
 from common.scheduling.cores import longest_paused_step_s
 from common.scheduling.duty import Duty
@@ -52,6 +53,9 @@ class CapacityModel:
         self.costs, self.traffic, self.rate = costs, traffic, total_rate(traffic)
         self.encode_s = costs.row_s * sum(each.rate * each.rows for each in traffic) * (1 + backlog[0])
         self.prompt_tokens = sum(each.rate * each.new_tokens for each in traffic) * (1 + backlog[1])
+        weights = [each.rate * each.new_tokens for each in traffic]
+        self.usual_tokens = fmean([each.new_tokens for each in traffic], weights)
+        """Of the prompt that a busy prefill node is likely to be computing."""
         self.streamed_tokens = sum(each.rate * (each.output_tokens - 1) for each in traffic)
         held = sum(each.rate * each.output_tokens * (each.prompt_tokens + each.output_tokens / 2) for each in traffic)
         context = held / sum(each.rate * each.output_tokens for each in traffic)
@@ -215,11 +219,7 @@ class _Worker:
         steps = math.ceil(tokens / model.budget_tokens) + _HALF
         beside_s = steps * model.costs.stream.seconds(max(1, self._streams)) + tokens * model.costs.prompt.unit_s
         own_s = (self._streaming * beside_s + (1 - self._streaming) * model.prefill_alone_s(request)) / self._speed
-        weights = [each.rate * each.new_tokens for each in model.traffic]
-        ahead = sum(weight * each.new_tokens for weight, each in zip(weights, model.traffic, strict=True)) / sum(
-            weights
-        )
-        load = self._prefill_load
+        ahead, load = model.usual_tokens, self._prefill_load
         if 4 * tokens < ahead:
             ahead = min(ahead, 2 * tokens + (model.budget_tokens if self._streaming > _HALF else model.chunk_tokens))
             load = min(load, _HALF)

@@ -28,7 +28,10 @@ class Measurements:
     devices: int
     has_tower: bool
     costs: Costs
+    max_tokens: int
     traffic: Traffic
+    traffic_s: float
+    """From its first to its last request."""
     targets: Targets
 
 

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from itertools import chain
 from statistics import fmean
 
-from common.scheduling.traffic import RequestClass, Traffic, merged
+from common.scheduling.traffic import Recent, RequestClass, Traffic, merged
 from router.deadlines.policy import Reservation
 from router.request import Prompt
 
@@ -65,11 +65,12 @@ class TrafficMeter:
         return merged(chain(*self._ticks), 1 / (TICK_S * max(1, len(self._ticks))))
 
     @property
-    def recent(self) -> Traffic:
+    def recent(self) -> Recent:
         """From the first to the last request of about ten minutes."""
-        busy = [minute for minute in self._minutes if minute.traffic]
-        ticks = 1 + busy[-1].last_tick - busy[0].first_tick if busy else 1
-        return merged((each for minute in busy for each in minute.traffic), 1 / (TICK_S * ticks))
+        return Recent.pooled(
+            Recent(each.traffic, TICK_S * (1 + self._tick - each.first_tick), TICK_S * (self._tick - each.last_tick))
+            for each in self._minutes
+        )
 
     def _expected_length(self, has_media: bool, max_tokens: int) -> float:
         """An answer that a lower limit has cut says nothing about this one."""

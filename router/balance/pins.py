@@ -1,6 +1,7 @@
 """The operator's choice of a worker's duty. The worker keeps it, so all routers see it."""
 
 import asyncio
+import logging
 import time
 
 from common.rpc.protocol import Assign, Assignment, Role
@@ -8,6 +9,8 @@ from common.scheduling.duty import DutyChoice
 from router.cluster.fleet import Fleet
 from router.cluster.node import Node
 from router.errors import RequestError
+
+log = logging.getLogger(__name__)
 
 _PATIENCE_S = 5
 
@@ -29,4 +32,5 @@ async def set_duty(fleet: Fleet, id_: str, choice: DutyChoice) -> Node:
                 await fleet.changed.wait()
     except TimeoutError:
         raise RequestError(f"{node} did not confirm the change", status=503, code="no_nodes") from None
+    log.info("%s", reason)
     return node

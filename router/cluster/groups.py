@@ -144,7 +144,7 @@ def _group(members: Serving) -> NodeGroup:
 
 
 def mismatches(serving: Serving, in_use: list[NodeGroup]) -> list[str]:
-    """What the operator loses because these nodes differ, while the groups `in_use` get the work."""
+    """What the operator loses because these nodes differ or are pinned, while the groups `in_use` get the work."""
     working = {node for group in in_use for node in group.members.values()}
     limits = {node: hosted.max_tokens for node, hosted in serving if node in working and hosted.max_tokens}
     if not limits:
@@ -155,6 +155,10 @@ def mismatches(serving: Serving, in_use: list[NodeGroup]) -> list[str]:
     smallest = min(limits, key=limits.__getitem__)
     if limits[smallest] < max(limits.values()):
         found.append(f"{smallest} limits every request to {limits[smallest]} tokens, although others hold more")
+    for stage in (Stage.PREFILL, Stage.DECODE):
+        pinned = [node for node in in_use[0].nodes(stage).values() if node.status.assignment.is_pinned]
+        if in_use[0].hands_over_kv and any(node.status.duty not in (Duty.BOTH, stage.value) for node in pinned):
+            found.append(f"no node has the duty to {stage.value}, so workers that are pinned to another do that too")
     return found
 
 

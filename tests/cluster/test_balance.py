@@ -68,6 +68,8 @@ def test_a_pinned_duty_holds_from_the_reply_on(cluster, reference):
     cluster.settle()
     assert cluster.count("worker", "handoffs") == before + 1
     assert "pinned to decode" in run(cluster, "status", "--api-key", "user").output
+    set_duty(cluster, first, "decode")
+    assert "no node has the duty to prefill" in run(cluster, "status", "--api-key", "user").output
     released = run(cluster, "duty", second["id"], "auto", "--api-key", "admin")
     assert released.output == f"the fleet chooses the duty of {second['id']}\n"
 
@@ -123,6 +125,19 @@ def test_a_plan_comes_from_recent_requests_or_from_a_file(cluster, tmp_path):
     subprocess.run([*command, "--chat-ttft-s=0.001", "--photo-ttft-s=1000", "--gap-s=1000"], check=True)
     figures = json.loads(replayed.read_text())[0]["figures"]
     assert [figures[f"replay_{name}"] for name in ("sent", "failed", "on_target", "media_on_target")] == [5, 0, 0.2, 1]
+
+
+def test_a_plan_keeps_the_tail_of_a_file_and_says_what_it_cannot_know(cluster, tmp_path):
+    def plan(*lines):
+        (path := tmp_path / "a.jsonl").write_text("\n".join(json.dumps({"output_length": 9} | each) for each in lines))
+        return run(cluster, "plan", "--api-key", "user", "--traffic", path, "--rate", 0.01, "--json")
+
+    mixed = json.loads(plan(*[{"input_length": 520}] * 7, *[{"input_length": 2000}] * 3).stdout)
+    assert [each["new_tokens"] for each in mixed["traffic"]] == pytest.approx([520, 2000])
+    assert "1 of the 2 requests exceed" in plan({"input_length": 9}, {"input_length": 99_999}).output
+    lengths_s = [1] * 4 + [1.2, 3.8] + [4] * 9
+    videos = json.loads(plan(*({"input_length": 9, "video_s": each} for each in lengths_s)).stdout)["traffic"]
+    assert sum(each["rate"] for each in videos if each["rows"] > 2 * videos[0]["rows"]) == pytest.approx(0.01 * 10 / 15)
 
 
 def test_a_longer_video_counts_as_more_work_and_the_benchmark_sends_videos(cluster, tmp_path):

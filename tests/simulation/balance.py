@@ -57,10 +57,10 @@ def phase_misses(costs, count, seed, phases, index, jobs, replicas=False):
     return run(costs, count, seed, [phase, *following], jobs, replicas).missed[phase.name]
 
 
-def likely_layouts(costs, phase, count, kinds):
-    """The best of each kind by the queueing model, for the best so many kinds."""
+def likely_layouts(costs, phase, count):
+    """The best of each kind by the queueing model, the best first."""
     found = (best_of_kind(capacity(costs, phase), identical_devices(count), kind) for kind in Kind)
-    return [each.jobs for each in sorted(found, key=lambda each: -each.headroom)[:kinds]]
+    return [each.jobs for each in sorted(found, key=lambda each: -each.headroom)]
 
 
 def automatic_cells(tally, phase):
@@ -74,10 +74,12 @@ def automatic_cells(tally, phase):
 def compare(pool, model, count, options):
     costs, colocated = MODELS[model], together(identical_devices(count))
     phases = [phase_at(each, options.load, costs, count, options.seconds) for each in PHASES]
-    likely = [likely_layouts(costs, phase, count, options.rivals) for phase in phases]
+    likely = [likely_layouts(costs, phase, count) for phase in phases]
     automatic = pool.apply_async(run, (costs, count, options.seed, phases))
     start = partial(pool.apply_async, partial(phase_misses, costs, count, options.seed, phases))
-    rivals = [{name(jobs): start((index, jobs)) for jobs in each} for index, each in enumerate(likely)]
+    rivals = [
+        {name(jobs): start((index, jobs)) for jobs in each[: options.rivals]} for index, each in enumerate(likely)
+    ]
     replicas = [start((index, colocated, True)) for index in range(len(phases)) if options.rivals]
     tally = automatic.get()
     print(f"\n{model}, {count} devices: {costs}\n{TARGETS}")
@@ -94,10 +96,10 @@ def compare(pool, model, count, options):
     print(f"Automatic: {missed} of {tally.sent.total()} missed.", flush=True)
     if options.rivals:
         print(f"Replicas: {sum(each.get() for each in replicas)} missed.", flush=True)
-        layouts = {name(jobs): jobs for jobs in chain(fixed_layouts(count), *likely)}
-        verdicts = pool.map(partial(misses_more, costs, options.seed, phases, missed), layouts.values(), 1)
-        better = [each for each, is_worse in zip(layouts, verdicts, strict=True) if not is_worse]
-        print(f"Of {len(layouts)} fixed layouts, these missed no more over all phases: {better or 'none'}", flush=True)
+    layouts = {name(jobs): jobs for jobs in chain(*likely, fixed_layouts(count))}
+    verdicts = pool.map(partial(misses_more, costs, options.seed, phases, missed), layouts.values(), 1)
+    better = [each for each, is_worse in zip(layouts, verdicts, strict=True) if not is_worse]
+    print(f"Of {len(layouts)} fixed layouts, these missed no more over all phases: {better or 'none'}", flush=True)
 
 
 def main():

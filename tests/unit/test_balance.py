@@ -6,7 +6,8 @@ from dataclasses import replace
 
 import pytest
 
-from common.rpc.protocol import Assign, Assignment
+from common.node.traffic_board import TrafficBoard
+from common.rpc.protocol import Assign, Assignment, Offered
 from common.scheduling.duty import Duty, DutyChoice
 from common.scheduling.step_cost import CostMeter, StepCost
 from common.scheduling.traffic import RequestClass, Targets, merged, total_rate
@@ -61,10 +62,20 @@ def test_the_meter_averages_steady_traffic_and_forgets_it_soon_after_a_shift(see
     assert metered(meter, rng, {CHAT: 40}, 90) == {False: pytest.approx(40, rel=0.08)}
     shifted = metered(meter, rng, {CHAT: 2, PHOTO: 8}, 3)
     assert shifted[True] == pytest.approx(8, rel=0.5) and shifted.get(False, 0) < 6
-    assert total_rate(meter.recent) == pytest.approx(39, rel=0.08)
-    assert metered(meter, rng, {}, 61) == {} and total_rate(meter.recent) == pytest.approx(39, rel=0.08)
+    assert total_rate(meter.recent.traffic) == pytest.approx(39, rel=0.08)
+    assert metered(meter, rng, {}, 61) == {} and total_rate(meter.recent.traffic) == pytest.approx(39, rel=0.08)
     metered(meter, rng, {}, 600)
-    assert meter.recent == []
+    assert meter.recent.traffic == []
+
+
+def test_routers_that_were_busy_one_after_the_other_do_not_add_their_rates():
+    rng, meters, board = random.Random(0), (TrafficMeter(), TrafficMeter()), TrafficBoard()
+    for busy in meters:
+        for meter in meters:
+            metered(meter, rng, {CHAT: 40} if meter is busy else {}, 30)
+    for router, meter in zip((b"a", b"b"), meters, strict=True):
+        pooled = board.post(router, Offered(meter.present, meter.recent), 0)
+    assert total_rate(pooled.recent.traffic) == pytest.approx(40, rel=0.08)
 
 
 def test_the_model_gives_a_single_queues_known_waits():

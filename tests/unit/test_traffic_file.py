@@ -2,13 +2,15 @@
 
 import pytest
 
+from common.scheduling.traffic import RequestClass
 from triptych.bench.inputs import BenchError, Inputs
 from triptych.bench.open_loop import traced_send
 from triptych.bench.trace import TracedRequest, rate_of, read_trace
+from triptych.planner.report import context_caveat
 
 LINES = [
-    '{"timestamp": 2000, "input_length": 20, "output_length": 5, "images": 2, "image_size": [64, 48]}',
-    '{"timestamp": 0, "input_length": 700, "output_length": 9, "hash_ids": [0, 1], "session_id": "a"}',
+    '{"timestamp": 2000, "input_length": 20, "output_length": 5, "images": 2.0, "image_size": [64, 48]}',
+    '{"timestamp": 0, "input_length": 700, "output_length": 9, "hash_ids": [0, 1], "images": null, "session_id": "a"}',
 ]
 
 
@@ -29,6 +31,8 @@ def test_a_file_is_read_in_order_of_arrival_however_it_was_saved(tmp_path, caplo
         (b'{"input_length": 3}', "line 1: .*output_length"),
         (b'{"input_length": 3, "output_length": 0}', "line 1: .*output_length"),
         (b"[1]", "line 1"),
+        (f'{LINES[0]}\n{{"input_length": 3, "output_length": 1}}'.encode(), "line 2: it has no timestamp"),
+        (b'{"input_length": 3.5, "output_length": 1}', "line 1: .*input_length"),
     ],
 )
 def test_a_bad_file_is_refused_with_the_cause(tmp_path, content, cause):
@@ -45,3 +49,9 @@ def test_requests_share_just_the_prefix_that_their_ids_do():
     first, second = words((0, 1, 2)), words((0, 3))
     assert len(first) == len(second) == 1192
     assert first[:512] == second[:512] != words((0, 1), salt=1)[:512] and first[512:530] != second[512:530]
+
+
+def test_a_plan_warns_of_contexts_much_longer_than_those_that_were_measured():
+    short, long = ([RequestClass(1, False, 0, 0, tokens, tokens, 9)] for tokens in (400, 7000))
+    assert "about 400 tokens, and these have 7,000" in context_caveat(short, long)
+    assert context_caveat(long, long) is context_caveat(long, short) is context_caveat([], short) is None

@@ -37,8 +37,8 @@ _SWEEP = "Sweep"
 _USUAL = [name for name in WorkloadName if name not in (WorkloadName.VIDEO, WorkloadName.REPLAY)]
 
 
-def _positive(help_: str, show_default: bool | str = True) -> Any:
-    return typer.Option(min=1e-3, max=1e4, help=help_, show_default=show_default, rich_help_panel=_SWEEP)
+def _positive(help_: str, show_default: bool | str = True, names: tuple[str, ...] = ()) -> Any:
+    return typer.Option(*names, min=1e-3, max=1e4, help=help_, show_default=show_default, rich_help_panel=_SWEEP)
 
 
 def bench(
@@ -73,9 +73,15 @@ def bench(
     photo_share: Annotated[
         float, typer.Option(min=0, max=1, help="Share of the requests that bring a new photo.", rich_help_panel=_SWEEP)
     ] = Sweep.photo_share,
-    chat_ttft_s: Annotated[float, _positive("Target for a chat's first token.")] = Targets.ttft_s,
-    photo_ttft_s: Annotated[float, _positive("The same with a photo or video.")] = Targets.media_ttft_s,
-    gap_s: Annotated[float, _positive("Target for every gap between tokens.")] = Targets.gap_s,
+    chat_ttft_s: Annotated[
+        float, _positive("Target for a chat's first token.", names=("--chat-ttft-s", "--target-ttft-s"))
+    ] = Targets.ttft_s,
+    photo_ttft_s: Annotated[
+        float, _positive("The same with a photo or video.", names=("--photo-ttft-s", "--target-media-ttft-s"))
+    ] = Targets.media_ttft_s,
+    gap_s: Annotated[
+        float, _positive("Target for every gap between tokens.", names=("--gap-s", "--target-gap-s"))
+    ] = Targets.gap_s,
 ) -> None:
     """Measure any OpenAI-compatible server."""
     from common.config.resources import allow_many_files

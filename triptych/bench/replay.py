@@ -1,5 +1,7 @@
 """The replay of a traffic file at its own times."""
 
+import logging
+from collections import Counter
 from statistics import median
 
 from common.scheduling.traffic import Targets
@@ -7,6 +9,8 @@ from triptych.bench.client import Client
 from triptych.bench.inputs import BenchError, Inputs
 from triptych.bench.open_loop import offer, traced_send
 from triptych.bench.trace import TracedRequest, rate_of
+
+log = logging.getLogger(__name__)
 
 
 async def replay(client: Client, inputs: Inputs, trace: list[TracedRequest], targets: Targets) -> dict[str, float]:
@@ -16,6 +20,8 @@ async def replay(client: Client, inputs: Inputs, trace: list[TracedRequest], tar
     timings, errors = [each.timing for each in outcomes if each.timing], [each.error for each in outcomes if each.error]
     if errors and not timings:
         raise BenchError(f"every request failed: {errors[0]}")
+    if errors:
+        log.warning("warning: %d requests failed, such as with: %s", len(errors), Counter(errors).most_common(1)[0][0])
     on_target = sum(each.is_good for each in outcomes) / len(outcomes)
     figures = {"replay_sent": len(outcomes), "replay_failed": len(errors), "replay_on_target": on_target}
     if media := [each.is_good for each in outcomes if each.has_media]:

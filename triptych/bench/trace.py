@@ -40,22 +40,29 @@ def read_trace(path: Path) -> list[TracedRequest]:
         lines = path.read_text(encoding="utf-8-sig").split("\n")
     except (OSError, UnicodeError) as error:
         raise BenchError(f"cannot read {path} as UTF-8 text: {error}") from error
-    requests, fields = [], set[str]()
+    requests, fields, untimed = [], set[str](), []
     for number, line in enumerate(lines, start=1):
         try:
             if line.strip():
-                fields.update(values := msgspec.json.decode(line, type=dict[str, Any]))
-                requests.append(msgspec.convert(values, TracedRequest))
+                given = msgspec.json.decode(line, type=dict[str, Any])
+                fields.update(values := {name: value for name, value in given.items() if value is not None})
+                requests.append(msgspec.convert(values, TracedRequest, strict=False))  # pandas writes 1 as 1.0
+                untimed += [] if "timestamp" in values else [number]
         except msgspec.MsgspecError as error:
             raise BenchError(f"{path}, line {number}: {error}") from error
     if not requests:
         raise BenchError(f"{path} has no requests")
+    if 0 < len(untimed) < len(requests):
+        raise BenchError(f"{path}, line {untimed[0]}: it has no timestamp, but other lines have one")
     if unknown := sorted(fields - {*TracedRequest.__struct_fields__}):
         log.warning("warning: these fields of %s have no effect: %s", path, ", ".join(map(repr, unknown)))
     return sorted(requests, key=attrgetter("timestamp"))
 
 
+def span_s(trace: list[TracedRequest]) -> float:
+    return (trace[-1].timestamp - trace[0].timestamp) / 1000
+
+
 def rate_of(trace: list[TracedRequest]) -> float | None:
     """Requests in a second. None if all come at once."""
-    span_s = (trace[-1].timestamp - trace[0].timestamp) / 1000
-    return (len(trace) - 1) / span_s if span_s else None
+    return (len(trace) - 1) / span_s(trace) if span_s(trace) else None

@@ -16,11 +16,11 @@ from router.balance.measurements import Measurements
 from router.balance.search import MOST_DEVICES
 from triptych.bench.inputs import BenchError
 from triptych.bench.outputs import check_outputs
-from triptych.bench.trace import rate_of, read_trace
+from triptych.bench.trace import rate_of, read_trace, span_s
 from triptych.client import TriptychError
 from triptych.options import fail
 from triptych.planner import report
-from triptych.planner.from_trace import traffic_of
+from triptych.planner.from_trace import fine_key, traffic_of
 from triptych.planner.sizing import candidates
 from triptych.terminal.remote import DEFAULT_URL, Key, Remote, Url, printable
 
@@ -51,19 +51,18 @@ def plan(
         fail("the rate and the targets must be numbers")
     try:
         check_outputs(None, plot)
-        measured, classes, source = _gather(Remote(url, api_key), model, traffic, rate)
+        measured, classes, source, caveat = _gather(Remote(url, api_key), model, traffic, rate)
     except (BenchError, TriptychError) as error:
         fail(printable(str(error)))
     own = measured.targets
     targets = Targets(target_ttft_s or own.ttft_s, target_media_ttft_s or own.media_ttft_s, target_gap_s or own.gap_s)
     capacity = CapacityModel(measured.costs, classes, targets)
     found = candidates(capacity, measured.has_tower, devices, measured.devices)
-    verdict, assumed = (
-        report.verdict(capacity, targets, found),
-        [*report.assumptions(capacity, targets, measured, source)],
-    )
+    verdict = " ".join(filter(None, (report.verdict(capacity, targets, found), caveat)))
+    assumed = list(report.assumptions(capacity, targets, measured, source))
     if as_json:
         facts = {"rate": capacity.rate, "targets": targets, "costs": measured.costs, "traffic": classes}
+        facts["assumptions"] = assumed
         typer.echo(msgspec.json.format(msgspec.json.encode({"verdict": verdict, **facts, "layouts": found})))
     else:
         console = Console(markup=False, emoji=False, highlight=False, soft_wrap=True)
@@ -81,22 +80,26 @@ def plan(
 
 def _gather(
     remote: Remote, model: str | None, path: Path | None, rate: float | None
-) -> tuple[Measurements, Traffic, str]:
-    """The costs, the traffic at the wanted rate, and where that is from."""
+) -> tuple[Measurements, Traffic, str, str | None]:
+    """The costs, the traffic at the wanted rate, where that is from, and why the costs may not suit it."""
     trace = read_trace(path) if path else []
     measured = _measurements(remote, model)
     if not trace:
         if not measured.traffic:
             raise BenchError("the cluster has had no requests in ten minutes. Send it some, or name a --traffic file")
         scale = rate / total_rate(measured.traffic) if rate else 1
-        return measured, merged(measured.traffic, scale), "like the cluster's of the last ten minutes"
+        count = total_rate(measured.traffic) * measured.traffic_s
+        source = f"like the cluster's latest {count:,.0f} requests, which came within {measured.traffic_s:,.0f} s"
+        return measured, merged(measured.traffic, scale), source, None
     if not (rate := rate or rate_of(trace)):
-        raise BenchError(f"the requests of {path} all have the same timestamp, so give a --rate")
+        raise BenchError(f"the requests of {path} all have the same timestamp or none, so give a --rate")
     name = f"{measured.model}@{measured.revision}"
-    classes = traffic_of(trace, remote, name, lambda text: typer.echo(text, err=True))
+    classes = traffic_of(trace, remote, name, measured.max_tokens, lambda text: typer.echo(text, err=True))
     time.sleep(2 * STATUS_DELAY_S)  # for the encoders to report what the samples cost
-    source = f"like the {len(trace):,} requests of {path}, with all media new and each prefix computed once"
-    return _measurements(remote, name), merged(classes, rate), source
+    source = f"like the {len(trace):,} requests that {path} has within {span_s(trace):,.1f} s. "
+    source += "All media is new, and each prefix is computed once"
+    caveat = report.context_caveat(measured.traffic, classes)
+    return _measurements(remote, name), merged(classes, rate, fine_key), source, caveat
 
 
 def _measurements(remote: Remote, model: str | None) -> Measurements:

@@ -1,34 +1,41 @@
 """Turns a traffic file into classes of requests. The cluster is sent samples of its media, to learn their work."""
 
+import math
 import secrets
 from collections.abc import Callable, Iterable
 from itertools import takewhile
 from typing import NamedTuple
 
+import numpy as np
 from PIL import Image
 
 from common.rpc.protocol import Role
-from common.scheduling.traffic import RequestClass, Traffic, merged
+from common.scheduling.traffic import ClassKey, RequestClass, Traffic, merged
 from triptych.bench.client import content_part
-from triptych.bench.inputs import Inputs
+from triptych.bench.inputs import BenchError, Inputs
 from triptych.bench.trace import HASHED_TOKENS, TracedRequest
 from triptych.terminal.remote import Remote
 
-_SAMPLES = 4  # of each kind of media. Other sizes count as the nearest of these.
+_QUANTILES = 0, 0.5, 0.9, 1  # of the sizes of each kind of media, which are sampled. The others are interpolated.
 _NOISE_SIZE = 256, 192
+_CLASSES_PER_DOUBLING = 2
+_SHORT_TOKENS = 128  # prompts up to this are one class
 
 
 class _Work(NamedTuple):
-    pieces: int = 0
-    rows: int = 0
+    pieces: float = 0
+    rows: float = 0
 
 
-def traffic_of(trace: list[TracedRequest], remote: Remote, model: str, say: Callable[[str], None]) -> Traffic:
+def traffic_of(
+    trace: list[TracedRequest], remote: Remote, model: str, max_tokens: int, say: Callable[[str], None]
+) -> Traffic:
     """At one request a second. Each prefix is computed once, and all media is new."""
+    _check_context([each.input_length + each.output_length for each in trace], max_tokens)
     inputs = Inputs(secrets.randbits(32), [Image.effect_noise(_NOISE_SIZE, 64).convert("RGB")])
     images, videos = {0.0: _Work()}, {0.0: _Work()}
-    sizes = {float(each.image_size[0] * each.image_size[1]): each.image_size for each in trace if each.images}
-    for pixels in _spread(sizes):
+    sizes = {float(math.prod(each.image_size)): each.image_size for each in trace if each.images}
+    for pixels in _spread(float(math.prod(each.image_size)) for each in trace if each.images):
         say("Sending a sample image of {}x{}".format(*sizes[pixels]))
         images[pixels] = _measure(remote, model, inputs.photo(sizes[pixels]))
     for duration_s in _spread(each.video_s for each in trace if each.video_s):
@@ -36,8 +43,7 @@ def traffic_of(trace: list[TracedRequest], remote: Remote, model: str, say: Call
         videos[duration_s] = _measure(remote, model, inputs.video(duration_s))
     classes, seen = [], set[int | str]()
     for each in trace:
-        image = _nearest(images, each.image_size[0] * each.image_size[1] if each.images else 0)
-        video = _nearest(videos, each.video_s)
+        image, video = _interpolated(images, math.prod(each.image_size)), _interpolated(videos, each.video_s)
         rows, pieces = each.images * image.rows + video.rows, each.images * image.pieces + video.pieces
         cached = min(each.input_length, HASHED_TOKENS * len(list(takewhile(seen.__contains__, each.hash_ids))))
         seen.update(each.hash_ids)
@@ -45,17 +51,33 @@ def traffic_of(trace: list[TracedRequest], remote: Remote, model: str, say: Call
         classes.append(
             RequestClass(1, each.has_media, rows, pieces, max(1, tokens - cached), tokens, each.output_length)
         )
-    return merged(classes, 1 / len(trace))
+    _check_context([each.prompt_tokens + each.output_tokens for each in classes], max_tokens)
+    return merged(classes, 1 / len(trace), fine_key)
+
+
+def fine_key(request: RequestClass) -> ClassKey:
+    """A target is checked against a class's mean, so wide classes would hide the requests that miss it."""
+    sizes = max(1, request.rows), max(_SHORT_TOKENS, request.new_tokens)
+    rows, tokens = (round(_CLASSES_PER_DOUBLING * math.log2(size)) for size in sizes)
+    return request.has_media, rows, tokens
+
+
+def _check_context(lengths: list[float], max_tokens: int) -> None:
+    if count := sum(length > max_tokens for length in lengths):
+        raise BenchError(
+            f"{count:,} of the {len(lengths):,} requests exceed the cluster's context of {max_tokens:,} tokens, "
+            f"with up to {max(lengths):,.0f}. Leave them out of the file, or serve a longer context"
+        )
 
 
 def _spread(sizes: Iterable[float]) -> list[float]:
-    distinct = sorted(set(sizes))
-    places = (round(number * (len(distinct) - 1) / (_SAMPLES - 1)) for number in range(_SAMPLES))
-    return sorted({distinct[place] for place in places}) if distinct else []
+    ordered = sorted(sizes)
+    return sorted({ordered[round(share * (len(ordered) - 1))] for share in _QUANTILES}) if ordered else []
 
 
-def _nearest(samples: dict[float, _Work], size: float) -> _Work:
-    return samples[min(filter(None, samples), key=lambda sampled: abs(sampled - size)) if size else 0]
+def _interpolated(samples: dict[float, _Work], size: float) -> _Work:
+    """`samples` are in the order of their sizes."""
+    return _Work(*(float(np.interp(size, list(samples), column)) for column in zip(*samples.values(), strict=True)))
 
 
 def _measure(remote: Remote, model: str, url: str) -> _Work:

@@ -1,14 +1,18 @@
 """Puts a plan into words."""
 
 from collections.abc import Iterator
+from statistics import fmean
 
 from rich.table import Table
 
-from common.scheduling.traffic import ATTAINMENT, RequestClass, Targets
+from common.scheduling.traffic import ATTAINMENT, RequestClass, Targets, Traffic, merged
+from router.balance.balancer import SPARE
 from router.balance.capacity import CapacityModel
 from router.balance.measurements import Measurements
 from router.balance.search import MOST_DEVICES, WORTH_SEPARATING
 from triptych.planner.sizing import Candidate, Fit
+
+_CALIBRATED_TOKENS, _MUCH_LONGER = 256, 2
 
 
 def verdict(model: CapacityModel, targets: Targets, candidates: list[Candidate]) -> str:
@@ -20,7 +24,7 @@ def verdict(model: CapacityModel, targets: Targets, candidates: list[Candidate])
         is_faster = other_fit.devices == fit.devices and other_fit.rate > WORTH_SEPARATING * fit.rate
         if other_fit.devices < fit.devices or is_faster:
             fit, best = other_fit, other
-    answer = f"{model.rate:.3g} requests/s need {_devices(fit.devices)}, as {fit.layout}."
+    answer = f"{_number(model.rate)} requests/s need {_devices(fit.devices)}, as {fit.layout}."
     colocated = candidates[0].needed
     if best is candidates[0]:
         return f"{answer} Separating the stages is not worth it."
@@ -29,6 +33,21 @@ def verdict(model: CapacityModel, targets: Targets, candidates: list[Candidate])
     if colocated.devices == fit.devices:
         return f"{answer} Separating saves no device, but sustains {fit.rate / colocated.rate:.2f} times as much."
     return f"{answer} Separating is worth it: colocated, they need {colocated.devices}."
+
+
+def context_caveat(served: Traffic, planned: Traffic) -> str | None:
+    """Steps cost more with longer contexts, and the nodes know only what their own have cost."""
+    known = max(_CALIBRATED_TOKENS, _usual_context(served) if served else 0)
+    if (wanted := _usual_context(planned)) <= _MUCH_LONGER * known:
+        return None
+    return (
+        f"But this may be far too few: the costs are from contexts of up to about {known:,.0f} tokens, and these have "
+        f"{wanted:,.0f}. Replay some of the file with `triptych bench --traffic`, and plan again."
+    )
+
+
+def _usual_context(traffic: Traffic) -> float:
+    return fmean([each.prompt_tokens for each in traffic], [each.rate * each.new_tokens for each in traffic])
 
 
 def table(candidates: list[Candidate]) -> Table:
@@ -51,7 +70,7 @@ def assumptions(model: CapacityModel, targets: Targets, measured: Measurements, 
         f"{f' ({targets.media_ttft_s:g} s with media)' * has_media}, and have no gap over {targets.gap_s:g} s."
     )
     yield f"The traffic is {source}:"
-    yield from (f"  {each.rate / model.rate:.1%} have {_sizes(each)}" for each in model.traffic)
+    yield from (f"  {each.rate / model.rate:.1%} have {_sizes(each)}" for each in merged(model.traffic))
     yield f"Every device is like the {measured.device} that serves {measured.model} now:"
     if has_media:
         yield f"  encoding takes {_ms(costs.row_s)} for each row"
@@ -61,6 +80,7 @@ def assumptions(model: CapacityModel, targets: Targets, measured: Measurements, 
     yield f"  it holds {costs.kv_tokens:,} tokens and {costs.max_batch} streams"
     yield f"  a hand-off takes {_ms(costs.handoff_s)}"
     yield "Requests arrive at random and at a steady rate. No device is spare for a burst or a fault."
+    yield f"For the margin that autoscaling keeps, plan with --rate {SPARE * model.rate:g}."
     yield "Routers, their reading of media and the network are no bottleneck. E is encode, P prefill and D decode."
 
 
@@ -74,7 +94,7 @@ def _obstacle(model: CapacityModel, targets: Targets) -> str:
 
 
 def _sizes(request: RequestClass) -> str:
-    media = f" ({request.rows:,.0f} rows to encode, in {request.pieces:.3g} pieces)" if request.has_media else ""
+    media = f" ({request.rows:,.0f} rows to encode, in {request.pieces:.3g} piece(s))" if request.has_media else ""
     prompt = f"{request.prompt_tokens:,.0f} prompt tokens{media}, {request.new_tokens:,.0f} of them not cached"
     return f"{prompt}, and {request.output_tokens:,.0f} output tokens"
 
@@ -88,7 +108,11 @@ def _layout(fit: Fit | None) -> str:
 
 
 def _rate(fit: Fit | None) -> str:
-    return f"{fit.rate:.3g}" if fit else "-"
+    return _number(fit.rate) if fit else "-"
+
+
+def _number(value: float) -> str:
+    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
 
 
 def _ms(time_s: float) -> str:

@@ -77,7 +77,7 @@ def _report(fleet: FleetDescription, readiness_error: str | None, rates: dict[st
     for model in fleet.models:
         state = f"{model.state}: {model.error}" if model.error else model.state
         head.append(_line(f"{model.name}@{model.revision[:12]}: {state}", "red" if model.error else ""))
-    head += [_line(_layout(each), "") for each in fleet.layouts if each.reason]
+    head += [_line(_layout(each), "") for each in fleet.layouts if any(node.duty for node in fleet.nodes)]
     head += [_line(fleet.registry_error, "red")] if fleet.registry_error else []
     nodes = sorted(fleet.nodes, key=lambda node: list(Role).index(Role(node.role)))
     addresses = {node.address for node in nodes}
@@ -102,8 +102,9 @@ def _report(fleet: FleetDescription, readiness_error: str | None, rates: dict[st
 
 
 def _layout(layout: LayoutDescription) -> str:
-    since = time.strftime("%X", time.localtime(layout.changed_at))
-    return f"{layout.model} has run as {layout.layout} since {since}. {layout.reason}"
+    changed = time.strftime("%X", time.localtime(layout.changed_at))
+    change = f" A duty last changed at {changed}. {layout.reason}" if layout.reason else ""
+    return f"{layout.model} runs as {layout.layout}.{change}"
 
 
 def _state(family: list[NodeDescription]) -> str:
