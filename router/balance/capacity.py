@@ -16,7 +16,7 @@ from common.scheduling.traffic import ATTAINMENT, RequestClass, Targets, Traffic
 from router.balance.layout import Job, Layout
 
 _HALF = 0.5
-_PAUSING_STREAMS_SHARE = 0.1  # of a CPU beside a busy encoder
+_PAUSING_STREAMS_SHARE = 0.2  # of a CPU beside a busy encoder. Half is their steps, and half is fitted to real cores.
 _CHOICES = 7  # the nodes that placement looks at
 _LEAST_SCALE, _MOST_SCALE, _PRECISION = 2**-12, 2**20, 1.005
 _LENIENCY = 2
@@ -211,6 +211,9 @@ class _Worker:
         self._prefill_load = prompt_tokens * self._token_s
         self.keeps_up = self._prefill_load < 1 and self._streams < model.most_streams
         steps_share = self._streaming * (_PAUSING_STREAMS_SHARE if costs.is_cpu else _HALF)
+        if costs.is_cpu:  # nothing pauses during a prompt's steps, and one more step ends the pause before them
+            prompt_steps = prompt_tokens / model.budget_tokens + (1 + _HALF) * scale * prompt_share * model.rate
+            steps_share += self._streaming * prompt_steps * costs.stream.fixed_s
         self.left_to_encoder = max(_HALF, 1 - prompts_s - streams_s - steps_share)
 
     def prefill(self, request: RequestClass, servers: float) -> tuple[float, _Queue]:

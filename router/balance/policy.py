@@ -38,7 +38,8 @@ def decide(model: CapacityModel | None, devices: Sequence[Device], changes_ago_s
     if is_tidy and model.sustains(layout, _ENOUGH):
         return None
     best, headroom = best_option(model, devices), model.headroom(layout)
-    gain = _GAIN_UNDER_STRAIN if headroom < _STRAINED else _GAIN
+    # Between kinds of layout, the model errs by more than a small gain. So none is a reason to begin separating.
+    gain = _GAIN_UNDER_STRAIN if headroom < _STRAINED and jobs != joined else _GAIN
     if best.jobs == jobs or (is_tidy and best.headroom <= gain * headroom):
         return None
     return _change(model, devices, best, "The traffic needed another layout" if is_tidy else "The devices changed")

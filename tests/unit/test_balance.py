@@ -123,6 +123,14 @@ def test_stages_stay_together_until_separating_pays_and_join_again_when_it_is_ca
     assert decide(light, apart, [40]).jobs == decide(None, apart, [40]).jobs == [EVERYTHING] * 8
 
 
+def test_an_overload_of_text_is_no_reason_to_separate_for_a_small_predicted_gain():
+    costs = Costs(0.013, StepCost(0.015, 0.001, 256), StepCost(0.03, 0.001, 23), 0, 256, 10**5, is_cpu=True)
+    burst = CapacityModel(costs, [RequestClass(34, False, 0, 0, 60, 60, 48)], Targets(4, 15, 0.2))
+    devices = identical_devices(2)
+    assert 1.05 < best_option(burst, devices).headroom / burst.headroom({EVERYTHING: 2}) < 1.2
+    assert decide(burst, devices, []) is None
+
+
 def test_traffic_that_swings_every_second_changes_the_layout_only_a_few_times_a_minute():
     swings = [capacity(TOWER_HEAVY, Phase(*each, 0)) for each in (("video", 2), ("text", 100))]
     devices, changes_s = identical_devices(8), []
