@@ -22,15 +22,13 @@ from router.balance.layout import describe, identical_devices, layout_of, togeth
 from router.balance.measurements import Measurements, Site, backlog_of, costs_of, sites_of
 from router.balance.meter import TICK_S, TrafficMeter
 from router.balance.policy import REMEMBERED_S, Change, decide
-from router.balance.search import best_option, fewest_devices
+from router.balance.search import SPARE, best_option, fewest_devices
 from router.cluster.fleet import Fleet
 from router.cluster.groups import NodeGroup
 from router.cluster.node import Node
 
 log = logging.getLogger(__name__)
 
-SPARE = 1.25
-"""The devices that are needed sustain so many times the present traffic."""
 _NO_TRAFFIC = Offered([], Recent())
 
 

@@ -10,6 +10,8 @@ from router.balance.layout import Device, Job, Layout, Sharing, Split, assign, l
 
 MOST_DEVICES = 4096
 WORTH_SEPARATING = 1.05
+SPARE = 1.25
+"""The devices that autoscaling asks for sustain so many times the present traffic."""
 _BETTER = 1.01
 
 

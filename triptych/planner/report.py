@@ -6,10 +6,9 @@ from statistics import fmean
 from rich.table import Table
 
 from common.scheduling.traffic import ATTAINMENT, RequestClass, Targets, Traffic, merged
-from router.balance.balancer import SPARE
 from router.balance.capacity import CapacityModel
 from router.balance.measurements import Measurements
-from router.balance.search import MOST_DEVICES, WORTH_SEPARATING
+from router.balance.search import MOST_DEVICES, SPARE, WORTH_SEPARATING
 from triptych.planner.sizing import Candidate, Fit
 
 _CALIBRATED_TOKENS, _MUCH_LONGER = 256, 2
