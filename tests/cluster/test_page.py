@@ -155,7 +155,8 @@ def test_an_answer_stays_text_and_the_page_asks_for_the_key(tmp_path):
             assert ask(page, "Hi") == "".join(script) and page.locator(".answer *").count() == 0
             expect(page.locator("#models")).to_contain_text("<i>model")
             cluster.processes[1].terminate()
-            expect(page.get_by_role("status")).to_contain_text("no decode node")
+            expect(page.get_by_role("status")).to_contain_text("no decode node")  # from when it begins to drain
+            expect(page.get_by_role("status")).to_contain_text("nothing answers at")
             result = run(cluster, "status", "--api-key", "key")
             assert result.exit_code == 1 and "Not ready: no decode node" in result.stdout
             assert result.stdout.count("unreachable: nothing answers") == 1
