@@ -63,12 +63,12 @@ def assign(devices: Sequence[Device], split: Split) -> list[Job]:
     """As few devices as possible change their duty. The others go by their ids, so they return to warm caches."""
     free = sorted((each for each in devices if each.is_free), key=lambda each: (not each.has_encoder, each.id))
     open_places, duties = split.counts, {each.id: each.job.duty for each in devices}
-    moving = []
-    for device in free:
+    moving: list[Device] = []
+    for device in reversed(free):  # the first ids turn to encoding first, as in placement
         if open_places[device.job.duty]:
             open_places[device.job.duty] -= 1
         else:
-            moving.append(device)
+            moving.insert(0, device)
     if sum(each.has_encoder for each in moving) < open_places[Duty.STANDBY]:  # only those are of use when they stand by
         moving, open_places = free, split.counts
     places = (duty for duty, count in open_places.items() for _ in range(count))

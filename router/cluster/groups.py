@@ -1,6 +1,6 @@
 """Which nodes can serve a model together."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -55,12 +55,9 @@ class NodeGroup:
     def of(cls, nodes: list[Node], max_tokens: int, variant: str, hands_over_kv: bool = True) -> "NodeGroup":
         """A stage goes to the nodes whose duty it is. While there are none, to all that are able."""
 
-        def is_on_duty(duty: Duty | None, stage: Stage) -> bool:
-            return duty in (None, Duty.BOTH, stage.value) or not (hands_over_kv or duty is Duty.STANDBY)
-
         def pool(stage: Stage) -> Pool:
             able = [node for node in nodes if node.status.role.can_do(stage)]
-            on_duty = [node for node in able if is_on_duty(node.status.duty, stage)]
+            on_duty = [node for node in able if _is_on_duty(node, stage, hands_over_kv)]
             return Pool({node.status.id: node for node in on_duty or able})
 
         members = {node.status.id: node for node in nodes}
@@ -88,6 +85,14 @@ class NodeGroup:
     def standby_encoders(self) -> dict[str, Node]:
         standing_by = {id_: node for id_, node in self.members.items() if node.status.duty is Duty.STANDBY}
         return {id_: node for id_, node in standing_by.items() if node.status.role is Role.ENCODE}
+
+    @cached_property
+    def beside_encoders(self) -> dict[str, list[Node]]:
+        """For each encoder, the language nodes on its device."""
+        by_device = defaultdict[object, list[Node]](list)
+        for node in sorted(self.language_nodes, key=lambda node: node.status.id):
+            by_device[node.cores_id].append(node)
+        return {id_: by_device[self.members[id_].cores_id] for id_ in self.ids_of(Role.ENCODE)}
 
     @cached_property
     def decode_kv_tokens(self) -> int:
@@ -124,6 +129,12 @@ class NodeGroup:
         return [Pool({id_: n for id_, n in nodes if (n.status.role, n.status.duty) in kinds}) for kinds in later_kinds]
 
 
+def _is_on_duty(node: Node, stage: Stage, hands_over_kv: bool) -> bool:
+    """Without hand-offs, a worker that does not stand by does both stages."""
+    duty = node.status.duty
+    return duty in (None, Duty.BOTH, stage.value) or not (hands_over_kv or duty is Duty.STANDBY)
+
+
 def form_groups(serving: Serving) -> list[NodeGroup]:
     """The largest first."""
     encoders = [(node, hosted) for node, hosted in serving if node.status.role is Role.ENCODE]
@@ -157,7 +168,7 @@ def mismatches(serving: Serving, in_use: list[NodeGroup]) -> list[str]:
         found.append(f"{smallest} limits every request to {limits[smallest]} tokens, although others hold more")
     for stage in (Stage.PREFILL, Stage.DECODE):
         pinned = [node for node in in_use[0].nodes(stage).values() if node.status.assignment.is_pinned]
-        if in_use[0].hands_over_kv and any(node.status.duty not in (Duty.BOTH, stage.value) for node in pinned):
+        if not all(_is_on_duty(node, stage, in_use[0].hands_over_kv) for node in pinned):
             found.append(f"no node has the duty to {stage.value}, so workers that are pinned to another do that too")
     return found
 

@@ -41,7 +41,7 @@ class Answer:
 
 class Generator:
     def __init__(self, fleet: Fleet, settings: ServingSettings) -> None:
-        self.routing = Routing(settings.local_prefill_tokens, settings.target_gap_s)
+        self.routing = Routing(settings.local_prefill_tokens, settings.targets)
         self.meters = defaultdict[ModelId, TrafficMeter](TrafficMeter)
         self._fleet = fleet
         self._settings = settings

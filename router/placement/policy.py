@@ -2,8 +2,10 @@
 
 import math
 from bisect import bisect_left
+from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import lru_cache
+from itertools import chain
 
 from blake3 import blake3
 
@@ -50,6 +52,24 @@ def place_pieces(keys: Sequence[bytes], holders: Mapping[bytes, str], ring: Ring
         placed[key] = min(nodes, key=lambda node: max(loads[node], share - 1))
         loads[placed[key]] += 1
     return [placed[key] for key in keys]
+
+
+def spare_streams(
+    placed: Mapping[bytes, str], ring: Ring, order: Sequence[str], stalls: Callable[[str], bool], room: LoadOf
+) -> dict[bytes, str]:
+    """Moves pieces away from encoders that would stall streams. `room` is how many more each may queue.
+
+    A stream misses its target whether one piece stalls it or many. So where no harmless encoder has room, the pieces
+    fill the encoders in the same `order` on every router, and the streams beside the others stay smooth.
+    """
+    moved, taken = dict(placed), Counter[str]()
+    for key, node in placed.items():
+        if stalls(node):
+            harmless = [each for each in ring.preferred(key) if not stalls(each)]
+            harmless.sort(key=lambda each: taken[each] - room(each))
+            moved[key] = next((each for each in chain(harmless, order) if taken[each] < room(each)), node)
+        taken[moved[key]] += 1
+    return moved
 
 
 def place_prompt(tokens: int, cached: Mapping[str, int], candidates: list[str], queued: LoadOf) -> str:

@@ -11,7 +11,7 @@ from router.deadlines.admission import AdmissionController
 from router.deadlines.policy import Reservation
 from router.errors import RequestError
 from router.placement.cache_index import CacheIndex, prefix_keys
-from router.placement.policy import Ring, place_pieces, place_prompt, place_sequence
+from router.placement.policy import Ring, place_pieces, place_prompt, place_sequence, spare_streams
 from router.request import Prompt
 from simulation import model
 from simulation.world import World
@@ -28,6 +28,20 @@ def test_pieces_are_spread_evenly_and_the_same_way_by_every_router(seed):
     assert max(Counter(placed[:13]).values()) == 5
     assert place_pieces(keys, {}, Ring("cba"), lambda _: 0) == placed[:13]
     assert place_pieces(keys, {keys[0]: "a"}, Ring("ab"), {"a": 100, "b": 0}.get) == ["a"] + ["b"] * 12
+
+
+@seeds
+def test_pieces_that_would_stall_streams_go_to_harmless_encoders_and_then_to_few_others(seed):
+    rng, ring = random.Random(seed), Ring("abcd")
+    keys = [rng.randbytes(32) for _ in range(8)]
+    placed = dict(zip(keys, place_pieces(keys, {}, ring, lambda _: 0), strict=True))
+
+    def counts(stalling, room):
+        return Counter(spare_streams(placed, ring, "abcd", stalling.__contains__, lambda _: room).values())
+
+    assert counts("abcd", 5) == {"a": 5, "b": 3}
+    assert counts("ab", 9).keys() == {"c", "d"}
+    assert counts("", 9) == counts("abcd", 0) == dict.fromkeys("abcd", 2)
 
 
 @seeds
