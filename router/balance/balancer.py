@@ -22,7 +22,7 @@ from router.balance.layout import describe, identical_devices, layout_of, togeth
 from router.balance.measurements import Measurements, Site, backlog_of, costs_of, sites_of
 from router.balance.meter import TICK_S, TrafficMeter
 from router.balance.policy import REMEMBERED_S, Change, decide
-from router.balance.search import SPARE, best_option, fewest_devices
+from router.balance.search import MOST_DEVICES, SPARE, best_option, fewest_devices
 from router.cluster.fleet import Fleet
 from router.cluster.groups import NodeGroup
 from router.cluster.node import Node
@@ -97,7 +97,7 @@ class Balancer:
         for model, group in self._fleet.working_groups().items():
             if group.ids_of(Role.WORKER):
                 sites = sites_of(group)
-                count = partial(_devices_needed, self._model(model, group, len(sites)), sites)
+                count = partial(_devices_needed, self._model(model, group, MOST_DEVICES), sites)
                 needed[model] = await asyncio.to_thread(count)
         return needed
 
@@ -137,6 +137,7 @@ class Balancer:
         return [now_s - at_s for at_s in state.changes_s]
 
     def _model(self, model: ModelId, group: NodeGroup, devices: int) -> CapacityModel | None:
+        """It widens the targets that so many devices cannot meet."""
         traffic = self._states[model].offered.present
         if not traffic:
             return None

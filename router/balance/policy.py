@@ -38,7 +38,7 @@ def decide(model: CapacityModel | None, devices: Sequence[Device], changes_ago_s
     if is_tidy and model.sustains(layout, _ENOUGH):
         return None
     best, headroom = best_option(model, devices), model.headroom(layout)
-    # Between kinds of layout, the model errs by more than a small gain. So none is a reason to begin separating.
+    # The model's error between kinds of layout exceeds a small gain, so that is no reason to leave colocation.
     gain = _GAIN_UNDER_STRAIN if headroom < _STRAINED and jobs != joined else _GAIN
     if best.jobs == jobs or (is_tidy and best.headroom <= gain * headroom):
         return None

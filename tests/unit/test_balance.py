@@ -184,6 +184,18 @@ def test_a_fleet_follows_a_shift_at_once_and_beats_staying_as_it_was():
     assert tally.missed["photos"] < 0.1 * tally.sent["photos"] and fixed.missed.total() > 0.5 * fixed.sent.total()
 
 
+def test_a_few_photos_among_streams_stall_only_those_of_one_device():
+    async def scenario():
+        chats = asyncio.ensure_future(play(world, [Phase("text", 16, 10)]))
+        await asyncio.sleep(5)
+        await play(world, [Phase("photos", 1, 4)])
+        return await chats
+
+    tally = (world := DeviceWorld(MODELS["decoder-heavy"], 4, TARGETS, [EVERYTHING] * 4)).run(scenario())
+    assert sum(bool(world.processes[f"encode-{number}"].server.counters["steps"]) for number in range(4)) == 1
+    assert 0 < tally.missed.total() < 0.3 * tally.sent.total()
+
+
 def test_it_goes_on_without_its_leader_its_board_and_its_last_worker_on_duty(caplog):
     caplog.set_level("INFO", "router.balance")
 
@@ -216,6 +228,16 @@ def test_every_router_knows_the_devices_that_all_routers_traffic_needs():
     stated = capacity(TOWER_HEAVY, Phase("photos", 1.5, 0))
     expected = fewest_devices(lambda count: best_option(stated, identical_devices(count)).headroom, 1.25)
     assert first == second and abs(first[model.MODEL] - expected) <= 1 and expected > 1
+
+
+def test_a_target_that_only_more_devices_could_meet_asks_for_them():
+    async def scenario():
+        await play(world, [Phase("video", 0.3, 20)])
+        return await world.spawn("router-0", world.processes["router-0"].balancer.devices_needed())
+
+    targets = Targets(4, 1.5, 1)  # a video takes one encoder 3.3 s
+    needed = (world := DeviceWorld(TOWER_HEAVY, 1, targets)).run(scenario())
+    assert needed[model.MODEL] >= 4
 
 
 def test_a_pin_holds_against_the_fleet_until_it_is_released():
