@@ -12,7 +12,9 @@ import subprocess
 import sys
 import tempfile
 from contextlib import ExitStack, asynccontextmanager, contextmanager
+from itertools import chain, islice
 from pathlib import Path
+from statistics import fmean
 
 import httpx
 import msgspec
@@ -84,16 +86,18 @@ async def warm_client(url, model, inputs):
         yield client
 
 
-async def shifting_traffic(url, model, rates, duration_s):
-    """The share of each phase's requests that were on target."""
-    inputs, rng, sends, phases = Inputs(1), random.Random(1), [], []
-    for index, ((name, kinds), rate) in enumerate(zip(PHASES.items(), rates, strict=True)):
-        times_s = sorted(rng.uniform(index, index + 1) * duration_s for _ in range(round(rate * duration_s)))
-        sends += [traced_send(kinds[number % len(kinds)], at_s, inputs, 0) for number, at_s in enumerate(times_s)]
-        phases += [name] * len(times_s)
+async def shifting_traffic(url, model, rates, duration_s, drains=False):
+    """The share of each phase's requests that were on target. If it `drains`, each phase begins on an idle server."""
+    inputs, rng, phases, outcomes = Inputs(1), random.Random(1), [], []
+    for index, (kinds, rate) in enumerate(zip(PHASES.values(), rates, strict=True)):
+        start_s = 0 if drains else index * duration_s
+        times_s = sorted(start_s + rng.uniform(0, duration_s) for _ in range(round(rate * duration_s)))
+        phases.append([traced_send(kinds[number % len(kinds)], at_s, inputs, 0) for number, at_s in enumerate(times_s)])
     async with warm_client(url, model, inputs) as client:
-        outcomes = list(zip(phases, await offer(client, sends, TARGETS), strict=True))
-    return [sum(each.is_good for phase, each in outcomes if phase == name) / phases.count(name) for name in PHASES]
+        for sends in phases if drains else [list(chain(*phases))]:
+            outcomes += await offer(client, sends, TARGETS)
+    are_good = (each.is_good for each in outcomes)
+    return [fmean(islice(are_good, len(sends))) for sends in phases]
 
 
 def predicted_rates(url, phase, folder, label):
@@ -145,7 +149,7 @@ def main():
                     url = stack.enter_context(serving(*vllm(options.vllm_dtype, model, model), log, model)).url
                 else:
                     url = stack.enter_context(cluster(model, LAYOUTS[name], log))
-                shares = asyncio.run(shifting_traffic(url, model, rates, options.seconds))
+                shares = asyncio.run(shifting_traffic(url, model, rates, options.seconds, drains=name != "automatic"))
                 print(f"| {name} |", " | ".join(f"{share:.1%}" for share in shares), "|", flush=True)
                 if name in _PLANNED and options.sweep_seconds:
                     rate = predicted_rates(url, "photos", options.into, name)[name]

@@ -1,10 +1,16 @@
 """The traffic files of `triptych plan` and `triptych bench`."""
 
+import asyncio
+import time
+
+import httpx
 import pytest
 
-from common.scheduling.traffic import RequestClass
+from common.rpc.address import reserve_port
+from common.scheduling.traffic import RequestClass, Targets
+from triptych.bench.client import Client
 from triptych.bench.inputs import BenchError, Inputs
-from triptych.bench.open_loop import traced_send
+from triptych.bench.open_loop import Send, offer, traced_send
 from triptych.bench.trace import TracedRequest, rate_of, read_trace
 from triptych.planner.report import context_caveat
 
@@ -55,3 +61,16 @@ def test_a_plan_warns_of_contexts_much_longer_than_those_that_were_measured():
     short, long = ([RequestClass(1, False, 0, 0, tokens, tokens, 9)] for tokens in (400, 7000))
     assert "about 400 tokens, and these have 7,000" in context_caveat(short, long)
     assert context_caveat(long, long) is context_caveat(long, short) is context_caveat([], short) is None
+
+
+def test_a_client_that_cannot_make_its_media_in_time_says_so(caplog):
+    def slow_parts():
+        time.sleep(1.6)
+        return ["Hi"]
+
+    async def replay():
+        async with httpx.AsyncClient(base_url=f"http://127.0.0.1:{reserve_port()}", trust_env=False) as http:
+            await offer(Client(http, "model", []), [Send(0, slow_parts, 1, True)], Targets())
+
+    asyncio.run(replay())
+    assert "sent 1 of 1 requests late" in caplog.text

@@ -1,6 +1,7 @@
 """Sends requests at their times, whether or not the earlier ones are done."""
 
 import asyncio
+import logging
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -12,6 +13,9 @@ from triptych.bench.client import Client, Timing
 from triptych.bench.inputs import BenchError, Inputs
 from triptych.bench.trace import HASHED_TOKENS, TracedRequest
 
+log = logging.getLogger(__name__)
+
+_LATE_S = 0.5
 _PATIENCE_S = 60  # after the last request's target for its first token
 _LEAD_S = 1  # for making a request's media
 _TEMPLATE_TOKENS = 8
@@ -39,6 +43,7 @@ async def offer(client: Client, sends: list[Send], targets: Targets) -> list[Out
         await asyncio.sleep(start_s + send.at_s - _LEAD_S - loop.time())
         parts = await asyncio.to_thread(send.parts)
         await asyncio.sleep(start_s + send.at_s - loop.time())
+        delays_s.append(loop.time() - start_s - send.at_s)
         try:
             async with asyncio.timeout_at(end_s + send.max_tokens * targets.gap_s):
                 timing = await client.stream(parts, send.max_tokens)
@@ -51,7 +56,12 @@ async def offer(client: Client, sends: list[Send], targets: Targets) -> list[Out
     loop = asyncio.get_running_loop()
     start_s = loop.time() + _LEAD_S
     end_s = start_s + max(send.at_s for send in sends) + targets.media_ttft_s + _PATIENCE_S
-    return await asyncio.gather(*map(one, sends))
+    delays_s: list[float] = []
+    outcomes = await asyncio.gather(*map(one, sends))
+    if late := sum(delay_s > _LATE_S for delay_s in delays_s):
+        message = "warning: this client sent %d of %d requests late, by up to %.1f s, so the load was not as asked"
+        log.warning(message, late, len(sends), max(delays_s))
+    return outcomes
 
 
 def traced_send(request: TracedRequest, at_s: float, inputs: Inputs, salt: float) -> Send:
