@@ -51,14 +51,9 @@ class Service:
     def check_ready(self) -> None:
         """One model that can be served is enough: a probe must not take the router away from the others."""
         self.drain.check()
-        readiness_error = RequestError("no model is loaded", status=503, code="no_nodes")
-        for entry in self.catalog.serving():
-            try:
-                self._fleet.group(entry.model, entry.has_tower)
-                return
-            except RequestError as error:
-                readiness_error = error
-        raise readiness_error
+        errors = [self.catalog.readiness_error(entry) for entry in self.catalog.serving()]
+        if None not in errors:
+            raise next(filter(None, errors), RequestError("no model is loaded", status=503, code="no_nodes"))
 
     async def readiness_error(self) -> str | None:
         """Why a load balancer should pass this router over.

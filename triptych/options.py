@@ -128,7 +128,7 @@ def _read_variables(kind: type[Settings]) -> dict[str, Any]:
             continue
         if VLLM_NAMES.get(name) in kind.model_fields:
             values[VLLM_NAMES[name]] = value
-        elif (meant := nearest_field(name, *_ALL_KINDS)) not in (None, name) and LAUNCHER_VARIABLE not in os.environ:
+        elif LAUNCHER_VARIABLE not in os.environ and (meant := nearest_field(name, *_ALL_KINDS)) not in (None, name):
             typer.echo(f"warning: {variable} has no effect. Did you mean {_PREFIX}{str(meant).upper()}?", err=True)
     return values | EnvSettingsSource(kind)()
 

@@ -25,6 +25,8 @@ class DeviceShare:
         """While it has no cores of its own, it rests so many times as long as it works. So it never starves."""
         self.pause_s = 0.0
         """For so much longer its streams leave the cores to others."""
+        self.has_paused = False
+        """Whether they have done so since the last step."""
         self._send = send
         self._demand: Demand | None = None
         self._ceded_s = self._ceded_share = self._counted_s = 0.0

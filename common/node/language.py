@@ -167,7 +167,7 @@ class LanguageServer(NodeServer):
 
     async def step(self) -> bool:
         budget = prefill_budget_tokens(self.prompt_profiler.profile, self.share.threads / self.share.most_threads)
-        if self.has_paused:  # or one gap would hold both the pause and a prompt's chunk
+        if self.share.has_paused:  # or one gap would hold both the pause and a prompt's chunk
             budget = 1
         return await self.engine.step(StepLimits(budget, self.share.threads))
 

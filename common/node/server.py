@@ -88,8 +88,6 @@ class NodeServer(BaseNode, ABC):
         self._owners: dict[int, bytes] = {}
         self._must_calibrate, self._calibration_s = False, 0.0
         self._last_step_s, self._rested_s, self._is_share_due = (0.0, 0.0), 0.0, False
-        self.has_paused = False
-        """Whether its streams have paused for a neighbour since the last step."""
         self._affinity, self._phase = "", "fetching the model"
         self._changed = asyncio.Event()
         self._thread = ThreadPoolExecutor(1, "compute", prepare_compute_thread, (settings.threads, settings.nice))
@@ -148,13 +146,13 @@ class NodeServer(BaseNode, ABC):
         self._publisher.publish_soon()
         self._update_share()
         if (rest_s := max(self.share.pause_s, self._rest_s())) > 0:
-            self.has_paused = self.share.pause_s > 0
+            self.share.has_paused = self.share.pause_s > 0
             await self._idle(rest_s)
             return
         self.metrics.step_began_s = time.monotonic()
         self.share.take_ceded_s(self.metrics.step_began_s)
         has_worked, self.metrics.step_began_s = await self.step(), None
-        self.has_paused = False
+        self.share.has_paused = False
         if not has_worked:
             self._update_share()
             await self._idle()

@@ -143,20 +143,21 @@ class Catalog:
                 error = load_progress(self._fleet, entry, True, None).error
             if state:
                 facts = {"current": current.get(name) is entry, "error": error, "transcribes": self._transcribes(entry)}
-                facts["readiness_error"] = self._readiness_error(entry)
+                unready = self.readiness_error(entry) if entry.state is ModelState.SERVING else None
+                facts["readiness_error"] = str(unready) if unready else None
                 described.append({"name": name, "revision": revision, "state": state, **facts})
         return described
 
+    def readiness_error(self, entry: ModelEntry) -> RequestError | None:
+        """What the fleet lacks to serve it."""
+        try:
+            self._fleet.group(entry.model, entry.has_tower)
+        except RequestError as error:
+            return error
+        return None
+
     def _models(self) -> list[ModelEntry]:
         return [entry for entry in self.desired.entries.values() if not entry.base]
-
-    def _readiness_error(self, entry: ModelEntry) -> str | None:
-        try:
-            if entry.state is ModelState.SERVING:
-                self._fleet.group(entry.model, entry.has_tower)
-        except RequestError as error:
-            return str(error)
-        return None
 
     def _transcribes(self, entry: ModelEntry) -> bool:
         opened = self._opened.get(entry.model)

@@ -76,7 +76,7 @@ class Schedule:
             if not world.leftovers():
                 break
         assert not world.leftovers(), world.leftovers()
-        unexpected = [line for line in world.log if "no node has the duty" not in line]  # random pins cause that one
+        unexpected = [line for line in world.log if not (self._changes_duties and "no node has the duty" in line)]
         assert faults or not unexpected, "a node that was only busy was given up"
         self.tally["messages"] += world.network.messages
         self.tally["stream steps"] += world.stalls.checked_tokens

@@ -118,16 +118,18 @@ def _page_count(path: Path) -> int:
 
 
 def _page(path: Path, index: int) -> bytes:
+    file = io.BytesIO()
     try:
-        with closing(pypdfium2.PdfDocument(path)) as whole, closing(pypdfium2.PdfDocument.new()) as part:
+        with closing(pypdfium2.PdfDocument(path)) as whole:
             if whole.get_formtype():  # what is filled in belongs to the document, and a copied page would lose it
                 for other in reversed(range(len(whole))):
                     if other != index:
                         whole.del_page(other)
-                whole.save(file := io.BytesIO())
+                whole.save(file)
             else:
-                part.import_pages(whole, [index])
-                part.save(file := io.BytesIO())
+                with closing(pypdfium2.PdfDocument.new()) as part:
+                    part.import_pages(whole, [index])
+                    part.save(file)
     except pypdfium2.PdfiumError as error:
         raise ValueError(f"cannot read page {index + 1}: {error}") from error
     return file.getvalue()

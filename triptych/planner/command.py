@@ -20,7 +20,7 @@ from triptych.bench.trace import rate_of, read_trace, span_s
 from triptych.client import TriptychError
 from triptych.options import fail
 from triptych.planner import report
-from triptych.planner.from_trace import fine_key, traffic_of
+from triptych.planner.from_trace import traffic_of
 from triptych.planner.sizing import candidates
 from triptych.terminal.remote import DEFAULT_URL, Key, Remote, Url, printable
 
@@ -94,12 +94,12 @@ def _gather(
     if not (rate := rate or rate_of(trace)):
         raise BenchError(f"the requests of {path} all have the same timestamp or none, so give a --rate")
     name = f"{measured.model}@{measured.revision}"
-    classes = traffic_of(trace, remote, name, measured.max_tokens, lambda text: typer.echo(text, err=True))
+    classes = traffic_of(trace, rate, remote, name, measured.max_tokens, lambda text: typer.echo(text, err=True))
     time.sleep(2 * STATUS_DELAY_S)  # for the encoders to report what the samples cost
     source = f"like the {len(trace):,} requests that {path} has within {span_s(trace):,.1f} s. "
     source += "All media is new, and each prefix is computed once"
     caveat = report.context_caveat(measured.traffic, classes)
-    return _measurements(remote, name), merged(classes, rate, fine_key), source, caveat
+    return _measurements(remote, name), classes, source, caveat
 
 
 def _measurements(remote: Remote, model: str | None) -> Measurements:

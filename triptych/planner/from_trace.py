@@ -28,9 +28,9 @@ class _Work(NamedTuple):
 
 
 def traffic_of(
-    trace: list[TracedRequest], remote: Remote, model: str, max_tokens: int, say: Callable[[str], None]
+    trace: list[TracedRequest], rate: float, remote: Remote, model: str, max_tokens: int, say: Callable[[str], None]
 ) -> Traffic:
-    """At one request a second. Each prefix is computed once, and all media is new."""
+    """Each prefix is computed once, and all media is new."""
     _check_context([each.input_length + each.output_length for each in trace], max_tokens)
     inputs = Inputs(secrets.randbits(32), [Image.effect_noise(_NOISE_SIZE, 64).convert("RGB")])
     images, videos = {0.0: _Work()}, {0.0: _Work()}
@@ -52,10 +52,10 @@ def traffic_of(
             RequestClass(1, each.has_media, rows, pieces, max(1, tokens - cached), tokens, each.output_length)
         )
     _check_context([each.prompt_tokens + each.output_tokens for each in classes], max_tokens)
-    return merged(classes, 1 / len(trace), fine_key)
+    return merged(classes, rate / len(trace), _fine_key)
 
 
-def fine_key(request: RequestClass) -> ClassKey:
+def _fine_key(request: RequestClass) -> ClassKey:
     """A target is checked against a class's mean, so wide classes would hide the requests that miss it."""
     sizes = max(1, request.rows), max(_SHORT_TOKENS, request.new_tokens)
     rows, tokens = (round(_CLASSES_PER_DOUBLING * math.log2(size)) for size in sizes)

@@ -77,7 +77,8 @@ def _report(fleet: FleetDescription, readiness_error: str | None, rates: dict[st
     for model in fleet.models:
         state = f"{model.state}: {model.error}" if model.error else model.state
         head.append(_line(f"{model.name}@{model.revision[:12]}: {state}", "red" if model.error else ""))
-    head += [_line(_layout(each), "") for each in fleet.layouts if any(node.duty for node in fleet.nodes)]
+    if any(node.duty for node in fleet.nodes):
+        head += [_line(_layout(each), "") for each in fleet.layouts]
     head += [_line(fleet.registry_error, "red")] if fleet.registry_error else []
     nodes = sorted(fleet.nodes, key=lambda node: list(Role).index(Role(node.role)))
     addresses = {node.address for node in nodes}
