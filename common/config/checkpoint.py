@@ -48,6 +48,10 @@ class Checkpoint:
         return sorted({path for pattern in self.weight_patterns for path in self.folder.glob(pattern)})
 
     @property
+    def weight_bytes(self) -> int:
+        return sum(path.stat().st_size for path in self.weight_paths)
+
+    @property
     def has_tower(self) -> bool:
         return self.architecture.family is not None
 

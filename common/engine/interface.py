@@ -153,6 +153,8 @@ class Engine(ABC):
     max_tokens: int
     """The longest sequence that fits the context and the pool."""
     kv_tokens: int
+    kv_token_bytes: float
+    """On all ranks together."""
     embedding_pages: int
     kv: Pages | None = None
     """None if the engine moves its KV itself, so that a room only confirms the copy."""

@@ -94,6 +94,8 @@ class LanguageServer(NodeServer):
         await self.engine.start(checkpoint, weights, compute)
         self.max_tokens, self.kv_format = self.engine.max_tokens, self.engine.kv_format
         self.hands_over_kv, self.takes_adapters = self.engine.hands_over_kv, self.engine.takes_adapters
+        weight_bytes = checkpoint.weight_bytes  # none, if they are random
+        self._kv_token_share = self.engine.kv_token_bytes / weight_bytes if weight_bytes else 0
         self._is_on_cpu = compute.device.type == "cpu"
         self._handlers = [handler(self) for handler in self._handler_types]
 
@@ -221,6 +223,7 @@ class LanguageServer(NodeServer):
             prompt_backlog=by_priority(prompts),
             cost=self.profiler.meter.cost,
             prompt_cost=self.prompt_profiler.meter.cost,
+            kv_token_share=self._kv_token_share,
         )
 
     def _adapter_loaded(self, message: LoadAdapter, load: "asyncio.Future[str | None]") -> None:
@@ -243,8 +246,11 @@ class LanguageServer(NodeServer):
 
     def _record(self, step: Step) -> None:
         self.counters.update(steps=1, tokens_computed=step.tokens)
-        profiler = self.prompt_profiler if step.prompts else self.profiler
-        self.note_step(profiler, step.tokens, step.started_s)
+        if step.prompts:
+            self.note_step(self.prompt_profiler, step.tokens, step.started_s)
+        else:
+            lengths = [len(request.sequence.tokens) for request in map(self._requests.get, step.streams) if request]
+            self.note_step(self.profiler, step.tokens, step.started_s, sum(lengths) / max(1, len(lengths)))
         for attempt, tokens in step.prompts.items():
             self.timer.step(attempt, step.started_s, Stage.PREFILL, tokens=tokens)
         self.timer.decode_step(step.streams, step.started_s)

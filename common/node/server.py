@@ -157,12 +157,13 @@ class NodeServer(BaseNode, ABC):
             self._update_share()
             await self._idle()
 
-    def note_step(self, profiler: StepProfiler, size: int, started_s: float) -> None:
+    def note_step(self, profiler: StepProfiler, size: int, started_s: float, context: float = 0) -> None:
         ended_s = time.monotonic()
         self._last_step_s = started_s, ended_s
         self.metrics.step.observe(ended_s - started_s)
         if not (self.sharing_kernels and self._rested_s >= started_s):
-            profiler.record(size, ended_s - started_s, min(self.share.take_ceded_s(ended_s), ended_s - started_s))
+            ceded_s = min(self.share.take_ceded_s(ended_s), ended_s - started_s)
+            profiler.record(size, ended_s - started_s, ceded_s, context)
 
     def _update_share(self) -> None:
         self._is_share_due = False

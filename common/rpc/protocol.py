@@ -121,6 +121,8 @@ class SchedulerStats(msgspec.Struct):
     cost: StepCost = StepCost()
     prompt_cost: StepCost = StepCost()
     """Of the same steps as the two profiles."""
+    kv_token_share: float = 0
+    """The size of a token's KV, as a share of the weights."""
 
 
 class Assignment(msgspec.Struct, frozen=True):

@@ -1,6 +1,6 @@
 """What a step costs on a device that the node has to itself. Unlike a step profile, it holds beyond measured sizes."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 _SMOOTHING = 0.05
 _MUCH_FASTER = 0.7  # than a first step, which warms caches up
@@ -14,9 +14,19 @@ class StepCost:
     """For each row, token or stream."""
     largest: int = 0
     """The largest step that was measured."""
+    context: float = 0
+    """The tokens that each stream attended to in those steps."""
 
     def seconds(self, size: float) -> float:
         return self.fixed_s + size * self.unit_s
+
+    def with_context(self, context: float, kv_token_share: float) -> "StepCost":
+        """For streams of another length. `kv_token_share` is the size of a token's KV, as a share of the weights.
+
+        KV is taken to be read as fast as the weights are, but to cost no more than the streams did in all.
+        """
+        token_s = min(kv_token_share * self.fixed_s, self.unit_s / max(1, self.context))
+        return replace(self, unit_s=self.unit_s + token_s * (context - self.context), context=context)
 
 
 class CostMeter:
@@ -27,10 +37,10 @@ class CostMeter:
 
     def clear(self) -> None:
         self._least: int | None = None
-        self._least_s = self._unit_s = self._weight = 0.0
+        self._least_s = self._unit_s = self._context = self._weight = 0.0
         self._largest = 0
 
-    def record(self, size: int, elapsed_s: float) -> None:
+    def record(self, size: int, elapsed_s: float, context: float = 0) -> None:
         self._largest = max(self._largest, size)
         if self._least is None:
             self._least, self._least_s = size, elapsed_s
@@ -41,8 +51,9 @@ class CostMeter:
             weight = extra**2  # a step that is hardly larger shows more noise than slope
             self._weight = min(self._weight + weight, (self._largest - self._least) ** 2 / _SMOOTHING)
             self._unit_s += weight / self._weight * ((elapsed_s - self._least_s) / extra - self._unit_s)
+            self._context += weight / self._weight * (context - self._context)
 
     @property
     def cost(self) -> StepCost:
         unit_s = max(0, self._unit_s)
-        return StepCost(max(0, self._least_s - unit_s * (self._least or 0)), unit_s, self._largest)
+        return StepCost(max(0, self._least_s - unit_s * (self._least or 0)), unit_s, self._largest, self._context)

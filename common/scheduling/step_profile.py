@@ -34,9 +34,9 @@ class StepProfiler:
         self._buckets: dict[int, _Bucket] = {}
         self.meter = CostMeter()
 
-    def record(self, size: int, elapsed_s: float, ceded_s: float = 0) -> None:
-        """`ceded_s` is the part in which other nodes had the device."""
-        self.meter.record(size, elapsed_s - ceded_s)
+    def record(self, size: int, elapsed_s: float, ceded_s: float = 0, context: float = 0) -> None:
+        """`ceded_s` is the part in which other nodes had the device, and `context` the mean length of its streams."""
+        self.meter.record(size, elapsed_s - ceded_s, context)
         unit_s = elapsed_s / size
         bucket = self._buckets.setdefault(size.bit_length(), _Bucket(size, unit_s, unit_s, unit_s))
         bucket.size += _SMOOTHING * (size - bucket.size)

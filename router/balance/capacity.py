@@ -5,7 +5,7 @@ cost for each stream and prompt token, and two busy nodes on one device each run
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import fmean
 
 from common.scheduling.cores import longest_paused_step_s
@@ -35,6 +35,8 @@ class Costs:
     is_cpu: bool = False
     """There, streams pause for an encoder."""
     hands_over_kv: bool = True
+    kv_token_share: float = 0
+    """The size of a token's KV, as a share of the weights."""
 
 
 class CapacityModel:
@@ -50,7 +52,7 @@ class CapacityModel:
 
         With `lenient_for`, a target that so many idle devices would miss is widened, so that the others still count.
         """
-        self.costs, self.traffic, self.rate = costs, traffic, total_rate(traffic)
+        self.traffic, self.rate = traffic, total_rate(traffic)
         self.encode_s = costs.row_s * sum(each.rate * each.rows for each in traffic) * (1 + backlog[0])
         self.prompt_tokens = sum(each.rate * each.new_tokens for each in traffic) * (1 + backlog[1])
         weights = [each.rate * each.new_tokens for each in traffic]
@@ -59,6 +61,7 @@ class CapacityModel:
         self.streamed_tokens = sum(each.rate * (each.output_tokens - 1) for each in traffic)
         held = sum(each.rate * each.output_tokens * (each.prompt_tokens + each.output_tokens / 2) for each in traffic)
         context = held / sum(each.rate * each.output_tokens for each in traffic)
+        self.costs = costs = replace(costs, stream=costs.stream.with_context(context, costs.kv_token_share))
         self.most_streams = min(costs.max_batch, costs.kv_tokens / context)
         self.chunk_tokens = max(1, costs.prompt.largest)
         budget = prefill_budget_tokens([(self.chunk_tokens, costs.prompt.seconds(self.chunk_tokens))])

@@ -1,7 +1,7 @@
 """Reads a group's devices, step costs and queues from its nodes' statuses."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from statistics import median
 
 from common.rpc.protocol import Role, Stage
@@ -80,6 +80,7 @@ def costs_of(group: NodeGroup) -> Costs:
         kv_tokens=group.decode_kv_tokens,
         is_cpu=any(node.status.device == "cpu" for node in decoding),
         hands_over_kv=group.hands_over_kv,
+        kv_token_share=max(node.status.stats.kv_token_share for node in decoding),
     )
 
 
@@ -111,5 +112,5 @@ def _row_s(group: NodeGroup) -> float:
 
 
 def _median_cost(costs: Iterable[StepCost]) -> StepCost:
-    fixed_s, unit_s, largest = zip(*((each.fixed_s, each.unit_s, each.largest) for each in costs), strict=True)
-    return StepCost(median(fixed_s), median(unit_s), max(largest))
+    fixed_s, unit_s, largest, context = zip(*map(astuple, costs), strict=True)
+    return StepCost(median(fixed_s), median(unit_s), max(largest), median(context))

@@ -15,7 +15,7 @@ _ENOUGH, _AMPLE = 1.4, 2
 """Headrooms. With the first, a layout is left alone. If colocating has the second, the stages come together again."""
 _CALM_S = 30
 _GAIN_UNDER_STRAIN, _GAIN = 1.05, 1.2
-_STRAINED = 1.02
+"""What a change must bring: with no headroom, and with nearly enough."""
 
 
 class Change(NamedTuple):
@@ -39,7 +39,8 @@ def decide(model: CapacityModel | None, devices: Sequence[Device], changes_ago_s
         return None
     best, headroom = best_option(model, devices), model.headroom(layout)
     # The model's error between kinds of layout exceeds a small gain, so that is no reason to leave colocation.
-    gain = _GAIN_UNDER_STRAIN if headroom < _STRAINED and jobs != joined else _GAIN
+    ease = 1 if jobs == joined else max(0, headroom - 1) / (_ENOUGH - 1)
+    gain = _GAIN_UNDER_STRAIN + ease * (_GAIN - _GAIN_UNDER_STRAIN)
     if best.jobs == jobs or (is_tidy and best.headroom <= gain * headroom):
         return None
     return _change(model, devices, best, "The traffic needed another layout" if is_tidy else "The devices changed")

@@ -38,11 +38,11 @@ def run(costs, count, seed, phases, jobs=None, replicas=False, most_misses=float
     return world.run(play(world, phases, seed, most_misses))
 
 
-def misses_more(costs, seed, phases, most_misses, jobs):
+def misses_more(costs, seed, phases, most_misses, jobs, replicas=False):
     """Whether it misses more over all phases. It gets those first in which it is likeliest to."""
     layout = layout_of(identical_devices(len(jobs)), jobs)
     for phase in sorted(phases, key=lambda each: _hardship(capacity(costs, each), layout), reverse=True):
-        most_misses -= run(costs, len(jobs), seed, [phase], jobs, most_misses=most_misses).missed.total()
+        most_misses -= run(costs, len(jobs), seed, [phase], jobs, replicas, most_misses).missed.total()
         if most_misses < 0:
             return True
     return False
@@ -94,12 +94,12 @@ def compare(pool, model, count, options):
         print("|", " | ".join(cells), "|", flush=True)
     missed = tally.missed.total()
     print(f"Automatic: {missed} of {tally.sent.total()} missed.", flush=True)
-    if options.rivals:
-        print(f"Replicas: {sum(each.get() for each in replicas)} missed.", flush=True)
+    replicas_lose = pool.apply_async(misses_more, (costs, options.seed, phases, missed, colocated, True))
     layouts = {name(jobs): jobs for jobs in chain(*likely, fixed_layouts(count))}
     verdicts = pool.map(partial(misses_more, costs, options.seed, phases, missed), layouts.values(), 1)
     better = [each for each, is_worse in zip(layouts, verdicts, strict=True) if not is_worse]
-    print(f"Of {len(layouts)} fixed layouts, these missed no more over all phases: {better or 'none'}", flush=True)
+    print(f"Of {len(layouts)} fixed layouts, these missed no more over all phases: {better or 'none'}")
+    print(f"Replicas missed {'more' if replicas_lose.get() else 'no more'}.", flush=True)
 
 
 def main():

@@ -34,7 +34,7 @@ def _tower(batch):
     return [torch.tensor(_embedding(features))[:, None] for features in batch]
 
 
-CHECKPOINT = SimpleNamespace(id=MODEL, has_tower=True, embedding_width=1)
+CHECKPOINT = SimpleNamespace(id=MODEL, has_tower=True, embedding_width=1, weight_bytes=10**10)
 FAMILY = SimpleNamespace(tower=lambda *_: _tower)
 
 
@@ -60,7 +60,7 @@ def answer(prompt, max_tokens):
 
 class ModelRunner:
     shape = SimpleNamespace(vocabulary=VOCABULARY, hidden=64)
-    kv_format, state_blocks, attends_both_ways = None, 0, False
+    kv_format, state_blocks, attends_both_ways, kv_token_bytes = None, 0, False, 8
     grammars = SimpleNamespace(constraint=lambda *_: None)
 
     def __init__(self, on_poison, _checkpoint, _weights, compute, settings, max_batch=0, **_):

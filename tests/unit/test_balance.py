@@ -46,6 +46,23 @@ def test_a_cost_is_found_from_noisy_steps_and_follows_a_change(seed):
         assert meter.cost.seconds(100) == pytest.approx(0.02 + 100 * unit_s, rel=0.08)
 
 
+@pytest.mark.parametrize("name", MODELS)
+def test_what_streams_cost_after_chats_gives_what_they_would_after_videos(name):
+    async def scenario():
+        await play(world, [phase_at("text", 0.3, MODELS[name], 2, 10)])
+        return world.processes["router-0"].balancer.measurements()[0].costs
+
+    measured = (world := DeviceWorld(MODELS[name], 2, TARGETS)).run(scenario())
+    stated = capacity(MODELS[name], Phase("video", 1, 0))
+    assert measured.stream.unit_s < 0.6 * stated.costs.stream.unit_s
+    predicted = CapacityModel(measured, stated.traffic, TARGETS).costs
+    assert predicted.stream.unit_s == pytest.approx(stated.costs.stream.unit_s, rel=0.2)
+
+
+def test_a_shorter_context_saves_no_more_than_its_share_of_a_streams_cost():
+    assert StepCost(0.01, 0.004, 8, 4000).with_context(1000, 1).unit_s == pytest.approx(0.001)
+
+
 def metered(meter, rng, rates, duration_s):
     for _ in range(round(duration_s / TICK_S)):
         for request, rate in rates.items():

@@ -76,6 +76,7 @@ def assumptions(model: CapacityModel, targets: Targets, measured: Measurements, 
     for name, cost, unit in (("prefill", costs.prompt, "token"), ("decode", costs.stream, "stream")):
         measured_up_to = f"measured up to {cost.largest:,}"
         yield f"  a {name} step takes {_ms(cost.fixed_s)}, and {_ms(cost.unit_s)} for each {unit} ({measured_up_to})"
+    yield f"  a stream's cost is reckoned for a context of {costs.stream.context:,.0f} tokens"
     yield f"  it holds {costs.kv_tokens:,} tokens and {costs.max_batch} streams"
     yield f"  a hand-off takes {_ms(costs.handoff_s)}"
     yield "Requests arrive at random and at a steady rate. No device is spare for a burst or a fault."

@@ -89,6 +89,7 @@ class TorchEngine(Engine):
         self._scheduler = Scheduler(*pools, self._chunk_tokens, config.max_batch, doubling_tokens, runner.state_blocks)
         self.vocabulary, self.max_tokens, self.kv_format = runner.shape.vocabulary, runner.max_tokens, runner.kv_format
         self.kv, self.kv_tokens, self.embedding_pages = runner.kv, runner.blocks * BLOCK_TOKENS, pages
+        self.kv_token_bytes = runner.kv_token_bytes
         self.host.transports.register(runner.kv)  # first, so that its handle lets peers read nothing else
         if config.duty.prefills:
             self.host.transports.register(self._embeddings)

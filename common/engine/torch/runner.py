@@ -73,6 +73,7 @@ class ModelRunner:
         self.state_blocks = self._layout.state_blocks(compute.dtype)
         self._graphs: DecodeGraphs | None = None
         block_bytes, for_states = self._layout.block_bytes(compute.dtype), 2 * self.state_blocks  # one is a snapshot
+        self.kv_token_bytes = block_bytes / BLOCK_TOKENS
         if settings.kv_cache_size or compute.device.type == "cpu":
             self.blocks = (settings.kv_cache_size or host_pool_bytes()) // block_bytes
         else:

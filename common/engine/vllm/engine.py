@@ -126,6 +126,7 @@ class VllmEngine(Engine):
             self.host.transports.note_fallback(_ONE_WAY_ATTENTION)
         self.vocabulary, self.max_tokens = core.vocabulary, core.layout.max_tokens
         self.kv_format, self.kv_tokens, self.hands_over_kv = core.kv_format, core.layout.kv_tokens, core.hands_over_kv
+        self.kv_token_bytes = self.ranks * core.layout.token_bytes
         self.takes_adapters, self._adapters = bool(core.kept_adapters), AdapterCache(core, self.host, self._command)
         pages = pool_pages(pools.embedding_bytes(self.max_tokens, self.kv_tokens), width, compute.dtype)
         self.embedding_pages, self._pages = pages, PageQueue(BlockPool(pages))

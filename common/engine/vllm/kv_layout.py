@@ -43,6 +43,8 @@ class KvLayout:
         self.max_tokens = bisect_right(range(1, context + 1), pool_blocks, key=self.blocks)
         longest = -(-context // block_tokens) * block_tokens
         self.kv_tokens: int = pool_blocks * longest // self.blocks(longest)
+        self.token_bytes = sum(group.block_bytes / group.block_tokens for group in self._groups if not group.is_state)
+        """On one rank."""
 
     def blocks(self, tokens: int) -> int:
         """The most that a sequence holds on its way to so many tokens."""
