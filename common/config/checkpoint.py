@@ -48,8 +48,11 @@ class Checkpoint:
         return sorted({path for pattern in self.weight_patterns for path in self.folder.glob(pattern)})
 
     @property
-    def weight_bytes(self) -> int:
-        return sum(path.stat().st_size for path in self.weight_paths)
+    def step_parameters(self) -> int:
+        """Roughly how many the language model reads for a token, by the rule of thumb for a transformer's layers."""
+        text = self.config.get_text_config()
+        layers, vocabulary = getattr(text, "num_hidden_layers", 0), getattr(text, "vocab_size", 0)
+        return int(12 * layers * text.hidden_size**2 + vocabulary * text.hidden_size) if layers else 0
 
     @property
     def has_tower(self) -> bool:

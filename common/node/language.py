@@ -94,8 +94,8 @@ class LanguageServer(NodeServer):
         await self.engine.start(checkpoint, weights, compute)
         self.max_tokens, self.kv_format = self.engine.max_tokens, self.engine.kv_format
         self.hands_over_kv, self.takes_adapters = self.engine.hands_over_kv, self.engine.takes_adapters
-        weight_bytes = checkpoint.weight_bytes  # none, if they are random
-        self._kv_token_share = self.engine.kv_token_bytes / weight_bytes if weight_bytes else 0
+        if weight_bytes := checkpoint.step_parameters * (1 if compute.int8 else compute.dtype.itemsize):
+            self.profiler.meter.kv_token_share = self.engine.kv_token_bytes / weight_bytes
         self._is_on_cpu = compute.device.type == "cpu"
         self._handlers = [handler(self) for handler in self._handler_types]
 
@@ -216,6 +216,7 @@ class LanguageServer(NodeServer):
         return SchedulerStats(
             profile=self.profiler.profile,
             backlog=by_priority((each.priority, 1) for each in sequences if each.duty.decodes),
+            streams=sum(each.is_streaming and each.priority is not Priority.BACKGROUND for each in sequences),
             max_batch=self.engine.config.max_batch,
             kv_tokens=self.engine.kv_tokens,
             handoff_s=self.handoff_s,
@@ -223,7 +224,6 @@ class LanguageServer(NodeServer):
             prompt_backlog=by_priority(prompts),
             cost=self.profiler.meter.cost,
             prompt_cost=self.prompt_profiler.meter.cost,
-            kv_token_share=self._kv_token_share,
         )
 
     def _adapter_loaded(self, message: LoadAdapter, load: "asyncio.Future[str | None]") -> None:

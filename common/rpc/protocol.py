@@ -109,6 +109,8 @@ class SchedulerStats(msgspec.Struct):
     """Of an encoder's steps by their rows, or of steps that only stream by their sequences."""
     backlog: list[int] = []
     """By priority: rows to encode, or sequences to decode."""
+    streams: int = 0
+    """Of those sequences, the ones that have had a token and are not background work."""
     max_batch: int = 0
     kv_tokens: int = 0
     """What the KV pool holds."""
@@ -121,8 +123,6 @@ class SchedulerStats(msgspec.Struct):
     cost: StepCost = StepCost()
     prompt_cost: StepCost = StepCost()
     """Of the same steps as the two profiles."""
-    kv_token_share: float = 0
-    """The size of a token's KV, as a share of the weights."""
 
 
 class Assignment(msgspec.Struct, frozen=True):

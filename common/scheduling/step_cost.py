@@ -15,24 +15,29 @@ class StepCost:
     largest: int = 0
     """The largest step that was measured."""
     context: float = 0
-    """The tokens that each stream attended to in those steps."""
+    """The tokens that a stream attends to, if it costs `unit_s`."""
+    context_s: float = 0
+    """What each of those is estimated to add."""
 
     def seconds(self, size: float) -> float:
         return self.fixed_s + size * self.unit_s
 
-    def with_context(self, context: float, kv_token_share: float) -> "StepCost":
-        """For streams of another length. `kv_token_share` is the size of a token's KV, as a share of the weights.
-
-        KV is taken to be read as fast as the weights are, but to cost no more than the streams did in all.
-        """
-        token_s = min(kv_token_share * self.fixed_s, self.unit_s / max(1, self.context))
+    def with_context(self, context: float) -> "StepCost":
+        """For streams of another length. The estimate may be too high, so it never explains more than they cost."""
+        token_s = min(self.context_s, self.unit_s / max(1, self.context))
         return replace(self, unit_s=self.unit_s + token_s * (context - self.context), context=context)
 
 
 class CostMeter:
-    """Fits a line through the first size that it is given, which should be the smallest, and the recent steps."""
+    """Fits a line through the first size that it is given, which should be the smallest, and the recent steps.
+
+    Steady traffic does not show what context costs, so KV is taken to be read as fast as the weights are. The line is
+    fitted to the rest of each step, and so makes up for that estimate's error at the present context.
+    """
 
     def __init__(self) -> None:
+        self.kv_token_share = 0.0
+        """The size of a token's KV, as a share of the weights."""
         self.clear()
 
     def clear(self) -> None:
@@ -42,18 +47,23 @@ class CostMeter:
 
     def record(self, size: int, elapsed_s: float, context: float = 0) -> None:
         self._largest = max(self._largest, size)
+        kv_share = self.kv_token_share * size * context
         if self._least is None:
-            self._least, self._least_s = size, elapsed_s
+            self._least, self._least_s = size, elapsed_s / (1 + kv_share)
         elif size == self._least:
-            share = 1 if elapsed_s < _MUCH_FASTER * self._least_s else _SMOOTHING
-            self._least_s += share * (elapsed_s - self._least_s)
+            least_s = elapsed_s / (1 + kv_share)
+            share = 1 if least_s < _MUCH_FASTER * self._least_s else _SMOOTHING
+            self._least_s += share * (least_s - self._least_s)
         elif (extra := size - self._least) > 0:
             weight = extra**2  # a step that is hardly larger shows more noise than slope
             self._weight = min(self._weight + weight, (self._largest - self._least) ** 2 / _SMOOTHING)
-            self._unit_s += weight / self._weight * ((elapsed_s - self._least_s) / extra - self._unit_s)
+            unit_s = (elapsed_s - self._least_s * (1 + kv_share)) / extra
+            self._unit_s += weight / self._weight * (unit_s - self._unit_s)
             self._context += weight / self._weight * (context - self._context)
 
     @property
     def cost(self) -> StepCost:
-        unit_s = max(0, self._unit_s)
-        return StepCost(max(0, self._least_s - unit_s * (self._least or 0)), unit_s, self._largest, self._context)
+        fixed_s = max(0, self._least_s - max(0, self._unit_s) * (self._least or 0))
+        context_s = self.kv_token_share * self._least_s
+        unit_s = max(0, self._unit_s + context_s * self._context)
+        return StepCost(fixed_s, unit_s, self._largest, self._context, context_s)

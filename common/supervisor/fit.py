@@ -21,7 +21,7 @@ def check_fit(settings: NodeSettings, checkpoint: Checkpoint) -> None:
     """On a CPU, pools take memory only as they fill, so one that is too large would fail much later."""
     needs = {}
     if isinstance(settings, KvSettings):
-        needs["weights"] = checkpoint.weight_bytes
+        needs["weights"] = sum(path.stat().st_size for path in checkpoint.weight_paths)
         needs["kv_cache_size"] = (settings.kv_cache_size or 0) * settings.tensor_parallel_size
     if isinstance(settings, EmbeddingSettings) and checkpoint.has_tower:
         needs["embedding_cache_size"] = settings.embedding_cache_size or USUAL_EMBEDDING_BYTES

@@ -19,7 +19,7 @@ _HALF = 0.5
 _PAUSING_STREAMS_SHARE = 0.2  # of a CPU beside a busy encoder. Half is their steps, and half is fitted to real cores.
 _CHOICES = 7  # the nodes that placement looks at
 _LEAST_SCALE, _MOST_SCALE, _PRECISION = 2**-12, 2**20, 1.005
-_LENIENCY = 2
+_LENIENCY = 1.5
 
 
 @dataclass(frozen=True)
@@ -35,8 +35,6 @@ class Costs:
     is_cpu: bool = False
     """There, streams pause for an encoder."""
     hands_over_kv: bool = True
-    kv_token_share: float = 0
-    """The size of a token's KV, as a share of the weights."""
 
 
 class CapacityModel:
@@ -50,7 +48,7 @@ class CapacityModel:
     ) -> None:
         """`backlog` is more work for encode and prefill, as shares of the traffic's.
 
-        With `lenient_for`, a target that so many idle devices would miss is widened, so that the others still count.
+        With `lenient_for`, a target that so many idle devices would hardly meet is widened, so that the others count.
         """
         self.traffic, self.rate = traffic, total_rate(traffic)
         self.encode_s = costs.row_s * sum(each.rate * each.rows for each in traffic) * (1 + backlog[0])
@@ -61,7 +59,7 @@ class CapacityModel:
         self.streamed_tokens = sum(each.rate * (each.output_tokens - 1) for each in traffic)
         held = sum(each.rate * each.output_tokens * (each.prompt_tokens + each.output_tokens / 2) for each in traffic)
         context = held / sum(each.rate * each.output_tokens for each in traffic)
-        self.costs = costs = replace(costs, stream=costs.stream.with_context(context, costs.kv_token_share))
+        self.costs = costs = replace(costs, stream=costs.stream.with_context(context))
         self.most_streams = min(costs.max_batch, costs.kv_tokens / context)
         self.chunk_tokens = max(1, costs.prompt.largest)
         budget = prefill_budget_tokens([(self.chunk_tokens, costs.prompt.seconds(self.chunk_tokens))])
@@ -69,9 +67,9 @@ class CapacityModel:
         self.gap_s = targets.gap_s
         self._ttft_s = [targets.first_token_s(each.has_media) for each in traffic]
         if lenient_for:
-            self.gap_s = _within_reach(self.gap_s, costs.stream.seconds(1))
-            idle_s = (self.idle_ttft_s(each, lenient_for) for each in traffic)
-            self._ttft_s = list(map(_within_reach, self._ttft_s, idle_s))
+            self.gap_s = max(self.gap_s, _LENIENCY * costs.stream.seconds(1))
+            least_s = (_LENIENCY * self.idle_ttft_s(each, lenient_for) for each in traffic)
+            self._ttft_s = list(map(max, self._ttft_s, least_s))
 
     @property
     def stage_seconds(self) -> tuple[float, float, float]:
@@ -287,7 +285,3 @@ def _overlapped(request: RequestClass, encoders: float, encode_s: float, prefill
     """Prefill begins when the first pieces are encoded."""
     rounds = _rounds(request, encoders)
     return max(encode_s + prefill_s / rounds, encode_s / rounds + prefill_s)
-
-
-def _within_reach(target_s: float, idle_s: float) -> float:
-    return target_s if idle_s < target_s else _LENIENCY * idle_s

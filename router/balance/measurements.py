@@ -80,7 +80,6 @@ def costs_of(group: NodeGroup) -> Costs:
         kv_tokens=group.decode_kv_tokens,
         is_cpu=any(node.status.device == "cpu" for node in decoding),
         hands_over_kv=group.hands_over_kv,
-        kv_token_share=max(node.status.stats.kv_token_share for node in decoding),
     )
 
 
@@ -112,5 +111,5 @@ def _row_s(group: NodeGroup) -> float:
 
 
 def _median_cost(costs: Iterable[StepCost]) -> StepCost:
-    fixed_s, unit_s, largest, context = zip(*map(astuple, costs), strict=True)
-    return StepCost(median(fixed_s), median(unit_s), max(largest), median(context))
+    fixed_s, unit_s, largest, context, context_s = zip(*map(astuple, costs), strict=True)
+    return StepCost(median(fixed_s), median(unit_s), max(largest), median(context), median(context_s))

@@ -50,6 +50,8 @@ class NodeGroup:
     max_tokens: int
     variant: str
     hands_over_kv: bool
+    beside_encoders: dict[str, list[Node]]
+    """For each encoder, the language nodes on its device."""
 
     @classmethod
     def of(cls, nodes: list[Node], max_tokens: int, variant: str, hands_over_kv: bool = True) -> "NodeGroup":
@@ -61,7 +63,9 @@ class NodeGroup:
             return Pool({node.status.id: node for node in on_duty or able})
 
         members = {node.status.id: node for node in nodes}
-        return cls(members, {stage: pool(stage) for stage in Stage}, max_tokens, variant, hands_over_kv)
+        return cls(
+            members, {stage: pool(stage) for stage in Stage}, max_tokens, variant, hands_over_kv, _beside(members)
+        )
 
     def nodes(self, stage: Stage) -> dict[str, Node]:
         return self.pools[stage].nodes
@@ -85,14 +89,6 @@ class NodeGroup:
     def standby_encoders(self) -> dict[str, Node]:
         standing_by = {id_: node for id_, node in self.members.items() if node.status.duty is Duty.STANDBY}
         return {id_: node for id_, node in standing_by.items() if node.status.role is Role.ENCODE}
-
-    @cached_property
-    def beside_encoders(self) -> dict[str, list[Node]]:
-        """For each encoder, the language nodes on its device."""
-        by_device = defaultdict[object, list[Node]](list)
-        for node in sorted(self.language_nodes, key=lambda node: node.status.id):
-            by_device[node.cores_id].append(node)
-        return {id_: by_device[self.members[id_].cores_id] for id_ in self.ids_of(Role.ENCODE)}
 
     @cached_property
     def decode_kv_tokens(self) -> int:
@@ -127,6 +123,14 @@ class NodeGroup:
         nodes = self.nodes(Stage.DECODE).items() if self.hands_over_kv else ()
         later_kinds = (_HANDOFF_ORDER[place + 1 :] for place in range(len(_HANDOFF_ORDER)))
         return [Pool({id_: n for id_, n in nodes if (n.status.role, n.status.duty) in kinds}) for kinds in later_kinds]
+
+
+def _beside(members: dict[str, Node]) -> dict[str, list[Node]]:
+    by_device = defaultdict[object, list[Node]](list)
+    for _, node in sorted(members.items()):
+        if node.status.role is not Role.ENCODE:
+            by_device[node.cores_id].append(node)
+    return {id_: by_device[node.cores_id] for id_, node in members.items() if node.status.role is Role.ENCODE}
 
 
 def _is_on_duty(node: Node, stage: Stage, hands_over_kv: bool) -> bool:

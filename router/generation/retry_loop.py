@@ -11,7 +11,6 @@ from itertools import count
 from common.identity import ModelId
 from common.rpc.protocol import Generation
 from common.scheduling.sampling_params import SamplingParams
-from common.scheduling.tenant import Priority
 from router.balance.meter import TrafficMeter
 from router.cluster.fleet import Fleet
 from router.cluster.groups import NodeGroup
@@ -111,7 +110,5 @@ class Generator:
                     attempt.close()
 
     def _route(self, group: NodeGroup, answer: Answer, sampling: SamplingParams, reservation: Reservation) -> Route:
-        # Background prompts must not slow streams down, and a deadline was forecast for the way through prefill.
-        may_be_local = reservation.tenant.priority is not Priority.BACKGROUND and reservation.due_s is None
         has_decode = len(answer.token_ids) + 1 < sampling.max_tokens
-        return self.routing.route(group, answer.prompt, answer.token_ids, has_decode, may_be_local)
+        return self.routing.route(group, answer.prompt, answer.token_ids, has_decode, reservation)

@@ -1,11 +1,10 @@
-"""Chooses nodes by their ids, loads and caches. Each choice looks at a few nodes, however many there are."""
+"""Chooses nodes by their ids, loads and caches. Most choices look at a few nodes, however many there are."""
 
 import math
 from bisect import bisect_left
-from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from functools import lru_cache
-from itertools import chain
+from heapq import nlargest
 
 from blake3 import blake3
 
@@ -54,21 +53,20 @@ def place_pieces(keys: Sequence[bytes], holders: Mapping[bytes, str], ring: Ring
     return [placed[key] for key in keys]
 
 
-def spare_streams(
-    placed: Mapping[bytes, str], ring: Ring, order: Sequence[str], stalls: Callable[[str], bool], room: LoadOf
-) -> dict[bytes, str]:
-    """Moves pieces away from encoders that would stall streams. `room` is how many more each may queue.
+def spare_streams(placed: Mapping[bytes, str], room: Mapping[str, int], stalling: Container[str]) -> dict[bytes, str]:
+    """Moves pieces away from encoders that would stall streams. `room` is how many more each encoder may queue.
 
     A stream misses its target whether one piece stalls it or many. So where no harmless encoder has room, the pieces
-    fill the encoders in the same `order` on every router, and the streams beside the others stay smooth.
+    fill the others in the order of `room`, which every router shares, and the streams beside the rest stay smooth.
     """
-    moved, taken = dict(placed), Counter[str]()
+    moved, left = dict(placed), dict(room)
+    harmless = nlargest(len(placed), (node for node in room if node not in stalling), key=room.__getitem__)
+    others = [node for node in room if node in stalling and room[node] > 0][: len(placed)]
     for key, node in placed.items():
-        if stalls(node):
-            harmless = [each for each in ring.preferred(key) if not stalls(each)]
-            harmless.sort(key=lambda each: taken[each] - room(each))
-            moved[key] = next((each for each in chain(harmless, order) if taken[each] < room(each)), node)
-        taken[moved[key]] += 1
+        if node in stalling:
+            choices = [*nlargest(1, harmless, key=left.__getitem__), *others]
+            moved[key] = next((each for each in choices if left[each] > 0), node)
+        left[moved[key]] -= 1
     return moved
 
 

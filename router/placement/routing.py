@@ -8,23 +8,22 @@ import msgspec
 from blake3 import blake3
 
 from common.rpc.protocol import Role, Stage
-from common.scheduling.duty import Duty
 from common.scheduling.prefix import reusable_blocks
 from common.scheduling.step_profile import prefill_budget_tokens, seconds
+from common.scheduling.tenant import Priority
 from common.scheduling.traffic import Targets
-from router.cluster.groups import NodeGroup, Pool
+from router.cluster.groups import NodeGroup
 from router.cluster.node import Node
+from router.deadlines.policy import Reservation
 from router.placement.cache_index import CacheIndex, prefix_keys
-from router.placement.policy import place_pieces, place_prompt, place_sequence, spare_streams
+from router.placement.policy import place_pieces, place_prompt, place_sequence
+from router.placement.stalls import away_from_streams
 from router.request import Prompt
 
 _AFFINITY_TOKENS = 64
 _BURST_TOKENS, _MUCH_SLOWER = 512, 2
 _STREAM_TOKENS = 128
 """On a worker, each stream counts as so many queued tokens. Or one with a cached system prompt would get them all."""
-_SHARED_SLOWDOWN = 2  # of two busy nodes on one device
-_QUEUE_SHARE = 0.25  # of the target for the first token: so long may pieces queue to spare streams
-_UNMEASURED_QUEUE_PIECES = 8
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,8 +55,15 @@ class Routing:
         self._targets = targets
         self._known = {stage: CacheIndex() for stage in Stage}
 
-    def route(self, group: NodeGroup, prompt: Prompt, output: list[int], has_decode: bool, may_be_local: bool) -> Route:
-        """Pairs whose transfer has lately failed are the last resort."""
+    def route(
+        self, group: NodeGroup, prompt: Prompt, output: list[int], has_decode: bool, reservation: Reservation
+    ) -> Route:
+        """Pairs whose transfer has lately failed are the last resort.
+
+        Background prompts must not slow streams down. A deadline was forecast for all encoders and a prefill node.
+        """
+        has_deadline = reservation.due_s is not None
+        may_be_local = reservation.tenant.priority is not Priority.BACKGROUND and not has_deadline
         tokens = len(prompt.token_ids) + len(output)
         keys = _keys(prompt, output)[: reusable_blocks(tokens)]
         query = _Query(tokens, keys, _affinity(prompt), secrets.randbits(64))
@@ -68,7 +74,9 @@ class Routing:
             is_short_text = decode is not prefill and own <= min(self.max_local_tokens, tokens - prompt.media_end)
             if may_be_local and is_short_text and _step_s(decode, own) <= self._targets.gap_s:
                 local = own if _is_cheaper(decode, own, prefill, lacking) else None
-        return Route(prefill, lacking, decode, self._encoders(group, prompt, prefill), local)
+        return Route(
+            prefill, lacking, decode, self._encoders(group, prompt, prefill, may_queue=not has_deadline), local
+        )
 
     def uncached(self, group: NodeGroup, prompt: Prompt) -> tuple[int, int]:
         """The rows and tokens that are new, as far as this router can tell."""
@@ -118,7 +126,7 @@ class Routing:
         id_ = place_sequence(query.tokens, cached, list(nodes), lambda id_: nodes[id_].load)
         return nodes[id_], query.tokens - cached.get(id_, 0)
 
-    def _encoders(self, group: NodeGroup, prompt: Prompt, prefill: Node) -> list[Node]:
+    def _encoders(self, group: NodeGroup, prompt: Prompt, prefill: Node, may_queue: bool) -> list[Node]:
         if not prompt.pieces:
             return []
         keys, pool = [piece.key for _, piece in prompt.pieces], group.pools[Stage.ENCODE].within_reach_of(prefill)
@@ -127,37 +135,10 @@ class Routing:
         nodes = pool.nodes | standing_by if standing_by else pool.nodes
         holders = self._known[Stage.ENCODE].holders(keys, nodes)
         placed = dict(zip(keys, place_pieces(keys, holders, pool.ring, lambda id_: nodes[id_].load), strict=True))
-        if new := {key: id_ for key, id_ in placed.items() if key not in holders}:
-            placed |= self._spare_streams(group, pool, new, max(piece.rows for _, piece in prompt.pieces))
+        if may_queue and (new := {key: id_ for key, id_ in placed.items() if key not in holders}):
+            rows = max(piece.rows for _, piece in prompt.pieces)
+            placed |= away_from_streams(new, rows, pool.nodes, group.beside_encoders, self._targets)
         return [nodes[placed[key]] for key in keys]
-
-    def _spare_streams(self, group: NodeGroup, pool: Pool, placed: dict[bytes, str], rows: int) -> dict[bytes, str]:
-        """Dedicated encoders are filled first, and then the devices that a new layout would first have encode."""
-        neighbours = group.beside_encoders
-
-        def stalls(id_: str) -> bool:
-            return any(_would_stall(node, self._targets.gap_s) for node in neighbours[id_])
-
-        def room(id_: str) -> int:
-            piece_s = _SHARED_SLOWDOWN * rows * pool.nodes[id_].status.stats.cost.unit_s
-            most = _QUEUE_SHARE * self._targets.media_ttft_s / piece_s if piece_s else _UNMEASURED_QUEUE_PIECES
-            return max(1, int(most)) - pool.nodes[id_].load
-
-        if not any(map(stalls, placed.values())):
-            return placed
-        order = sorted(pool.nodes, key=lambda id_: ([node.status.id for node in neighbours[id_]], id_))
-        return spare_streams(placed, pool.ring, order, stalls, room)
-
-
-def _would_stall(node: Node, gap_s: float) -> bool:
-    """Whether it has streams within the gap, which a busy encoder on its device would push beyond it."""
-    stats = node.status.stats
-    if not (streams := sum(stats.backlog)):
-        return False
-    step_s = stats.cost.seconds(streams)
-    takes_prompts = node.status.role is Role.WORKER and node.status.duty is not Duty.DECODE
-    chunk_s = prefill_budget_tokens(stats.prompt_profile) * stats.prompt_cost.unit_s if takes_prompts else 0
-    return step_s <= gap_s < _SHARED_SLOWDOWN * (step_s + chunk_s)
 
 
 def _step_s(decode: Node, prompt_tokens: int) -> float:

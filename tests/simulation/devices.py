@@ -93,7 +93,8 @@ class _Runner:
     def __init__(self, costs, _checkpoint, _weights, compute, settings, **_):
         self.compute, self.blocks, self._costs = compute, settings.kv_cache_size, costs
         self.kv = Pages(self.blocks, 8, compute.device)
-        self.kv_token_bytes = model.CHECKPOINT.weight_bytes * costs.context_s / costs.step_s
+        weight_bytes = model.CHECKPOINT.step_parameters * compute.dtype.itemsize
+        self.kv_token_bytes = weight_bytes * costs.context_s / costs.step_s
 
     def calibrate(self, profiler, steps):
         for count, tokens in steps:

@@ -34,7 +34,7 @@ def _tower(batch):
     return [torch.tensor(_embedding(features))[:, None] for features in batch]
 
 
-CHECKPOINT = SimpleNamespace(id=MODEL, has_tower=True, embedding_width=1, weight_bytes=10**10)
+CHECKPOINT = SimpleNamespace(id=MODEL, has_tower=True, embedding_width=1, step_parameters=10**10)
 FAMILY = SimpleNamespace(tower=lambda *_: _tower)
 
 

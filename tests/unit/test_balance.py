@@ -20,7 +20,7 @@ from router.balance.search import Kind, best_of_kind, best_option, fewest_device
 from router.request import Prompt
 from simulation import model
 from simulation.balance import fixed_layouts
-from simulation.devices import DeviceWorld
+from simulation.devices import PIECE_ROWS, DeviceWorld, new_piece
 from simulation.shifts import MODELS, PHASES, TARGETS, Phase, capacity, phase_at, play
 from simulation.world import World
 
@@ -60,7 +60,15 @@ def test_what_streams_cost_after_chats_gives_what_they_would_after_videos(name):
 
 
 def test_a_shorter_context_saves_no_more_than_its_share_of_a_streams_cost():
-    assert StepCost(0.01, 0.004, 8, 4000).with_context(1000, 1).unit_s == pytest.approx(0.001)
+    assert StepCost(0.01, 0.004, 8, 4000, 1).with_context(1000).unit_s == pytest.approx(0.001)
+
+
+def test_one_long_stream_does_not_pass_for_slow_weights():
+    (meter := CostMeter()).kv_token_share = 1e-4
+    for size, context in [(1, 0), (8, 0), *[(1, 20_000)] * 100]:
+        meter.record(size, 0.01 + size * (0.0002 + 1e-6 * context), context)
+    assert meter.cost.fixed_s == pytest.approx(0.01, rel=0.05)
+    assert meter.cost.with_context(20_000).seconds(4) == pytest.approx(0.0908, rel=0.05)
 
 
 def metered(meter, rng, rates, duration_s):
@@ -178,6 +186,17 @@ def test_a_target_that_no_fleet_can_meet_does_not_hide_the_others():
     assert best_option(lenient, identical_devices(8)).kind is not Kind.COLOCATED
 
 
+def test_a_tighter_target_never_asks_for_fewer_devices():
+    stated = capacity(TOWER_HEAVY, Phase("video", 0.1, 0))
+
+    def needed(media_ttft_s):
+        lenient = CapacityModel(stated.costs, stated.traffic, Targets(4, media_ttft_s, 0.1), lenient_for=4096)
+        return fewest_devices(lambda count: best_option(lenient, identical_devices(count)).headroom)
+
+    counts = [needed(target_s) for target_s in (10, 3, 1.5, 1, 0.8, 0.7, 0.1)]
+    assert counts == sorted(counts) and counts[0] < counts[-1]
+
+
 def test_a_backlog_draws_devices_to_its_stage():
     stated = capacity(MODELS["decoder-heavy"], Phase("photos", 1, 0))
     encoders = []
@@ -211,6 +230,19 @@ def test_a_few_photos_among_streams_stall_only_those_of_one_device():
     tally = (world := DeviceWorld(MODELS["decoder-heavy"], 4, TARGETS, [EVERYTHING] * 4)).run(scenario())
     assert sum(bool(world.processes[f"encode-{number}"].server.counters["steps"]) for number in range(4)) == 1
     assert 0 < tally.missed.total() < 0.3 * tally.sent.total()
+
+
+@pytest.mark.parametrize(("due_s", "encoders"), [(None, 1), (60, 4)])
+def test_media_with_a_deadline_does_not_queue_to_spare_streams(due_s, encoders):
+    async def scenario():
+        chats, rng = asyncio.ensure_future(play(world, [Phase("text", 16, 4)])), random.Random(0)
+        await asyncio.sleep(3)
+        pieces = [(1 + index * PIECE_ROWS, new_piece(rng)) for index in range(4)]
+        await world.spawn("router-0", world.ask(Prompt(model.MODEL, [1] * 1100, pieces), 1, [], due_s=due_s))
+        await chats
+
+    (world := DeviceWorld(MODELS["decoder-heavy"], 4, TARGETS, [EVERYTHING] * 4)).run(scenario())
+    assert sum(bool(world.processes[f"encode-{number}"].server.counters["steps"]) for number in range(4)) == encoders
 
 
 def test_it_goes_on_without_its_leader_its_board_and_its_last_worker_on_duty(caplog):

@@ -37,11 +37,12 @@ def test_pieces_that_would_stall_streams_go_to_harmless_encoders_and_then_to_few
     placed = dict(zip(keys, place_pieces(keys, {}, ring, lambda _: 0), strict=True))
 
     def counts(stalling, room):
-        return Counter(spare_streams(placed, ring, "abcd", stalling.__contains__, lambda _: room).values())
+        return Counter(spare_streams(placed, dict.fromkeys("abcdz", room), stalling).values())
 
-    assert counts("abcd", 5) == {"a": 5, "b": 3}
-    assert counts("ab", 9).keys() == {"c", "d"}
-    assert counts("", 9) == counts("abcd", 0) == dict.fromkeys("abcd", 2)
+    assert counts("abcdz", 5) == {"a": 5, "b": 3}
+    assert counts("abcd", 5) == {"z": 5, "a": 3}
+    assert counts("ab", 9).keys() <= set("cdz")
+    assert counts("", 9) == counts("abcdz", 0) == dict.fromkeys("abcd", 2)
 
 
 @seeds

@@ -52,8 +52,10 @@ def plan(
     try:
         check_outputs(None, plot)
         measured, classes, source, caveat = _gather(Remote(url, api_key), model, traffic, rate)
-    except (BenchError, TriptychError) as error:
+    except BenchError as error:
         fail(printable(str(error)))
+    except TriptychError as error:
+        fail(printable(error.message))
     own = measured.targets
     targets = Targets(target_ttft_s or own.ttft_s, target_media_ttft_s or own.media_ttft_s, target_gap_s or own.gap_s)
     capacity = CapacityModel(measured.costs, classes, targets)
