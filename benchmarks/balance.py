@@ -132,7 +132,8 @@ def main():
     parser.add_argument("--seconds", type=float, default=60, help="of each phase")
     parser.add_argument("--load", type=float, default=0.8, help="share of each phase's best predicted rate")
     parser.add_argument("--rates", type=float, nargs=len(PHASES), help="of the phases, in place of --load")
-    parser.add_argument("--sweep-seconds", type=float, default=60, help="at each rate; 0 leaves the plan's check out")
+    # Photos may queue for 15 s, so in a short run a rate passes that no encoder could keep up with.
+    parser.add_argument("--sweep-seconds", type=float, default=150, help="at each rate; 0 leaves the plan's check out")
     parser.add_argument("--only", nargs="+", default=[*LAYOUTS, "vLLM"], choices=[*LAYOUTS, "vLLM"])
     parser.add_argument("--vllm-dtype", default="bfloat16", help="float32 is faster without bfloat16 instructions")
     options = parser.parse_args()

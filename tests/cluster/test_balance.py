@@ -163,4 +163,5 @@ def test_a_device_restarts_its_nodes_and_drains_them_when_it_is_told_to_end(clus
     cluster.processes[0].terminate()
     assert cluster.processes[0].wait(30) == 0 and "draining" in cluster.log()
     eventually(lambda: len(cluster.nodes()) == 2 and not any(child.is_running() for child in children))
-    assert layout(cluster)["layout"] == "1EPD" and cluster.chat(user(picture(40)))["choices"]
+    assert cluster.chat(user(picture(40)))["choices"]
+    eventually(lambda: layout(cluster)["layout"] == "1EPD")  # at the balancer's next turn, if the stages were apart
