@@ -67,12 +67,17 @@ def _written(path, text):
     return path
 
 
+def _heed_sigint():
+    """A shell's background job ignores it, and so would its children."""
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+
+
 def test_after_interruptions_no_result_is_lost_or_doubled_and_a_full_router_fails_none(cluster, tmp_path):
     source = _written(tmp_path / "in.jsonl", "\n".join(line(cluster, str(n), f"Say {n}") for n in range(300)))
     output, flags = tmp_path / "out.jsonl", ["--concurrency", 40]  # more than the router takes
     for number in (signal.SIGKILL, signal.SIGINT):
         size = output.stat().st_size if output.exists() else 0
-        with subprocess.Popen(command(cluster, source, output, "--concurrency", 2)) as running:
+        with subprocess.Popen(command(cluster, source, output, "--concurrency", 2), preexec_fn=_heed_sigint) as running:
             eventually(lambda size=size: output.exists() and output.stat().st_size > size + 100)
             with frozen(cluster.node("prefill")):
                 assert "another run is writing" in batch(cluster, source, output).stderr
