@@ -53,6 +53,7 @@ class Schedule:
         )
         self._duty_rng = random.Random(f"{seed} duties")
         self._changes_duties = len(workers) > 1 and self._duty_rng.random() < 0.7
+        self._has_pins = self._changes_duties or any(duty not in ("auto", "both") for duty in workers)
         self._faulty, self._closings, self._turns = set(), 0, []
 
     def run(self):
@@ -76,7 +77,7 @@ class Schedule:
             if not world.leftovers():
                 break
         assert not world.leftovers(), world.leftovers()
-        unexpected = [line for line in world.log if not (self._changes_duties and "no node has the duty" in line)]
+        unexpected = [line for line in world.log if not (self._has_pins and "no node has the duty" in line)]
         assert faults or not unexpected, "a node that was only busy was given up"
         self.tally["messages"] += world.network.messages
         self.tally["stream steps"] += world.stalls.checked_tokens
